@@ -1,0 +1,24 @@
+// The normwise error of each strip of 32 elements. Each warp reports its worst; the host merges them.
+#include "check/values.cuh"
+
+struct Deviation {
+  double error, row, col, expected_squares;
+};
+
+extern "C" __global__ void compare(Values actual, Values expected, double floor, Deviation* of_warp) {
+  const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32, warps = u64(gridDim.x) * blockDim.x / 32;
+  const u64 lane = threadIdx.x % 32, across = (actual.matrix.cols + 31) / 32;
+  Deviation worst = {};
+  for (u64 strip = warp; strip < actual.matrix.rows * across; strip += warps) {
+    const u64 row = strip / across, col = strip % across * 32;
+    const bool inside = col + lane < actual.matrix.cols;
+    const double want = inside ? expected.load(row, col + lane) : 0.0;
+    const double miss = inside ? actual.load(row, col + lane) - want : 0.0;
+    const double squares = warp_sum(want * want);
+    double error = sqrt(warp_sum(miss * miss) / fmax(squares, floor * floor));
+    if (error != error) error = __longlong_as_double(0x7ff0000000000000ll);
+    if (error > worst.error) worst = {error, double(row), double(col), worst.expected_squares};
+    worst.expected_squares += squares;
+  }
+  if (lane == 0) of_warp[warp] = worst;
+}

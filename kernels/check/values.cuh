@@ -1,0 +1,39 @@
+// Matrices whose type is known only at run time, read and written as fp64. For untimed kernels.
+#pragma once
+#include "common/matrix.cuh"
+
+struct Values {
+  Matrix matrix;
+  u64 dtype;
+
+  template <class Visit>
+  INLINE auto with_type(Visit visit) const {
+    switch (dtype) {
+      case FP64: return visit(Element<FP64>{});
+      case FP16: return visit(Element<FP16>{});
+      case BF16: return visit(Element<BF16>{});
+#if __CUDA_ARCH__ >= 890
+      case FP8: return visit(Element<FP8>{});
+#endif
+      default: return visit(Element<FP32>{});
+    }
+  }
+
+  INLINE double load(u64 row, u64 col) const {
+    return with_type([&](auto type) -> double { return type.widen(*matrix.at<typename decltype(type)::Stored>(row, col)); });
+  }
+
+  INLINE void store(u64 row, u64 col, double value) const {
+    with_type([&](auto type) { *matrix.at<typename decltype(type)::Stored>(row, col) = type.narrow(value); });
+  }
+
+  // Writes `value(row, col)` to every element, across a grid of any size.
+  template <class Value>
+  INLINE void store_all(Value value) const {
+    const u64 threads = u64(gridDim.x) * blockDim.x;
+    for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < matrix.rows * matrix.cols; i += threads) {
+      const u64 row = i / matrix.cols, col = i % matrix.cols;
+      store(row, col, value(row, col));
+    }
+  }
+};

@@ -1,0 +1,130 @@
+// The PTX instructions that CUDA C++ has no word for. Shared-memory addresses are 32-bit offsets.
+#pragma once
+#include "common/matrix.cuh"
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A kernel launched with overlap starts while the one before it still runs. This waits until that
+// one's writes are visible, then lets the next start in the same way. Call it before any access
+// to global memory.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Flags between blocks.
+
+INLINE void store_release(u32* flag, u32 value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+// A whole warp waits until the flag is set. The vote keeps the compiler sure that the warp stays together.
+INLINE void await_flag(const u32* flag) {
+  u32 value;
+  do asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  while (__any_sync(~0u, value == 0));
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Clusters.
+
+INLINE u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// True in one lane of a converged warp. The compiler then knows that the branch has one thread.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Barriers in shared memory. A phase ends when all arrivals and all expected bytes are in.
+
+INLINE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+INLINE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+INLINE void barrier_arrive_in(u32 barrier, u32 block) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(block) : "memory");
+}
+
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "  @!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// TMA: one thread moves a box of a matrix. Parts outside the matrix load as zero and are not stored.
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+INLINE void tma_load(u32 to, const TensorMap& map, int row, int col, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+      ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier) : "memory");
+}
+
+// Delivers the box, and its bytes to the barrier, at the same addresses in each of `blocks`.
+INLINE void tma_multicast(u32 to, const TensorMap& map, int row, int col, u32 barrier, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(blocks) : "memory");
+}
+
+// With `EVICT_FIRST`, the box leaves L2 before anything else does.
+template <bool EVICT_FIRST>
+INLINE void tma_store(const TensorMap& map, int row, int col, u32 from) {
+  u64 policy;
+  if constexpr (EVICT_FIRST) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map), "r"(col), "r"(row), "r"(from), "l"(policy) : "memory");
+}
+
+// Waits until at most `PENDING` of this thread's stores still have to read shared memory.
+template <int PENDING>
+INLINE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to TMA.
+INLINE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
+INLINE void store_matrices(u32 row, const u32* fragments) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) : "memory");
+}
+
+INLINE void store_shared(u32 to, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second) : "memory");
+}
+
+#endif

@@ -1,0 +1,161 @@
+// Hopper's top rung: warpgroup tensor cores, fed by TMA, in a persistent, warp-specialised kernel.
+//
+// wgmma reads its operands from shared memory and runs asynchronously, and TMA fills shared memory
+// without a thread touching the data. So one producer thread keeps a ring of stages full, and the
+// consumer warpgroups do nothing but issue wgmma. Blocks stay resident and walk through the tiles:
+// the next tile's loads are in flight while the last is finished, and with LATE_STORE a finished
+// tile waits in spare registers and leaves while the tensor cores already work on the next.
+//
+// BM, BN                 the tile
+// CONSUMERS              warpgroups that share its rows
+// STAGES                 the depth of the ring
+// CLUSTER_M, CLUSTER_N   blocks that share their loads by multicast
+// SPLIT_K, SHARED_TAIL   see wgmma/schedule.cuh
+// CONSUMER_REGISTERS     what the consumers raise their registers to, at the producer's cost; or 0
+// EVICT_C                C is too large to stay in L2, so it should not push the operands out
+#include "gemm/wgmma/epilogue.cuh"
+#include "gemm/wgmma/schedule.cuh"
+
+// Registers move between whole warpgroups only. Otherwise one producer warp is enough.
+constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 32);
+
+// Multiplies the current stage, and hands back the one before it unless this is a task's `first`.
+INLINE void multiply(Sums& sums, Pipeline& pipeline, u32 rows, bool first) {
+  const auto issue = [&](float (&into)[SUMS], int fragment, int step, bool add) {
+    wgmma(into, descriptor<A_K_MAJOR>(pipeline.a() + rows + fragment * 8192, step),
+          descriptor<B_K_MAJOR>(pipeline.b(), step), add);
+  };
+  pipeline.wait();
+#if DTYPE == FP8
+  // The tensor cores sum fp8 products to about 14 bits, so each 128 terms are added up in fp32.
+  float part[SUMS];
+#pragma unroll
+  for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) issue(part, fragment, step, step > 0);
+    wgmma_commit();
+    wgmma_wait<0>();
+    settle(part);
+    if (fragment == FRAGMENTS - 1) pipeline.advance(), pipeline.release_previous();
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) sums[fragment][i] += part[i];
+  }
+#else
+  wgmma_begin();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment) issue(sums[fragment], fragment, step, step > 0 || !first);
+  }
+  wgmma_commit();
+  // One group stays in flight, so the tensor cores never wait for this thread.
+  wgmma_wait<1>();
+  if (!first) pipeline.release_previous();
+  pipeline.advance();
+#endif
+}
+
+INLINE void begin_task(Sums& sums) {
+  if constexpr (DTYPE == FP8) {
+#pragma unroll
+    for (int i = 0; i < FRAGMENTS * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
+  }
+}
+
+INLINE void end_task(Sums& sums, const Pipeline& pipeline) {
+  if constexpr (DTYPE != FP8) {
+    wgmma_wait<0>();
+    pipeline.release_previous();
+#pragma unroll
+    for (auto& fragment : sums) settle(fragment);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+#if CLUSTER_M * CLUSTER_N > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+           const __grid_constant__ TensorMap c, const Schedule schedule, const Matrix partials, u32* flags) {
+  extern __shared__ __align__(1024) u8 shared[];
+  const u32 staging_base = shared_address(shared) + STAGES * STAGE_BYTES;
+  Pipeline pipeline{shared_address(shared), staging_base + CONSUMER_WARPS * STAGING_BYTES};
+
+  // The shuffle tells the compiler that the value is the same across the warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int block = CLUSTER > 1 ? rank_in_cluster() : 0;
+  const Tile place{block % CLUSTER_M, block / CLUSTER_M};
+  const auto task_of = [&](u32 turn) { return nth_task(schedule, blockIdx.x / CLUSTER, gridDim.x / CLUSTER, turn); };
+  const auto row_of = [&](const Task& task) { return (task.tile.m * CLUSTER_M + place.m) * BM; };
+  const auto col_of = [&](const Task& task) { return (task.tile.n * CLUSTER_N + place.n) * BN; };
+
+  if (warp == CONSUMER_WARPS && elect_one()) {
+    prefetch_map(a), prefetch_map(b), prefetch_map(c);
+    pipeline.init();
+  }
+  Task task = task_of(0);
+  __syncthreads();
+  if constexpr (CLUSTER > 1) cluster_sync();
+  await_previous_kernel();
+
+  if (warp >= CONSUMER_WARPS) {
+    if constexpr (CONSUMER_REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS > 2 ? 32 : 40));
+    if (warp == CONSUMER_WARPS && elect_one()) {
+      for (u32 turn = 0; task.role != DONE; task = task_of(++turn)) {
+        // Every other wave runs through K backwards, starting on what the last one left in L2.
+        const int step = ZIGZAG && turn % 2 ? -1 : 1;
+        int k = step > 0 ? task.first : task.first + task.depth - 1;
+#pragma unroll 1
+        for (int left = task.depth; left > 0; --left, k += step) pipeline.load(a, b, row_of(task), col_of(task), k * BK, place);
+      }
+      pipeline.drain();
+    }
+  } else {
+    if constexpr (CONSUMER_REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    const int consumer_row = warp / 4 * FRAGMENTS * 64;
+    Staging staging{staging_base + warp * STAGING_BYTES};
+    Sums sums;
+    Finished finished;
+    bool waiting = false;  // whether `finished` has yet to be stored
+    const auto store_all = [&] {
+#pragma unroll
+      for (int chunk = 0; chunk < CHUNKS; ++chunk) staging.store(c, finished, chunk);
+    };
+
+    for (u32 turn = 0; task.role != DONE;) {
+      begin_task(sums);
+      int k = 0;
+      if constexpr (LATE_STORE) {
+        // The host sets LATE_STORE only where every task is at least CHUNKS stages deep.
+#pragma unroll
+        for (; k < CHUNKS; ++k) {
+          multiply(sums, pipeline, consumer_row * 128, k == 0);
+          if (waiting) staging.store(c, finished, k);
+        }
+      }
+#pragma unroll 1
+      for (; k < task.depth; ++k) multiply(sums, pipeline, consumer_row * 128, k == 0);
+      // The next task's divisions are hidden behind the last wgmma.
+      const Task done = task;
+      task = task_of(++turn);
+      end_task(sums, pipeline);
+
+      const int row = row_of(done) + consumer_row + warp % 4 * 16, col = col_of(done);
+      const auto handover = [&](int slot) { return Handover(partials.data, flags, slot * CLUSTER + block); };
+      if constexpr (SPLIT_K) {
+        store_split(sums, partials, done.slot, row, col);
+      } else {
+        if (SHARED_TAIL && done.role == HELPER) handover(done.slot).give(sums);
+        if (SHARED_TAIL && done.role == OWNER) {
+#pragma unroll 1
+          for (int part = 0; part < schedule.tail_parts; ++part) handover(done.slot + part * schedule.tail_tiles).add_to(sums);
+        }
+        finished.take(sums, row, col);
+        waiting = done.role != HELPER;
+        if (waiting && (!LATE_STORE || task.role == DONE)) store_all();
+      }
+    }
+    staging.finish();
+  }
+}

@@ -1,0 +1,12 @@
+//! Pure functions of a report's results and ranks.
+
+mod findings;
+mod scaling;
+
+use crate::report::Report;
+
+/// Recomputes everything in a report that is derived.
+pub fn analyse(report: &mut Report) {
+    report.scaling = scaling::series(&report.results);
+    report.findings = findings::find(&report.ranks, &report.results);
+}

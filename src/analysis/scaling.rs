@@ -1,0 +1,90 @@
+//! Speed-up and efficiency from the results of one layer at several widths.
+
+use crate::{
+    report::{Params, Point, Record, Series, Status},
+    terms::ScalingMode,
+};
+
+/// What the results of one series have in common.
+fn common_params(record: &Record, mode: ScalingMode) -> Params {
+    let shards = if mode == ScalingMode::Weak { record.rank_count.max(1) } else { 1 };
+    Params { mode: None, ffn: record.params.ffn.map(|ffn| ffn / shards), ..record.params.clone() }
+}
+
+/// A series for each layer and mode. Only results that passed are points.
+pub fn series(results: &[Record]) -> Vec<Series> {
+    let mut groups: Vec<(ScalingMode, Params, Vec<&Record>)> = Vec::new();
+    for record in results.iter().filter(|record| record.status == Status::Passed) {
+        let Some(mode) = record.params.mode else { continue };
+        let params = common_params(record, mode);
+        match groups
+            .iter_mut()
+            .find(|(m, p, first)| (*m, p, first[0].device) == (mode, &params, record.device))
+        {
+            Some((.., records)) => records.push(record),
+            None => groups.push((mode, params, vec![record])),
+        }
+    }
+    let series = groups.into_iter().filter_map(|(mode, params, mut records)| {
+        records.sort_by_key(|record| record.rank_count);
+        let base = records[0];
+        let points = records.iter().map(|record| point(mode, base, record)).collect::<Option<_>>()?;
+        Some(Series { mode, device: base.device, params, base_rank_count: base.rank_count, points })
+    });
+    series.collect()
+}
+
+fn point(mode: ScalingMode, base: &Record, record: &Record) -> Option<Point> {
+    let growth = record.rank_count as f64 / base.rank_count as f64;
+    let work = if mode == ScalingMode::Weak { growth } else { 1.0 };
+    let speedup = record.per_second(work * base.seconds?.median)?;
+    Some(Point {
+        rank_count: record.rank_count,
+        case: record.case.clone(),
+        seconds: record.seconds?.median,
+        speedup,
+        efficiency: speedup / growth,
+        communication_to_compute: record.metrics.communication_to_compute,
+        labels: record.labels.iter().copied().collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        measure::summarise,
+        terms::{BenchmarkName, DeviceKind},
+    };
+
+    fn result(mode: ScalingMode, rank_count: usize, ffn: usize, seconds: f64) -> Record {
+        let params = Params { mode: Some(mode), ffn: Some(ffn), ..Params::default() };
+        let planned = Record::planned(BenchmarkName::Scale, DeviceKind::Cpu, "x", params);
+        Record { rank_count, status: Status::Passed, seconds: Some(summarise(&[seconds])), ..planned }
+    }
+
+    fn figures(series: &Series) -> Vec<(usize, f64, f64)> {
+        series.points.iter().map(|point| (point.rank_count, point.speedup, point.efficiency)).collect()
+    }
+
+    #[test]
+    fn strong_and_weak_series_have_their_own_formulas() {
+        use ScalingMode::*;
+        let all = series(&[
+            result(Strong, 4, 64, 4.0),
+            result(Strong, 1, 64, 8.0),
+            result(Weak, 1, 64, 8.0),
+            result(Weak, 4, 256, 10.0),
+        ]);
+        assert_eq!(figures(&all[0]), [(1, 1.0, 1.0), (4, 2.0, 0.5)]);
+        assert_eq!(figures(&all[1]), [(1, 1.0, 1.0), (4, 3.2, 0.8)]);
+    }
+
+    #[test]
+    fn a_width_that_did_not_pass_moves_the_base() {
+        let at = |ranks, seconds| result(ScalingMode::Strong, ranks, 64, seconds);
+        let all = series(&[at(1, 1.0).skipped("no room".into()), at(2, 6.0), at(8, 2.0)]);
+        assert_eq!(all[0].base_rank_count, 2);
+        assert_eq!(figures(&all[0]), [(2, 1.0, 1.0), (8, 3.0, 0.75)]);
+    }
+}

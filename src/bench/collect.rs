@@ -1,0 +1,145 @@
+//! Reducing every rank's samples and verdict to one record on rank 0.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::Session;
+use crate::{
+    check::Verdict,
+    measure::{median, summarise},
+    report::{Check, Label, PerRank, Record, Resolved, Seconds, Status, Worst},
+    terms::DeviceKind,
+    world::Group,
+};
+
+/// What one rank found.
+pub struct Measured<'a, Extra = ()> {
+    /// The ranks that it worked with, if it did not work alone.
+    pub group: Option<&'a Group>,
+    pub samples: Vec<f64>,
+    pub verdict: Verdict,
+    pub resolved: Resolved,
+    pub cache_resident: bool,
+    /// Whatever else the benchmark wants on rank 0.
+    pub extra: Extra,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Share<Extra> {
+    /// The first rank of its group.
+    leader: usize,
+    own_median: f64,
+    /// Of the group's slowest rank in each sample.
+    seconds: Seconds,
+    verdict: Verdict,
+    labels: BTreeSet<Label>,
+    extra: Extra,
+}
+
+impl Session<'_> {
+    /// Completes `record` on rank 0, all but its metrics, and returns it with the members' extras.
+    ///
+    /// All ranks must call it; those that sat the case out pass `None`.
+    pub(super) fn collect<Extra: Serialize + DeserializeOwned>(
+        &self,
+        record: Record,
+        measured: Option<Measured<Extra>>,
+    ) -> Option<(Record, Vec<Extra>)> {
+        let (rank, mut resolved) = (self.world.all.rank(), Resolved::default());
+        let together = measured.as_ref().and_then(|measured| measured.group).map(Group::size);
+        let share = measured.map(|measured| {
+            let Measured { group, samples, verdict, cache_resident, extra, .. } = measured;
+            resolved = measured.resolved;
+            let applies = |label: &Label| *label != Label::SharedGpu || record.device == DeviceKind::Cuda;
+            let labels = self.labels.iter().copied().filter(applies);
+            Share {
+                leader: group.map_or(rank, |group| group.broadcast(Some(rank))),
+                own_median: median(&samples),
+                seconds: summarise(&group.map_or_else(|| samples.clone(), |group| group.max_each(&samples))),
+                verdict,
+                labels: labels.chain(cache_resident.then_some(Label::CacheResident)).collect(),
+                extra,
+            }
+        });
+        let shares = self.world.all.gather(&share)?.into_iter().enumerate();
+        let shares: Vec<(usize, Share<Extra>)> =
+            shares.filter_map(|(rank, share)| Some((rank, share?))).collect();
+        let record =
+            Record { resolved, rank_count: together.unwrap_or(shares.len()), ..reduce(record, &shares)? };
+        Some((record, shares.into_iter().map(|(_, share)| share.extra).collect()))
+    }
+}
+
+fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Record> {
+    let groups: Vec<&Share<Extra>> = (shares.iter())
+        .filter_map(|(rank, share)| (share.leader == *rank).then_some(share))
+        .sorted_by(|a, b| a.seconds.median.total_cmp(&b.seconds.median))
+        .collect();
+    let slowest = groups.last()?;
+    let ranks_where = |keep: &dyn Fn(&Share<Extra>) -> bool| {
+        shares.iter().filter(|(_, share)| keep(share)).map(|(rank, _)| *rank).collect::<Vec<_>>()
+    };
+    let verdict = shares.iter().map(|(_, share)| share.verdict.clone()).reduce(Verdict::worse)?;
+    let failed_ranks = ranks_where(&|share| !share.verdict.passed());
+    Some(Record {
+        members: ranks_where(&|_| true).into_iter().collect(),
+        status: if failed_ranks.is_empty() { Status::Passed } else { Status::Failed },
+        reason: (!failed_ranks.is_empty()).then(|| verdict.reason()),
+        labels: shares.iter().flat_map(|(_, share)| share.labels.iter().copied()).collect(),
+        check: Some(Check {
+            error: verdict.error,
+            limit: verdict.limit,
+            coverage: verdict.coverage,
+            failed_ranks,
+        }),
+        seconds: Some(groups[(groups.len() - 1) / 2].seconds),
+        worst: (groups.len() > 1).then(|| Worst {
+            members: ranks_where(&|share| share.leader == slowest.leader).into_iter().collect(),
+            seconds: slowest.seconds.median,
+        }),
+        per_rank: PerRank { seconds: shares.iter().map(|(_, share)| share.own_median).collect() },
+        ..record
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{report::Params, terms::BenchmarkName};
+
+    #[test]
+    fn the_median_group_is_reported_with_the_worst_beside_it() {
+        let share = |rank: usize, seconds: f64, error: f64| {
+            let verdict = Verdict::new(error, 0.01, "Y".into());
+            let seconds = summarise(&[seconds]);
+            (
+                rank,
+                Share {
+                    leader: rank / 2 * 2,
+                    own_median: rank as f64,
+                    seconds,
+                    verdict,
+                    labels: [].into(),
+                    extra: (),
+                },
+            )
+        };
+        let shares = [
+            share(0, 9.0, 0.0),
+            share(1, 9.0, 0.0),
+            share(2, 1.0, 0.0),
+            share(3, 1.0, 0.5),
+            share(4, 2.0, 0.0),
+            share(5, 2.0, 0.0),
+        ];
+        let record =
+            reduce(Record::planned(BenchmarkName::Tp, DeviceKind::Cpu, "x", Params::default()), &shares)
+                .unwrap();
+        assert_eq!(record.seconds.unwrap().median, 2.0);
+        assert_eq!(record.worst, Some(Worst { members: "0-1".parse().unwrap(), seconds: 9.0 }));
+        assert_eq!(record.per_rank.seconds, [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
+        assert_eq!((record.status, record.check.unwrap().failed_ranks), (Status::Failed, vec![3]));
+    }
+}

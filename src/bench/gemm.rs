@@ -1,0 +1,246 @@
+//! Matrix products. The kernels of one problem share their inputs and are timed in turn.
+
+use anyhow::{Context, Result};
+use itertools::{Itertools, iproduct};
+
+use super::{Benchmark, Case, Cases, Session, collect::Measured, or_default, session::Scale};
+use crate::{
+    check::{Expectation, Verdict, product_limit},
+    device::{Device, Gemm, Matrix, Work},
+    error::catch_skipped,
+    math::{Formula, Random},
+    measure::{Rotation, Subject, buffer_sets, is_cache_resident, measure},
+    report::{Params, Record, Resolved, Status},
+    terms::{BenchmarkName, DeviceKind, Dtype, Kernel, Layout, Regime, Shape, Sizes},
+    trace::span,
+};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Kernels to time against each other [default: naive,wgmma,cublas on a GPU; best on the CPU]
+    #[arg(long, value_delimiter = ',')]
+    kernel: Vec<Kernel>,
+    /// Input types [default: bf16 on a GPU; fp32,fp64 on the CPU]
+    #[arg(long, value_delimiter = ',')]
+    dtype: Vec<Dtype>,
+    /// Sides of square products, such as 4096 or 512:8192
+    #[arg(long, value_name = "N", value_parser = Sizes::counts)]
+    size: Option<Sizes>,
+    /// Shapes of other products
+    #[arg(long, value_name = "MxNxK", value_delimiter = ',')]
+    shape: Vec<Shape>,
+    /// How the operands are stored [default: nt]
+    #[arg(long, value_delimiter = ',')]
+    layout: Vec<Layout>,
+    /// The state to measure in [default: burst]
+    #[arg(long, value_delimiter = ',')]
+    regime: Vec<Regime>,
+}
+
+impl Benchmark for Options {
+    fn cases(&self, session: &Session) -> Result<Cases> {
+        let (kernels, dtypes): (&[Kernel], &[Dtype]) = if session.on_gpu() {
+            (&[Kernel::Naive, Kernel::Wgmma, Kernel::Cublas], &[Dtype::Bf16])
+        } else {
+            (&[Kernel::Best], &[Dtype::Fp32, Dtype::Fp64])
+        };
+        let sides: &[usize] = match session.scale {
+            Scale::QuickCpu => &[384],
+            Scale::SmallCpu | Scale::QuickGpu => &[1024],
+            Scale::LargeCpu => &[4096],
+            Scale::Gpu => &[4096, 8192],
+        };
+        let squares = |sides: &[usize]| sides.iter().copied().map(Shape::square).collect_vec();
+        let given = [squares(self.size.as_ref().map_or(&[], |sizes| &sizes.0)), self.shape.clone()].concat();
+        let problems = iproduct!(
+            or_default(&self.regime, &[Regime::Burst]),
+            or_default(&self.dtype, dtypes),
+            or_default(&self.layout, &[Layout::Nt]),
+            or_default(&given, &squares(sides))
+        );
+        let (kernels, device) = (or_default(&self.kernel, kernels), session.kind());
+        let race = |(regime, dtype, layout, shape)| Race {
+            device,
+            kernels: kernels.clone(),
+            dtype,
+            layout,
+            shape,
+            regime,
+        };
+        Ok(problems.map(|problem| Box::new(race(problem)) as _).collect())
+    }
+}
+
+/// The default cases and, on a GPU, the layer's other two layouts and the sustained rate.
+pub fn suite(session: &Session) -> Result<Cases> {
+    let mut cases = Options::default().cases(session)?;
+    let contenders = |side: usize| Options {
+        kernel: vec![Kernel::Wgmma, Kernel::Cublas],
+        shape: vec![Shape::square(side)],
+        ..Options::default()
+    };
+    if session.scale == Scale::Gpu {
+        cases.extend(Options { layout: vec![Layout::Nn, Layout::Tn], ..contenders(8192) }.cases(session)?);
+        cases.extend(Options { regime: vec![Regime::Sustained], ..contenders(8192) }.cases(session)?);
+    }
+    Ok(cases)
+}
+
+/// Several kernels on one problem.
+struct Race {
+    device: DeviceKind,
+    kernels: Vec<Kernel>,
+    dtype: Dtype,
+    layout: Layout,
+    shape: Shape,
+    regime: Regime,
+}
+
+/// A kernel that is ready to be timed.
+struct Entrant<'a> {
+    kernel: Kernel,
+    rotation: Rotation<'a>,
+    candidates: usize,
+}
+
+impl Race {
+    fn record(&self, kernel: Kernel) -> Record {
+        let Self { dtype, layout, shape, regime, .. } = *self;
+        let params = Params {
+            kernel: Some(kernel),
+            dtype: Some(dtype),
+            layout: Some(layout),
+            m: Some(shape.m),
+            n: Some(shape.n),
+            k: Some(shape.k),
+            regime: Some(regime),
+            ..Params::default()
+        };
+        Record::planned(
+            BenchmarkName::Gemm,
+            self.device,
+            &format!("{kernel}/{dtype}/{layout}/{shape}/{regime}"),
+            params,
+        )
+    }
+
+    /// The bytes of one set of A and B, with a C for each of `kernels`.
+    fn set_bytes(&self, kernels: usize) -> usize {
+        let Shape { m, n, k } = self.shape;
+        let [a, b] = self.layout.operands(m, n, k).map(|size| Matrix::footprint(size, self.dtype));
+        Matrix::footprint([m, n], self.dtype.output())
+            .saturating_mul(kernels)
+            .saturating_add(a)
+            .saturating_add(b)
+    }
+
+    /// Every set holds the same values, so one reference serves them all.
+    fn inputs(&self, session: &Session, data: [Random; 2]) -> Result<Vec<[Matrix; 2]>> {
+        let (device, Shape { m, n, k }) = (&*session.device, self.shape);
+        let operand = |which: usize| {
+            let matrix = Matrix::new(device, self.layout.operands(m, n, k)[which], self.dtype)?;
+            device.run(&Work::fill(&matrix, data[which], [0, 0]))?;
+            session.fault().map_or(Ok(()), |fault| fault.spoil_input(device, &matrix))?;
+            anyhow::Ok(matrix)
+        };
+        (0..buffer_sets(device, self.set_bytes(1))).map(|_| Ok([operand(0)?, operand(1)?])).collect()
+    }
+
+    fn products(&self, device: &dyn Device, kernel: Kernel, inputs: &[[Matrix; 2]]) -> Result<Vec<Gemm>> {
+        let product = |[a, b]: &[Matrix; 2]| {
+            let c = Matrix::new(device, [self.shape.m, self.shape.n], self.dtype.output())?;
+            let product = Gemm::new(kernel, self.layout, [a, b, &c]);
+            device.variants(&product).map(|_| product)
+        };
+        inputs.iter().map(product).collect()
+    }
+
+    fn enter<'a>(&self, session: &'a Session, kernel: Kernel, inputs: &[[Matrix; 2]]) -> Result<Entrant<'a>> {
+        let device = &*session.device;
+        let mut sets = session.world.all.agree_to_run(self.products(device, kernel, inputs))?;
+        let teams = session.teams(1).context("every rank is in a group of one")?;
+        let candidates = session.tuner(&teams, self.regime).tune(&mut sets)?;
+        let sets = sets.into_iter().map(|product| (Work::Gemm(product.clone()), product.c)).collect();
+        let rotation = Rotation::new(device, format!("gemm {kernel}"), sets, session.fault())?;
+        Ok(Entrant { kernel, rotation, candidates })
+    }
+
+    fn verify(&self, session: &Session, data: [Random; 2], entrants: &[Entrant]) -> Result<Vec<Verdict>> {
+        let [a, b] = data.map(|random| Formula::input(random, self.dtype));
+        let formula = &Formula::product(self.layout, &a, &b, self.shape.k);
+        let expectation = Expectation {
+            name: "C",
+            formula,
+            origin: [0, 0],
+            limit: product_limit(self.dtype, self.shape.k),
+        };
+        let results: Vec<Vec<Matrix>> =
+            entrants.iter().map(|entrant| entrant.rotation.results()).try_collect()?;
+        let mut verdicts =
+            expectation.verify(&*session.device, &results.iter().flatten().collect_vec())?.into_iter();
+        Ok(results
+            .iter()
+            .filter_map(|sets| verdicts.by_ref().take(sets.len()).reduce(Verdict::worse))
+            .collect())
+    }
+
+    fn add_metrics(&self, session: &Session, records: &mut [Record]) {
+        let peak = session.device.info().peak_flops_per_second.get(&self.dtype);
+        let rate = |record: &Record| record.per_second(self.shape.flops());
+        let is_cublas = |record: &Record| record.params.kernel == Some(Kernel::Cublas);
+        let baseline = records.iter().find(|r| is_cublas(r) && r.status == Status::Passed).and_then(rate);
+        for record in records {
+            let rate = rate(record);
+            record.metrics.flops_per_second = rate;
+            record.metrics.share_of_peak = rate.zip(peak).map(|(rate, peak)| rate / peak);
+            record.metrics.ratio_to_cublas = rate.zip(baseline).map(|(rate, baseline)| rate / baseline);
+        }
+    }
+}
+
+impl Case for Race {
+    fn planned(&self) -> Vec<Record> {
+        self.kernels.iter().map(|&kernel| self.record(kernel)).collect()
+    }
+
+    fn bytes(&self) -> usize {
+        self.set_bytes(self.kernels.len())
+    }
+
+    fn run(&self, session: &Session) -> Result<Vec<Record>> {
+        let (all, data) =
+            (&session.world.all, [0, 1].map(|stream| Random::new(session.settings.seed, stream)));
+        let setup = span!(Setup, "set-up");
+        let inputs = all.agree_to_run(self.inputs(session, data))?;
+        let (mut entrants, mut records) = (Vec::new(), Vec::new());
+        for &kernel in &self.kernels {
+            match catch_skipped(self.enter(session, kernel, &inputs))? {
+                Ok(entrant) => entrants.push(entrant),
+                Err(reason) => records.push(self.record(kernel).skipped(reason)),
+            }
+        }
+        drop(setup);
+        if entrants.is_empty() {
+            return Ok(records);
+        }
+
+        let mut rivals: Vec<&mut dyn Subject> =
+            entrants.iter_mut().map(|entrant| &mut entrant.rotation as _).collect();
+        let samples = measure(Some(all), &mut rivals, &session.policy(self.regime))?;
+        let verdicts = all.agree_to_run(self.verify(session, data, &entrants))?;
+        let cache_resident = is_cache_resident(&*session.device, inputs.len() * self.set_bytes(1));
+        for ((entrant, samples), verdict) in entrants.iter().zip(samples).zip(verdicts) {
+            let resolved = Resolved { candidates: Some(entrant.candidates), ..entrant.rotation.resolved() };
+            let measured = Measured { group: None, samples, verdict, resolved, cache_resident, extra: () };
+            records.extend(
+                session.collect(self.record(entrant.kernel), Some(measured)).map(|(record, _)| record),
+            );
+        }
+        self.add_metrics(session, &mut records);
+        records.sort_by_key(|record| {
+            self.kernels.iter().position(|&kernel| record.params.kernel == Some(kernel))
+        });
+        Ok(records)
+    }
+}

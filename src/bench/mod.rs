@@ -1,0 +1,79 @@
+//! The benchmarks. Each file lists its cases from its flags, runs one, checks it and returns records.
+
+mod collect;
+mod gemm;
+mod p2p;
+mod scale;
+mod session;
+mod stream;
+mod tp;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+pub use session::{Session, Settings};
+
+use crate::{report::Record, terms::BenchmarkName};
+
+/// Work that is set up and measured in one go, and gives one record or several.
+pub trait Case {
+    /// The records, without results.
+    fn planned(&self) -> Vec<Record>;
+
+    /// The bytes of its device's memory that one rank needs at least.
+    fn bytes(&self) -> usize;
+
+    /// Runs on all ranks, and returns the records on rank 0. `Skipped` stands for all of them.
+    fn run(&self, session: &Session) -> Result<Vec<Record>>;
+}
+
+type Cases = Vec<Box<dyn Case>>;
+
+/// A benchmark's flags.
+trait Benchmark {
+    fn cases(&self, session: &Session) -> Result<Cases>;
+}
+
+/// A benchmark as a command.
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Matrix products on each rank's device, beside cuBLAS
+    Gemm(gemm::Options),
+    /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
+    Stream(stream::Options),
+    /// OSU-style bandwidth and latency between two ranks' host buffers
+    P2p(p2p::Options),
+    /// A tensor-parallel layer, forward and backward
+    Tp(tp::Options),
+    /// The layer on groups of growing width: strong and weak scaling
+    Scale(scale::Options),
+}
+
+impl Command {
+    pub fn cases(&self, session: &Session) -> Result<Cases> {
+        let benchmark: &dyn Benchmark = match self {
+            Self::Gemm(options) => options,
+            Self::Stream(options) => options,
+            Self::P2p(options) => options,
+            Self::Tp(options) => options,
+            Self::Scale(options) => options,
+        };
+        benchmark.cases(session)
+    }
+}
+
+/// A benchmark's cases in the suite.
+pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
+    match name {
+        BenchmarkName::Gemm => gemm::suite(session),
+        BenchmarkName::Stream => stream::Options::default().cases(session),
+        BenchmarkName::P2p => p2p::suite(session),
+        BenchmarkName::Tp => tp::suite(session),
+        BenchmarkName::Scale => scale::Options::default().cases(session),
+    }
+}
+
+/// A list flag's values without repeats, or `default` if it was not given.
+fn or_default<T: Clone + Eq + std::hash::Hash>(given: &[T], default: &[T]) -> Vec<T> {
+    itertools::Itertools::unique(if given.is_empty() { default } else { given }.iter().cloned()).collect()
+}

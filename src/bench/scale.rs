@@ -1,0 +1,57 @@
+//! The layer on groups of growing width. `analysis` turns the results into scaling series.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use itertools::{Itertools, iproduct};
+
+use super::{
+    Benchmark, Cases, Session, or_default,
+    tp::{LayerOptions, WIDEST_IN_SUITE, widths},
+};
+use crate::terms::{ScalingMode, Sizes};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// What stays fixed. In weak scaling, --ffn is each rank's shard [default: strong,weak]
+    #[arg(long, value_delimiter = ',')]
+    mode: Vec<ScalingMode>,
+    /// Group widths [default: powers of two and all ranks, up to 16]
+    #[arg(long, value_name = "N", value_parser = Sizes::counts)]
+    ranks: Option<Sizes>,
+    #[command(flatten)]
+    layer: LayerOptions,
+}
+
+fn default_widths(ranks: usize) -> Vec<usize> {
+    let widest = ranks.min(WIDEST_IN_SUITE);
+    (0..=widest.ilog2()).map(|power| 1 << power).chain([widest]).dedup().collect()
+}
+
+impl Benchmark for Options {
+    fn cases(&self, session: &Session) -> Result<Cases> {
+        let points = iproduct!(
+            self.layer.runs(session)?,
+            or_default(&self.mode, ScalingMode::value_variants()),
+            widths(&self.ranks, default_widths(session.world.all.size()), session)?
+        );
+        let point = |(mut run, mode, width): (super::tp::LayerRun, _, _)| {
+            (run.mode, run.width) = (Some(mode), width);
+            Box::new(run) as _
+        };
+        Ok(points.map(point).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn widths_double_and_end_on_all_ranks_up_to_sixteen() {
+        assert_eq!(default_widths(1), [1]);
+        assert_eq!(default_widths(4), [1, 2, 4]);
+        assert_eq!(default_widths(12), [1, 2, 4, 8, 12]);
+        assert_eq!(default_widths(4000), [1, 2, 4, 8, 16]);
+    }
+}

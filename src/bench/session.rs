@@ -1,0 +1,197 @@
+//! What every case of a run has to work with.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
+
+use anyhow::Result;
+
+use crate::{
+    cache::fingerprint,
+    check::{Drill, Fault},
+    comm::{self, Communicator},
+    device::Device,
+    error::{Skipped, catch_skipped, skip},
+    measure::{Policy, Tuner},
+    report::Label,
+    terms::{DeviceKind, Regime, format_bytes},
+    world::{Group, World},
+};
+
+/// From this many threads a rank, the CPU's default sizes are the large ones.
+const MANY_THREADS: usize = 16;
+
+/// The flags that all benchmarks share.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub quick: bool,
+    pub iterations: Option<usize>,
+    pub warmup: Option<usize>,
+    pub duration: Option<f64>,
+    pub seed: u64,
+    pub drill: Option<Drill>,
+}
+
+/// How large a default problem should be. It is the same on all ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scale {
+    QuickCpu,
+    SmallCpu,
+    LargeCpu,
+    QuickGpu,
+    Gpu,
+}
+
+/// The ranks that run groups of one width side by side, as one of them sees it.
+pub struct Teams {
+    /// The ranks of all the groups.
+    pub active: Group,
+    /// This rank's group.
+    pub own: Rc<Group>,
+    /// The active ranks with this rank's model of device.
+    alike: Group,
+    comm: RefCell<Option<Rc<dyn Communicator>>>,
+}
+
+/// One rank's part in a run.
+pub struct Session<'a> {
+    pub world: &'a World,
+    /// What the run measures.
+    pub device: Rc<dyn Device>,
+    /// The rank's cores and host memory. It is `device` too on a run without GPUs.
+    pub host: Rc<dyn Device>,
+    pub settings: Settings,
+    pub scale: Scale,
+    /// All ranks, node by node, each with the first rank of its node.
+    pub by_node: Vec<(usize, usize)>,
+    /// What applies to every figure of this rank.
+    pub(super) labels: BTreeSet<Label>,
+    gpu_sharers: usize,
+    teams: RefCell<BTreeMap<usize, Option<Rc<Teams>>>>,
+}
+
+impl<'a> Session<'a> {
+    /// All ranks must call it. `threads` and `shares_cores` describe this rank's seat.
+    pub fn new(
+        world: &'a World,
+        [device, host]: [Rc<dyn Device>; 2],
+        settings: Settings,
+        threads: usize,
+        shares_cores: bool,
+    ) -> Self {
+        let uuid = &device.info().uuid;
+        let gpu_sharers = world.node.all_gather(uuid).iter().filter(|other| *other == uuid).count();
+        let on_gpu = device.info().kind == DeviceKind::Cuda;
+        let labels = [
+            (Label::SharedGpu, on_gpu && gpu_sharers > 1),
+            (Label::Oversubscribed, shares_cores),
+            (Label::Drill, settings.drill.is_some()),
+        ];
+        let scale = match (on_gpu, settings.quick, world.all.any(threads < MANY_THREADS)) {
+            (true, true, _) => Scale::QuickGpu,
+            (true, false, _) => Scale::Gpu,
+            (false, true, _) => Scale::QuickCpu,
+            (false, false, true) => Scale::SmallCpu,
+            (false, false, false) => Scale::LargeCpu,
+        };
+        let node: usize = world.node.broadcast(Some(world.all.rank()));
+        let mut by_node: Vec<(usize, usize)> = world.all.all_gather(&node).into_iter().enumerate().collect();
+        by_node.sort_by_key(|&(rank, node)| (node, rank));
+        let labels = labels.into_iter().filter_map(|(label, applies)| applies.then_some(label)).collect();
+        Self { world, device, host, settings, scale, by_node, labels, gpu_sharers, teams: RefCell::default() }
+    }
+
+    pub fn kind(&self) -> DeviceKind {
+        self.device.info().kind
+    }
+
+    pub fn on_gpu(&self) -> bool {
+        self.kind() == DeviceKind::Cuda
+    }
+
+    /// The fault that this rank is to show.
+    pub fn fault(&self) -> Option<Fault> {
+        self.settings.drill.filter(|drill| drill.rank == self.world.all.rank()).map(|drill| drill.fault)
+    }
+
+    /// The sampling for a regime, with the user's flags applied.
+    pub fn policy(&self, regime: Regime) -> Policy {
+        let Settings { quick, iterations, warmup, duration, .. } = self.settings;
+        let policy = Policy::new(regime, self.on_gpu(), quick);
+        Policy {
+            samples: iterations,
+            warmup: warmup.unwrap_or(policy.warmup),
+            duration: duration.unwrap_or(policy.duration),
+            ..policy
+        }
+    }
+
+    /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
+    pub fn require_memory(&self, kind: DeviceKind, bytes: usize) -> Result<()> {
+        let (device, sharers, memory) = match kind {
+            DeviceKind::Cpu => (&self.host, self.world.node.size(), "host"),
+            DeviceKind::Cuda => (&self.device, self.gpu_sharers, "GPU"),
+        };
+        let (needed, free) = (bytes.saturating_mul(sharers), device.free_bytes()?);
+        if needed > free {
+            let (needed, free) = (format_bytes(needed), format_bytes(free));
+            skip!(
+                "needs {needed} of {memory} memory for {sharers} rank(s), and {free} is free: use a smaller size"
+            );
+        }
+        Ok(())
+    }
+
+    /// Divides the ranks into groups of `width` that fill a node before they span two.
+    ///
+    /// All ranks must call it. Those left over get `None`.
+    pub fn teams(&self, width: usize) -> Option<Rc<Teams>> {
+        let all = &self.world.all;
+        let divide = || {
+            let position = self.by_node.iter().position(|&(rank, _)| rank == all.rank())?;
+            let active = all.split((position < all.size() / width * width).then_some(0), position)?;
+            let info = self.device.info();
+            let model = fingerprint([format!("{} {:?}", info.name, info.multiprocessors)]);
+            let alike = active.split(usize::from_str_radix(&model[..7], 16).ok(), position)?;
+            let own = Rc::new(active.split(Some(position / width), position)?);
+            Some(Rc::new(Teams { active, own, alike, comm: RefCell::default() }))
+        };
+        self.teams.borrow_mut().entry(width).or_insert_with(divide).clone()
+    }
+
+    /// The group's communicator, connected on first use. All active ranks must call it.
+    pub fn communicator(&self, teams: &Teams) -> Result<Option<Rc<dyn Communicator>>> {
+        if teams.own.size() > 1 && teams.comm.borrow().is_none() {
+            teams.active.agree_to_run(comm::require(self.kind()))?;
+            teams.comm.replace(Some(comm::connect(&self.device, &teams.own)?.into()));
+        }
+        Ok(teams.comm.borrow().clone())
+    }
+
+    pub fn tuner<'b>(&'b self, teams: &'b Teams, regime: Regime) -> Tuner<'b> {
+        Tuner { device: &*self.device, peers: &teams.alike, regime, hasty: self.settings.quick }
+    }
+
+    /// Rejoins the ranks that sat a case out with those that ran it, and shares a skip with them.
+    pub fn rejoin<T>(&self, outcome: Option<Result<T>>) -> Result<Option<T>> {
+        let outcome = catch_skipped(outcome.transpose())?;
+        self.world.all.rest();
+        let reasons = self.world.all.gather(&outcome.as_ref().err().cloned());
+        match self.world.all.broadcast(reasons.map(|reasons| reasons.into_iter().flatten().next())) {
+            Some(reason) => Err(Skipped(reason).into()),
+            None => Ok(outcome.unwrap_or_default()),
+        }
+    }
+
+    /// Closes the communicators, on all ranks.
+    pub fn close(self) -> Result<()> {
+        self.teams
+            .take()
+            .values()
+            .flatten()
+            .filter_map(|teams| teams.comm.take())
+            .try_for_each(|comm| comm.close())
+    }
+}

@@ -1,0 +1,154 @@
+//! The reference against plain loops, the kernels against the reference, and the checks against faults.
+
+use clap::ValueEnum;
+use itertools::iproduct;
+
+use super::*;
+use crate::{
+    device::{
+        Gemm, Work,
+        testing::{on_each_device, values},
+    },
+    error::Skip,
+    math::{Pointwise, Random, mix},
+    terms::{DeviceKind, Kernel, Layout, Shape},
+};
+
+on_each_device!(
+    the_reference_agrees_with_plain_loops,
+    faults_fail_in_every_type_at_a_long_k,
+    a_sampled_check_finds_any_tile_and_any_nan,
+    kernels_are_right_on_random_shapes,
+);
+
+const DATA: [Random; 2] = [Random { seed: 1, amplitude: 1.0 }, Random { seed: 2, amplitude: 1.0 }];
+
+fn dtypes(device: &dyn Device) -> Vec<Dtype> {
+    let has = |dtype: &Dtype| {
+        let matrix = Matrix::new(device, [1, 1], *dtype).unwrap();
+        device.prepare(&Work::fill(&matrix, DATA[0], [0, 0])).is_ok()
+    };
+    Dtype::value_variants().iter().copied().filter(has).collect()
+}
+
+fn formula(dtype: Dtype, layout: Layout, k: usize) -> Formula {
+    let [a, b] = DATA.map(|random| Formula::input(random, dtype));
+    Formula::product(layout, &a, &b, k)
+}
+
+fn operands(device: &dyn Device, dtype: Dtype, layout: Layout, Shape { m, n, k }: Shape) -> [Matrix; 3] {
+    let [a, b] = [0, 1].map(|which| {
+        let matrix = Matrix::new(device, layout.operands(m, n, k)[which], dtype).unwrap();
+        device.run(&Work::fill(&matrix, DATA[which], [0, 0])).unwrap();
+        matrix
+    });
+    [a, b, Matrix::new(device, [m, n], dtype.output()).unwrap()]
+}
+
+fn verify(device: &dyn Device, product: &Gemm) -> Verdict {
+    let (dtype, k) = (product.dtype(), product.shape().k);
+    let formula = &formula(dtype, product.layout, k);
+    let expectation = Expectation { name: "C", formula, origin: [0, 0], limit: product_limit(dtype, k) };
+    expectation.verify(device, &[&product.c]).unwrap().remove(0)
+}
+
+fn the_reference_agrees_with_plain_loops(device: &dyn Device) {
+    let (rows, cols, k) = (Span { start: 5, step: 3, count: 70 }, Span::from(2..269), 300);
+    for (dtype, &layout) in iproduct!(dtypes(device), Layout::value_variants()) {
+        let product = formula(dtype, layout, k);
+        let sum = Formula::pointwise(Pointwise::AddScaled(0.5), &[&product, &product]);
+        let got = values(device, &oracle::evaluate(device, &sum, rows, cols).unwrap());
+        for (i, j) in iproduct!([0, 1, 63, 64, 69], [0, 1, 64, 255, 256, 266]) {
+            let term = |term| {
+                let [a, b] = layout.operands(rows.at(i), cols.at(j), term);
+                DATA[0].row(a[0])(a[1]) * DATA[1].row(b[0])(b[1])
+            };
+            let want = 1.5 * (0..k).map(term).sum::<f64>();
+            let tolerance = (4.0 * dtype.roundoff() + 1e-14) * sum.rms();
+            assert!(
+                (got[i][j] - want).abs() < tolerance,
+                "{dtype} {layout} ({i}, {j}): {} is not {want}",
+                got[i][j]
+            );
+        }
+    }
+}
+
+/// At this K, a worst-case bound on the error would accept zero.
+fn faults_fail_in_every_type_at_a_long_k(device: &dyn Device) {
+    for (dtype, fault) in iproduct!(dtypes(device), [Fault::Corrupt, Fault::Nan, Fault::Swap, Fault::Drop]) {
+        let matrices = operands(device, dtype, Layout::Nt, Shape::new(20, 40, 65536));
+        let product = Gemm::new(Kernel::Best, Layout::Nt, matrices.each_ref());
+        let multiply = || device.run(&Work::Gemm(product.clone())).unwrap();
+        multiply();
+        let verdict = verify(device, &product);
+        assert!(verdict.passed(), "{dtype}: {}", verdict.reason());
+        fault.spoil_input(device, &product.a).unwrap();
+        multiply();
+        fault.spoil_result(device, &product.c).unwrap();
+        assert!(!verify(device, &product).passed(), "{dtype} passes with {fault}");
+    }
+}
+
+fn a_sampled_check_finds_any_tile_and_any_nan(device: &dyn Device) {
+    let formula = &formula(Dtype::Fp32, Layout::Nt, 8);
+    let expectation = Expectation { name: "C", formula, origin: [0, 0], limit: 1e-6 };
+    let passes_with = |spoil: &dyn Fn(&Matrix) -> Work| {
+        let result = oracle::evaluate(device, formula, (0..97).into(), (0..48).into()).unwrap();
+        device.run(&spoil(&result)).unwrap();
+        let verdict = expectation.verify_every(LARGEST_ROW_STEP, device, &[&result]).unwrap().remove(0);
+        assert_eq!(verdict.coverage, 9.0 / 97.0);
+        verdict.passed()
+    };
+    assert!(passes_with(&|result| Work::convert(result, result)));
+    for row in 0..97 {
+        assert!(
+            !passes_with(&|result| Work::Poison(result.part(row..row + 1, 47..48))),
+            "a NaN in row {row}"
+        );
+        assert!(
+            !passes_with(&|result| Work::Zero(result.part(row..(row + 16).min(97), 16..32))),
+            "a tile at row {row}"
+        );
+    }
+}
+
+/// `TPBENCH_TEST_SHAPES` shortens the sweep, for slow tools such as compute-sanitizer.
+fn kernels_are_right_on_random_shapes(device: &dyn Device) {
+    let on_gpu = device.info().kind == DeviceKind::Cuda;
+    let count = std::env::var("TPBENCH_TEST_SHAPES")
+        .map_or(if on_gpu { 360 } else { 60 }, |count| count.parse().unwrap());
+    let (dtypes, mut checked) = (dtypes(device), 0);
+    for case in 0..count {
+        // Sides are spread evenly over the powers of two, so skinny shapes are as common as large ones.
+        let side = |axis, bits: u64| {
+            1 + (mix(case, axis) % (1 << (mix(case, axis + 3) % (bits + 3)).min(bits))) as usize
+        };
+        let shape = if on_gpu {
+            Shape::new(side(0, 12), side(1, 12), side(2, 13))
+        } else {
+            Shape::new(side(0, 8), side(1, 8), side(2, 10))
+        };
+        let (dtype, layout) = (
+            dtypes[case as usize % dtypes.len()],
+            Layout::value_variants()[case as usize / dtypes.len() % 3],
+        );
+        let matrices = operands(device, dtype, layout, shape);
+        for &kernel in Kernel::value_variants() {
+            let product = Gemm::new(kernel, layout, matrices.each_ref());
+            let names = match device.variants(&product) {
+                Err(error) if error.is::<Skip>() => continue,
+                names => names.unwrap(),
+            };
+            let variant = mix(case, 7) as usize % names.len();
+            device.run(&Work::Poison(product.c.clone())).unwrap();
+            let launch = device.prepare(&Work::Gemm(Gemm { variant, ..product.clone() })).unwrap();
+            // Twice, since a kernel must leave its flags as it found them.
+            (0..2).for_each(|_| launch.run(crate::device::Queue::MAIN).unwrap());
+            let verdict = verify(device, &product);
+            assert!(verdict.passed(), "{} {dtype} {layout} {shape}: {}", names[variant], verdict.reason());
+            checked += 1;
+        }
+    }
+    assert!(checked >= count, "only {checked} products ran");
+}

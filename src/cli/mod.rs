@@ -1,0 +1,103 @@
+//! From flags to an exit status. Only this module prints.
+
+mod args;
+mod run;
+mod seat;
+mod topo;
+
+use std::{
+    io::{self, Write},
+    panic,
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use tracing::Level;
+
+use self::args::{Cli, Command, Suite, Topo};
+use crate::{
+    comm,
+    error::{Agreed, Exit, Usage, usage},
+    placement::Host,
+    trace,
+    world::{self, World, launcher},
+};
+
+pub fn main() -> ExitCode {
+    panic::set_hook(Box::new(|panic| abort(Exit::Broken, &panic.to_string().replace('\n', " "))));
+    let parsed = match Cli::try_parse() {
+        Err(error) if !error.use_stderr() || launcher::ranks().is_none_or(|ranks| ranks == 1) => error.exit(),
+        // Under a launcher the ranks first agree, so that the error is printed once.
+        parsed => parsed
+            .map_err(|error| Usage(error.to_string().trim_start_matches("error: ").trim_end().to_owned())),
+    };
+    let outcome = match &parsed {
+        Ok(Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
+            topo::plan_for(path, ranks.map(usize::from), shared)
+        }
+        _ => run_job(parsed),
+    };
+    let exit = outcome.unwrap_or_else(|error| {
+        eprintln!("tpbench: {error:#}");
+        Exit::of(&error)
+    });
+    ExitCode::from(exit as u8)
+}
+
+/// Ends the whole job from this rank alone.
+fn abort(exit: Exit, cause: &str) -> ! {
+    let rank = launcher::rank().filter(|_| launcher::ranks() > Some(1));
+    let who = rank.map(|rank| format!("rank {rank} on {}: ", launcher::host())).unwrap_or_default();
+    // One write, so that other ranks' output cannot split the line.
+    let _ = io::stderr().write_all(format!("tpbench: {who}{cause}\n").as_bytes());
+    world::abort(exit as u8)
+}
+
+/// Writes to standard output. A reader that has gone away, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    let mut output = io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
+    if parsed.as_ref().is_ok_and(|cli| cli.shared.share_gpu) {
+        comm::share_gpu_environment();
+    }
+    let host = Host::detect()?;
+    let world = World::start(host.machine.cores_in(&host.machine.allowed).len())?;
+    let cli = world.all.agree(parsed.map_err(Into::into).and_then(|cli| validate(cli, &world)));
+    let outcome = cli.and_then(|cli| {
+        let levels = [Level::INFO, Level::DEBUG, Level::TRACE];
+        trace::start(if world.all.is_root() {
+            levels[usize::from(cli.shared.verbose.min(2))]
+        } else {
+            Level::WARN
+        });
+        run::run(&cli, &world, &host)
+    });
+    let exit = outcome.unwrap_or_else(|error| {
+        if !error.is::<Agreed>() {
+            abort(Exit::of(&error), &format!("{error:#}"));
+        }
+        if world.all.is_root() {
+            eprintln!("tpbench: {error:#}");
+        }
+        Exit::of(&error)
+    });
+    world.finish();
+    Ok(exit)
+}
+
+fn validate(cli: Cli, world: &World) -> Result<Cli> {
+    if cli.command.is_some() && cli.suite != Suite::default() {
+        usage!("--only and --skip choose from the suite: write them after `run`, or with no command");
+    }
+    if let Some(drill) = cli.shared.inject.filter(|drill| drill.rank >= world.all.size()) {
+        usage!("--inject names rank {}, but the ranks are 0 to {}", drill.rank, world.all.size() - 1);
+    }
+    Ok(cli)
+}

@@ -1,0 +1,116 @@
+//! The GEMM kernels of a GPU: which can run a product, in which variants, and launching them.
+
+mod cublas;
+mod naive;
+mod support;
+mod wgmma;
+
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
+
+use anyhow::{Context as _, Result};
+
+pub use cublas::version as cublas_version;
+
+use super::{
+    compiler::{Capability, Source},
+    context::Context,
+    driver::Chip,
+};
+use crate::{
+    device::{Gemm, Launch},
+    error::skip,
+    terms::{Dtype, Kernel, Layout, Shape},
+};
+
+/// A product without its operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub dtype: Dtype,
+    pub layout: Layout,
+    pub shape: Shape,
+}
+
+impl Problem {
+    fn of(product: &Gemm) -> Self {
+        Self { dtype: product.dtype(), layout: product.layout, shape: product.shape() }
+    }
+
+    /// A kernel file with the macros that `common/gemm.cuh` asks for.
+    fn source(self, file: &'static str) -> Source {
+        let [a, b] = self.layout.k_major();
+        Source::new(file).with_dtype(self.dtype).with("A_K_MAJOR", a).with("B_K_MAJOR", b)
+    }
+}
+
+/// One way to run one [`Problem`].
+pub trait Variant {
+    /// Unique among the problem's variants.
+    fn name(&self) -> String;
+
+    /// What `prepare` will compile.
+    fn sources(&self) -> Vec<Source>;
+
+    fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>>;
+}
+
+pub type Variants = Vec<Box<dyn Variant>>;
+
+/// Fails with a `Skip` for a type that the GPU does not have.
+pub fn require_dtype(chip: Chip, dtype: Dtype) -> Result<()> {
+    if dtype == Dtype::Fp8 && chip.capability < Capability(8, 9) {
+        skip!("fp8 needs compute capability 8.9, and this GPU has {}", chip.capability);
+    }
+    Ok(())
+}
+
+/// The variants of one of tpbench's own kernels.
+pub fn own_variants(chip: Chip, kernel: Kernel, problem: Problem) -> Result<Variants> {
+    require_dtype(chip, problem.dtype)?;
+    match kernel {
+        Kernel::Naive => Ok(naive::variants(problem)),
+        _ => wgmma::variants(chip, problem),
+    }
+}
+
+/// What decides a product's variants; the last part is each matrix's pitch and alignment.
+type Key = (Kernel, Problem, [(usize, usize); 3]);
+
+/// Remembers each problem's variants, since every buffer set asks for them again.
+pub struct Catalogue {
+    context: Rc<Context>,
+    cublas: cublas::Handle,
+    known: RefCell<HashMap<Key, Rc<Variants>>>,
+}
+
+impl Catalogue {
+    pub fn new(context: &Rc<Context>) -> Self {
+        Self { context: Rc::clone(context), cublas: cublas::Handle::default(), known: RefCell::default() }
+    }
+
+    pub fn variants(&self, product: &Gemm) -> Result<Rc<Variants>> {
+        let (chip, problem) = (self.context.chip, Problem::of(product));
+        let key = (
+            product.kernel,
+            problem,
+            [&product.a, &product.b, &product.c].map(|m| (m.raw().pitch, m.alignment())),
+        );
+        if let Some(variants) = self.known.borrow().get(&key) {
+            return Ok(Rc::clone(variants));
+        }
+        require_dtype(chip, problem.dtype)?;
+        let variants = Rc::new(match product.kernel {
+            Kernel::Cublas => self.cublas.variants(chip, product)?,
+            Kernel::Best => {
+                wgmma::variants(chip, problem).or_else(|_| self.cublas.variants(chip, product))?
+            }
+            kernel => own_variants(chip, kernel, problem)?,
+        });
+        self.known.borrow_mut().insert(key, Rc::clone(&variants));
+        Ok(variants)
+    }
+
+    pub fn prepare(&self, product: &Gemm) -> Result<Rc<dyn Launch>> {
+        let variants = self.variants(product)?;
+        variants.get(product.variant).context("no such GEMM variant")?.prepare(&self.context, product)
+    }
+}

@@ -1,0 +1,114 @@
+//! Finding NVIDIA's libraries at run time, under whichever names they were installed.
+//!
+//! cudarc looks for a fixed list of names that lacks `libnccl.so.2` and CUDA 13's, and cannot look
+//! inside pip's wheels, so the few entry points in use are bound here, with cudarc's types.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+/// Names extra folders to search first, separated by colons.
+const SEARCH_PATH: &str = "TPBENCH_LIBRARY_PATH";
+
+/// Declares a struct of C functions and a `get` that loads them once, or says why it cannot.
+macro_rules! bind {
+    ($(#[$meta:meta])* $vis:vis struct $name:ident from $load:expr;
+     $(fn $function:ident($($argument:ty),*) -> $result:ty;)+) => {
+        $(#[$meta])*
+        #[allow(non_snake_case, reason = "the library's own names")]
+        $vis struct $name {
+            $($function: unsafe extern "C" fn($($argument),*) -> $result,)+
+        }
+
+        impl $name {
+            $vis fn get() -> Result<&'static Self, String> {
+                static LOADED: std::sync::LazyLock<Result<$name, String>> = std::sync::LazyLock::new(|| {
+                    let library: &'static _ = Box::leak(Box::new($load?));
+                    Ok($name {$(
+                        // SAFETY: the signature is the one in the library's header.
+                        $function: *unsafe { library.get(stringify!($function)) }.map_err(|_| {
+                            format!("the library lacks {}: use a newer one", stringify!($function))
+                        })?,
+                    )+})
+                });
+                LOADED.as_ref().map_err(Clone::clone)
+            }
+        }
+    };
+}
+pub(crate) use bind;
+
+/// The major versions of CUDA's libraries that the driver can run, newest first.
+pub fn cuda_majors() -> Vec<u32> {
+    let newest = super::driver::version().map_or(13, |version| version / 1000);
+    (12..=newest.max(12)).rev().collect()
+}
+
+fn matching(pattern: &Path) -> Vec<PathBuf> {
+    glob::glob(&pattern.to_string_lossy()).map(|paths| paths.flatten().collect()).unwrap_or_default()
+}
+
+fn toolkit_folders() -> Vec<PathBuf> {
+    let variables = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "NCCL_HOME", "NCCL_ROOT", "CONDA_PREFIX"];
+    let roots = variables.iter().filter_map(env::var_os).map(PathBuf::from);
+    roots.chain(["/usr/local/cuda".into()]).flat_map(|root| [root.join("lib64"), root.join("lib")]).collect()
+}
+
+/// The folders of NVIDIA's wheels in the Python on `PATH`.
+fn wheel_folders() -> &'static [PathBuf] {
+    static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+        let script = "import sys; print('\\n'.join(sys.path))";
+        let paths = Command::new("python3").args(["-c", script]).output().map(|output| output.stdout);
+        let paths = String::from_utf8_lossy(&paths.unwrap_or_default()).into_owned();
+        paths.lines().filter(|path| !path.is_empty()).flat_map(|path| wheels_under(Path::new(path))).collect()
+    });
+    &FOLDERS
+}
+
+fn wheels_under(folder: &Path) -> Vec<PathBuf> {
+    matching(&Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join("nvidia/*/lib"))
+}
+
+fn open_first(folders: &[PathBuf], names: &[String]) -> Option<Library> {
+    let open = |path: &Path| {
+        // SAFETY: NVIDIA's libraries have initialisers that are safe to run at any time.
+        unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.ok()
+    };
+    names.iter().flat_map(|name| folders.iter().map(move |folder| (folder, name))).find_map(
+        |(folder, name)| {
+            let library = open(&folder.join(name))?;
+            // NVRTC opens its built-ins by bare name, which fails outside the loader's own folders.
+            if let Some(major) = name.strip_prefix("libnvrtc.so.").filter(|_| folder.is_dir()) {
+                for builtins in matching(&folder.join(format!("libnvrtc-builtins.so.{major}.*"))) {
+                    std::mem::forget(open(&builtins));
+                }
+            }
+            Some(library)
+        },
+    )
+}
+
+/// Opens `lib<stem>.so.<major>`, or `lib<stem>.so`.
+///
+/// It looks in `TPBENCH_LIBRARY_PATH`, the loader's path, toolkits, and pip's wheels, in that order.
+pub fn open(stem: &str, majors: &[u32]) -> Result<Library, String> {
+    let versioned = majors.iter().map(|major| format!("lib{stem}.so.{major}"));
+    let names: Vec<String> = versioned.chain([format!("lib{stem}.so")]).collect();
+    let chosen = env::var_os(SEARCH_PATH).unwrap_or_default();
+    let chosen: Vec<PathBuf> = env::split_paths(&chosen)
+        .filter(|folder| folder.is_dir())
+        .flat_map(|folder| wheels_under(&folder).into_iter().chain([folder]))
+        .collect();
+    open_first(&chosen, &names)
+        .or_else(|| open_first(&[PathBuf::new()], &names))
+        .or_else(|| open_first(&toolkit_folders(), &names))
+        .or_else(|| open_first(wheel_folders(), &names))
+        .ok_or_else(|| {
+            format!("{} was not found: load its module, or put its folder in {SEARCH_PATH}", names[0])
+        })
+}

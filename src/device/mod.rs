@@ -1,0 +1,131 @@
+//! What a benchmark asks of a processor. `cpu` and `cuda` each implement it.
+
+pub mod cpu;
+pub mod cuda;
+mod matrix;
+#[cfg(test)]
+pub mod testing;
+mod work;
+
+use std::{any::Any, rc::Rc};
+
+use anyhow::Result;
+
+pub use matrix::{Allocation, Matrix, Raw};
+pub use work::{Gemm, STREAM_SCALAR, Work};
+
+use crate::report::{DeviceInfo, Libraries, Resolved};
+
+/// Elements of a row whose error [`Device::compare`] takes together.
+pub const STRIP: usize = 32;
+
+/// An ordered stream of work. Work on different queues may overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Queue(pub usize);
+
+impl Queue {
+    /// The queue of kernels, and of everything outside a layer's schedule.
+    pub const MAIN: Self = Self(0);
+}
+
+/// Work that is ready to start: running it compiles and allocates nothing.
+pub trait Launch {
+    /// Puts the work on a queue. The CPU does it before returning.
+    fn run(&self, queue: Queue) -> Result<()>;
+
+    /// What was chosen to do the work.
+    fn resolved(&self) -> Resolved {
+        Resolved::default()
+    }
+}
+
+impl<F: Fn(Queue) -> Result<()>> Launch for F {
+    fn run(&self, queue: Queue) -> Result<()> {
+        self(queue)
+    }
+}
+
+/// A point in a queue, on the device's clock.
+pub trait Event: Any {
+    /// Moves the point to the present end of `queue`.
+    fn record(&self, queue: Queue) -> Result<()>;
+
+    /// Holds later work on `queue` until the point is reached.
+    fn hold(&self, queue: Queue) -> Result<()>;
+
+    /// Waits for the point and returns the seconds since an earlier one of the same device.
+    fn seconds_since(&self, earlier: &dyn Event) -> Result<f64>;
+}
+
+/// How far a matrix is from what it should be.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Deviation {
+    /// The largest ‖actual − expected‖ / max(‖expected‖, floor) of any strip; infinite for a NaN.
+    pub error: f64,
+    /// The row and first column of that strip.
+    pub at: [usize; 2],
+    /// The sum of the squares of all expected elements.
+    pub expected_squares: f64,
+}
+
+impl Deviation {
+    /// The deviation of two parts taken together.
+    pub fn merge(self, other: Self) -> Self {
+        let worse = if other.error > self.error { other } else { self };
+        Self { expected_squares: self.expected_squares + other.expected_squares, ..worse }
+    }
+}
+
+/// A GPU, or a rank's share of the CPU.
+pub trait Device: Any {
+    fn info(&self) -> &DeviceInfo;
+
+    /// Adds the versions of the libraries behind this device.
+    fn describe_libraries(&self, _libraries: &mut Libraries) {}
+
+    /// Bytes that can be allocated now, by all the ranks that share this memory together.
+    fn free_bytes(&self) -> Result<usize>;
+
+    /// Memory with undefined contents. Running out of it is a `Skip`.
+    fn allocate(&self, bytes: usize) -> Result<Rc<dyn Allocation>>;
+
+    /// A name for each way of running a product, likeliest winner first, for `Gemm::variant`.
+    ///
+    /// A kernel or type that the device lacks is a `Skip`.
+    fn variants(&self, gemm: &Gemm) -> Result<Vec<String>>;
+
+    /// Compiles all variants of a product at once, which is quicker than as `prepare` meets them.
+    fn precompile(&self, _gemm: &Gemm) -> Result<()> {
+        Ok(())
+    }
+
+    /// Does whatever must happen before `work` can start.
+    fn prepare(&self, work: &Work) -> Result<Rc<dyn Launch>>;
+
+    /// One launch that runs many in order, with as little between them as the device allows.
+    fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>>;
+
+    fn event(&self) -> Result<Box<dyn Event>>;
+
+    /// Waits for every queue.
+    fn synchronize(&self) -> Result<()>;
+
+    /// The bytes of a matrix's rows, pitch included, once the main queue has drained.
+    fn download(&self, matrix: &Matrix) -> Result<Vec<u8>>;
+
+    /// Writes the first bytes of a matrix, after what is on the main queue.
+    fn upload(&self, matrix: &Matrix, bytes: &[u8]) -> Result<()>;
+
+    /// Compares strip by strip, once the main queue has drained. See [`Deviation`].
+    fn compare(&self, actual: &Matrix, expected: &Matrix, floor: f64) -> Result<Deviation>;
+
+    /// Multiply-adds of `Work::Reference` that take a fraction of a second.
+    fn reference_budget(&self) -> f64;
+}
+
+impl dyn Device {
+    /// Prepares work and puts it on the main queue.
+    pub fn run(&self, work: &Work) -> Result<()> {
+        self.prepare(work)?.run(Queue::MAIN)
+    }
+}

@@ -1,0 +1,65 @@
+//! The errors that decide what happens next. Any other error is a broken environment.
+
+use serde::{Deserialize, Serialize};
+
+/// The process's exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Fine = 0,
+    WrongResult = 1,
+    Usage = 2,
+    Broken = 3,
+}
+
+impl Exit {
+    /// The status that `error` ends the job with.
+    pub fn of(error: &anyhow::Error) -> Self {
+        if let Some(agreed) = error.downcast_ref::<Agreed>() {
+            agreed.exit
+        } else if error.is::<Usage>() {
+            Self::Usage
+        } else {
+            Self::Broken
+        }
+    }
+}
+
+/// Bad flags or a bad input file.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// Work that this rank cannot do. Unless the ranks agree to leave it out, it ends the job.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skip(pub String);
+
+/// A case that its ranks have agreed to leave out. It is recorded with this reason.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skipped(pub String);
+
+/// Separates an agreed skip, as its reason, from the errors that end the job.
+pub fn catch_skipped<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Result<T, String>> {
+    outcome.map(Ok).or_else(|error| Ok(Err(error.downcast::<Skipped>()?.0)))
+}
+
+/// A failure that every rank knows of, so one rank reports it and all leave in order.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Agreed {
+    pub exit: Exit,
+    pub message: String,
+}
+
+/// Returns a [`Usage`] error.
+macro_rules! usage {
+    ($($message:tt)+) => { return Err($crate::error::Usage(format!($($message)+)).into()) };
+}
+
+/// Returns a [`Skip`] error.
+macro_rules! skip {
+    ($($message:tt)+) => { return Err($crate::error::Skip(format!($($message)+)).into()) };
+}
+
+pub(crate) use {skip, usage};

@@ -1,0 +1,129 @@
+//! Whole, unsharded matrices as expressions over seeded data.
+
+use std::{ops::Range, rc::Rc};
+
+use super::Random;
+use crate::terms::{Dtype, Layout};
+
+/// `count` indices from `start`, `step` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub start: usize,
+    pub step: usize,
+    pub count: usize,
+}
+
+impl Span {
+    /// The `index`th index.
+    pub fn at(self, index: usize) -> usize {
+        self.start + index * self.step
+    }
+
+    /// Consecutive parts of at most `most` indices.
+    pub fn chunks(self, most: usize) -> impl Iterator<Item = Self> {
+        (0..self.count).step_by(most).map(move |first| Self {
+            start: self.at(first),
+            step: self.step,
+            count: most.min(self.count - first),
+        })
+    }
+
+    /// The same indices, `offset` further on.
+    pub fn shifted(self, offset: usize) -> Self {
+        Self { start: self.start + offset, ..self }
+    }
+}
+
+impl From<Range<usize>> for Span {
+    fn from(range: Range<usize>) -> Self {
+        Self { start: range.start, step: 1, count: range.len() }
+    }
+}
+
+/// A function of the elements at one position of several matrices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pointwise {
+    /// s x
+    Scale(f64),
+    /// x + s y
+    AddScaled(f64),
+}
+
+impl Pointwise {
+    /// The function's value. Arguments that it does not take are ignored.
+    pub fn apply(self, [x, y, _]: [f64; 3]) -> f64 {
+        match self {
+            Self::Scale(s) => s * x,
+            Self::AddScaled(s) => x + s * y,
+        }
+    }
+
+    /// The size of the result for independent arguments of these sizes.
+    fn rms(self, arguments: &[f64]) -> f64 {
+        match self {
+            Self::Scale(s) => s.abs() * arguments[0],
+            Self::AddScaled(s) => arguments[0].hypot(s * arguments[1]),
+        }
+    }
+}
+
+/// How a matrix is defined.
+#[derive(Debug)]
+pub enum Node {
+    /// Seeded data, rounded to a type.
+    Input(Random, Dtype),
+    /// An exact product over `k` terms.
+    Product {
+        layout: Layout,
+        a: Formula,
+        b: Formula,
+        k: usize,
+    },
+    Pointwise(Pointwise, Vec<Formula>),
+}
+
+/// A matrix of which any part can be evaluated.
+#[derive(Clone, Debug)]
+pub struct Formula(Rc<Node>);
+
+impl Formula {
+    pub fn input(random: Random, dtype: Dtype) -> Self {
+        Self(Rc::new(Node::Input(random, dtype)))
+    }
+
+    pub fn product(layout: Layout, a: &Self, b: &Self, k: usize) -> Self {
+        Self(Rc::new(Node::Product { layout, a: a.clone(), b: b.clone(), k }))
+    }
+
+    pub fn pointwise(function: Pointwise, arguments: &[&Self]) -> Self {
+        let arguments = arguments.iter().map(|&argument| argument.clone()).collect();
+        Self(Rc::new(Node::Pointwise(function, arguments)))
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.0
+    }
+
+    /// The typical size of an element, from the distribution of the data.
+    pub fn rms(&self) -> f64 {
+        match self.node() {
+            Node::Input(random, _) => random.rms(),
+            Node::Product { a, b, k, .. } => a.rms() * b.rms() * (*k as f64).sqrt(),
+            Node::Pointwise(function, arguments) => {
+                function.rms(&arguments.iter().map(Self::rms).collect::<Vec<_>>())
+            }
+        }
+    }
+
+    /// About how many multiply-adds it takes to evaluate `rows` x `cols` elements.
+    pub fn cost(&self, rows: f64, cols: f64) -> f64 {
+        match self.node() {
+            Node::Input(..) => 0.0,
+            Node::Product { layout, a, b, k } => {
+                let [of_a, of_b] = layout.operands(rows, cols, *k as f64);
+                rows * cols * *k as f64 + a.cost(of_a[0], of_a[1]) + b.cost(of_b[0], of_b[1])
+            }
+            Node::Pointwise(_, arguments) => arguments.iter().map(|argument| argument.cost(rows, cols)).sum(),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The one timing loop. Every figure that tpbench reports comes out of [`measure`].
+
+mod rotation;
+mod statistics;
+mod tune;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+
+pub use rotation::{Rotation, buffer_sets, is_cache_resident};
+pub use statistics::{median, summarise};
+pub use tune::Tuner;
+
+use crate::{terms::Regime, trace::span, world::Group};
+
+/// A GPU's clocks swing for about this long after load begins.
+const HEATING_SECONDS: f64 = 3.0;
+const FEWEST_SAMPLES: usize = 3;
+const LONGEST_REST: f64 = 0.1;
+/// More operations than this in a sample would mean that the clock is not advancing.
+const LARGEST_BATCH: usize = 1 << 22;
+
+/// Something to time.
+pub trait Subject {
+    /// Runs at least `operations` back to back, waits for them, and returns the seconds of one.
+    fn run(&mut self, operations: usize) -> Result<f64>;
+
+    /// Ends the warm-up: poisons the outputs, so that the check sees what the timed runs wrote.
+    fn arm(&mut self) -> Result<()>;
+}
+
+/// How much work makes a sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Batch {
+    /// As many operations as take this long.
+    Seconds(f64),
+    /// A count that a peer's method fixes.
+    Operations(usize),
+}
+
+/// How to sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Policy {
+    /// Untimed operations before the first sample.
+    pub warmup: usize,
+    /// Seconds under load before the first sample.
+    pub heating: f64,
+    pub batch: Batch,
+    /// Idle time after a sample, as a multiple of the batch's time.
+    pub rest: f64,
+    /// Samples to take. `None` takes as many as fit in `duration`.
+    pub samples: Option<usize>,
+    /// Seconds to spend on each subject, rests included.
+    pub duration: f64,
+}
+
+impl Policy {
+    /// The default for a regime. Bursts on a GPU rest between samples, so that it stays off its power cap.
+    pub fn new(regime: Regime, on_gpu: bool, quick: bool) -> Self {
+        let (heating, sample_seconds, rest, duration) = match regime {
+            Regime::Burst => (0.0, 2e-3, if on_gpu { 4.0 } else { 0.0 }, if quick { 0.03 } else { 0.4 }),
+            // Long against the power controller's response, so rivals do not inherit each other's clocks.
+            Regime::Sustained => (HEATING_SECONDS, 0.2, 0.0, if quick { 0.6 } else { 2.0 }),
+        };
+        Self { warmup: 2, heating, batch: Batch::Seconds(sample_seconds), rest, samples: None, duration }
+    }
+}
+
+/// Times rivals in turn, and returns each one's samples, in seconds an operation.
+///
+/// The ranks of `team` take every sample together, with the same number of operations.
+/// Without a team the rank measures by itself.
+pub fn measure(
+    team: Option<&Group>,
+    rivals: &mut [&mut dyn Subject],
+    policy: &Policy,
+) -> Result<Vec<Vec<f64>>> {
+    let slowest = |seconds: f64| team.map_or(seconds, |team| team.max(seconds));
+    let warm_up = span!(WarmUp, "warm-up");
+    let mut batches = Vec::new();
+    for rival in rivals.iter_mut() {
+        batches.push(calibrate(&mut **rival, policy, &slowest)?);
+    }
+    let heating = Instant::now();
+    while policy.heating > 0.0 && slowest(heating.elapsed().as_secs_f64()) < policy.heating {
+        for (rival, &batch) in rivals.iter_mut().zip(&batches) {
+            rival.run(batch)?;
+        }
+    }
+    rivals.iter_mut().try_for_each(|rival| rival.arm())?;
+    drop(warm_up);
+
+    let _timed = span!(Timed, "timed");
+    let mut samples = vec![Vec::new(); rivals.len()];
+    let mut spent = vec![0.0; rivals.len()];
+    let mut order: Vec<usize> = (0..rivals.len()).collect();
+    while !order.is_empty() {
+        for &index in &order {
+            team.inspect(|team| team.barrier());
+            let started = Instant::now();
+            let seconds = rivals[index].run(batches[index])?;
+            samples[index].push(seconds);
+            if policy.rest > 0.0 {
+                thread::sleep(Duration::from_secs_f64(
+                    (policy.rest * seconds * batches[index] as f64).min(LONGEST_REST),
+                ));
+            }
+            spent[index] += started.elapsed().as_secs_f64();
+        }
+        order.retain(|&index| match policy.samples {
+            Some(wanted) => samples[index].len() < wanted,
+            None => samples[index].len() < FEWEST_SAMPLES || slowest(spent[index]) < policy.duration,
+        });
+        // Back and forth, so that no rival always follows the same one.
+        order.reverse();
+    }
+    Ok(samples)
+}
+
+/// Warms a subject up, and returns the operations in one of its samples.
+fn calibrate(subject: &mut dyn Subject, policy: &Policy, slowest: &dyn Fn(f64) -> f64) -> Result<usize> {
+    if policy.warmup > 0 {
+        subject.run(policy.warmup)?;
+    }
+    let target = match policy.batch {
+        Batch::Operations(count) => return Ok(count),
+        Batch::Seconds(target) => target,
+    };
+    // A lone launch is mostly overhead, so the estimate is refined on growing batches.
+    let mut batch = 1;
+    loop {
+        let fitting = ((target / slowest(subject.run(batch)?)).ceil() as usize).clamp(1, LARGEST_BATCH);
+        if fitting <= 8 * batch {
+            return Ok(fitting);
+        }
+        batch *= 8;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    struct Logged<'a>(char, f64, &'a RefCell<Vec<String>>);
+
+    impl Subject for Logged<'_> {
+        fn run(&mut self, operations: usize) -> Result<f64> {
+            self.2.borrow_mut().push(format!("{}{operations}", self.0));
+            Ok(self.1)
+        }
+
+        fn arm(&mut self) -> Result<()> {
+            self.2.borrow_mut().push(format!("arm-{}", self.0));
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn rivals_are_warmed_armed_and_then_alternate_in_batches_of_equal_time() {
+        let log = RefCell::default();
+        let (mut slow, mut fast) = (Logged('a', 0.5, &log), Logged('b', 1.0 / 32.0, &log));
+        let policy = Policy {
+            batch: Batch::Seconds(1.0),
+            samples: Some(3),
+            ..Policy::new(Regime::Burst, false, true)
+        };
+        let samples = measure(None, &mut [&mut slow, &mut fast], &policy).unwrap();
+        assert_eq!(samples, [[0.5; 3], [1.0 / 32.0; 3]]);
+        assert_eq!(log.borrow().join(" "), "a2 a1 b2 b1 b8 arm-a arm-b a2 b32 b32 a2 a2 b32");
+    }
+}

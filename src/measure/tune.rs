@@ -1,0 +1,108 @@
+//! Choosing a GEMM's variant by timing, once for each model of device. cuBLAS is tuned the same way.
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{Batch, Policy, Rotation, Subject, measure, median};
+use crate::{
+    cache::Entry,
+    device::{Device, Gemm, Work},
+    report::Libraries,
+    terms::{Kernel, Regime},
+    trace::span,
+    world::Group,
+};
+
+/// How many variants go on from the heats to the final.
+const FINALISTS: usize = 4;
+
+/// The ranks that take one choice from the first of them.
+pub struct Tuner<'a> {
+    pub device: &'a dyn Device,
+    /// Ranks with this model of device.
+    pub peers: &'a Group,
+    pub regime: Regime,
+    /// Take tpbench's own first variant untimed. The baseline is tuned regardless.
+    pub hasty: bool,
+}
+
+impl Tuner<'_> {
+    /// Sets the fastest variant in `sets`, which are one product on different buffers, and returns
+    /// how many there were to choose from. All the peers must call it, with a product that they can run.
+    pub fn tune(&self, sets: &mut [Gemm]) -> Result<usize> {
+        let names = self.device.variants(&sets[0])?;
+        let untimed = names.len() == 1 || (self.hasty && sets[0].kernel != Kernel::Cublas);
+        let choice = self
+            .peers
+            .is_root()
+            .then(|| if untimed { Ok(0) } else { self.choose(sets, &names) })
+            .transpose()?;
+        self.peers.rest();
+        let name: String = self.peers.broadcast(choice.map(|index| names[index].clone()));
+        let variant = names.iter().position(|own| *own == name).unwrap_or(0);
+        sets.iter_mut().for_each(|set| set.variant = variant);
+        Ok(if untimed { 1 } else { names.len() })
+    }
+
+    fn choose(&self, sets: &[Gemm], names: &[String]) -> Result<usize> {
+        let (product, info, mut libraries) = (&sets[0], self.device.info(), Libraries::default());
+        self.device.describe_libraries(&mut libraries);
+        let problem = format!(
+            "{} {} {} {} {}",
+            product.kernel,
+            product.dtype(),
+            product.layout,
+            product.shape(),
+            self.regime
+        );
+        let model =
+            format!("{} {:?} {libraries:?} {}", info.name, info.multiprocessors, env!("CARGO_PKG_VERSION"));
+        let entry = Entry::new("tuning", &[problem.clone(), model, names.join(" ")]);
+        if let Some(known) = entry.read().and_then(|name| names.iter().position(|own| own.as_bytes() == name))
+        {
+            return Ok(known);
+        }
+
+        let _span = span!(Setup, "tune {problem}");
+        self.device.precompile(product)?;
+        let burst = Policy {
+            warmup: 1,
+            samples: Some(3),
+            rest: 2.0,
+            batch: Batch::Seconds(1e-3),
+            ..Policy::new(Regime::Burst, true, true)
+        };
+        let last = match self.regime {
+            Regime::Burst => Policy { samples: Some(7), ..Policy::new(Regime::Burst, true, true) },
+            Regime::Sustained => {
+                Policy { heating: 0.3, rest: 0.0, batch: Batch::Seconds(0.06), samples: Some(4), ..burst }
+            }
+        };
+        let mut field: Vec<usize> = (0..names.len()).collect();
+        for (policy, go_on) in [(burst, FINALISTS), (last, 1)] {
+            let ranked = self.race(sets, &field, &policy)?;
+            for &(variant, seconds) in &ranked {
+                tracing::debug!(
+                    "  {problem}: {:7.1} TFLOP/s {}",
+                    product.shape().flops() / seconds / 1e12,
+                    names[variant]
+                );
+            }
+            field = ranked.into_iter().take(go_on).map(|(variant, _)| variant).collect();
+        }
+        entry.write(names[field[0]].as_bytes());
+        Ok(field[0])
+    }
+
+    /// The variants with their median times, fastest first.
+    fn race(&self, sets: &[Gemm], variants: &[usize], policy: &Policy) -> Result<Vec<(usize, f64)>> {
+        let rotation = |&variant: &usize| {
+            let sets = sets.iter().map(|set| (Work::Gemm(Gemm { variant, ..set.clone() }), set.c.clone()));
+            Rotation::new(self.device, format!("variant {variant}"), sets.collect(), None)
+        };
+        let mut rotations: Vec<Rotation> = variants.iter().map(rotation).try_collect()?;
+        let mut rivals: Vec<&mut dyn Subject> = rotations.iter_mut().map(|rotation| rotation as _).collect();
+        let medians = measure(None, &mut rivals, policy)?.into_iter().map(|samples| median(&samples));
+        Ok(variants.iter().copied().zip(medians).sorted_by(|a, b| a.1.total_cmp(&b.1)).collect())
+    }
+}

@@ -1,0 +1,15 @@
+//! Which GPU, cores and host memory each rank of a node gets.
+//!
+//! [`choose_gpus`] and [`plan`] are pure functions of a [`Machine`]; [`Host`] reads one and binds.
+
+mod gpus;
+mod host;
+mod machine;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+pub use gpus::{Gpu, choose_gpus};
+pub use host::Host;
+pub use machine::Machine;
+pub use plan::{Request, Seat, plan};

@@ -1,0 +1,171 @@
+//! Placement on synthetic nodes. `tests/topo.rs` plans for real machines' topologies.
+
+use std::ops::Range;
+
+use proptest::{prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::terms::IdSet;
+
+fn mask(ids: impl IntoIterator<Item = usize>) -> String {
+    let mut words = [0_u32; 10];
+    ids.into_iter().for_each(|id| words[id / 32] |= 1 << (id % 32));
+    words.iter().rev().map(|word| format!("{word:#010x}")).collect::<Vec<_>>().join(",")
+}
+
+fn sets(cpus: &Range<usize>, nodes: &[usize]) -> String {
+    let (cpus, nodes) = (mask(cpus.clone()), mask(nodes.iter().copied()));
+    format!(r#"cpuset="{cpus}" complete_cpuset="{cpus}" nodeset="{nodes}" complete_nodeset="{nodes}""#)
+}
+
+/// A NUMA node's number, GiB and extra attributes.
+type Memory = (usize, u64, &'static str);
+
+fn package(index: usize, cpus: Range<usize>, memories: &[Memory], gpus: &[String]) -> String {
+    let nodes: Vec<usize> = memories.iter().map(|memory| memory.0).collect();
+    let mut xml = format!("<object type=\"Package\" os_index=\"{index}\" {}>\n", sets(&cpus, &nodes));
+    for (node, gib, extra) in memories {
+        let (sets, bytes) = (sets(&cpus, &[*node]), gib << 30);
+        xml += &format!(
+            "<object type=\"NUMANode\" os_index=\"{node}\" {sets} local_memory=\"{bytes}\"{extra}/>\n"
+        );
+    }
+    for cpu in cpus {
+        let sets = sets(&(cpu..cpu + 1), &nodes);
+        xml += &format!(
+            "<object type=\"Core\" os_index=\"{cpu}\" {sets}>\n<object type=\"PU\" os_index=\"{cpu}\" {sets}/>\n</object>\n"
+        );
+    }
+    for pci in gpus {
+        xml += &format!(
+            "<object type=\"PCIDev\" pci_busid=\"{pci}\" pci_type=\"0302 [10de:2342] [10de:1809] a1\"/>\n"
+        );
+    }
+    xml + "</object>\n"
+}
+
+fn machine(cpus: usize, nodes: usize, packages: &[String]) -> Machine {
+    let nodes: Vec<usize> = (0..nodes).collect();
+    let xml = format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">\n<object type=\"Machine\" os_index=\"0\" {} allowed_cpuset=\"{}\" allowed_nodeset=\"{}\">\n{}</object>\n</topology>\n",
+        sets(&(0..cpus), &nodes),
+        mask(0..cpus),
+        mask(nodes.iter().copied()),
+        packages.concat()
+    );
+    Machine::from_xml_text(&xml).unwrap()
+}
+
+/// Synthetic: four modules, each with DRAM, a node of GPU memory and seven empty ones.
+fn gh200(gpu_memory_mark: &'static str) -> Machine {
+    let module = |i: usize| {
+        let mut memories = vec![(i, 120, ""), (4 + 8 * i, 96, gpu_memory_mark)];
+        memories.extend((5 + 8 * i..12 + 8 * i).map(|node| (node, 0, "")));
+        package(i, 72 * i..72 * (i + 1), &memories, &[format!("00{i}9:01:00.0")])
+    };
+    machine(288, 36, &[0, 1, 2, 3].map(module))
+}
+
+/// Synthetic: two NUMA nodes, with all four GPUs on the first.
+fn leonardo() -> Machine {
+    let gpus = ["1d", "56", "8f", "c8"].map(|bus| format!("0000:{bus}:00.0"));
+    machine(32, 2, &[package(0, 0..16, &[(0, 256, "")], &gpus), package(1, 16..32, &[(1, 256, "")], &[])])
+}
+
+fn all_gpus(machine: &Machine) -> Vec<Gpu> {
+    machine.gpus.iter().map(|(gpu, _)| gpu.clone()).collect()
+}
+
+fn seats(machine: &Machine, ranks: &[(IdSet, Vec<Gpu>)]) -> Vec<(Request, Seat)> {
+    let requests: Vec<Request> = (choose_gpus(machine, ranks).into_iter().zip(ranks))
+        .map(|(gpu, (allowed, _))| Request { allowed: allowed.clone(), gpu })
+        .collect();
+    let seats = plan(machine, &requests);
+    requests.into_iter().zip(seats).collect()
+}
+
+/// Each rank's "GPU CPUs NUMA".
+fn place(machine: &Machine, allowed: &[&str], visible: &dyn Fn(usize) -> Vec<Gpu>) -> Vec<String> {
+    let ranks: Vec<_> =
+        allowed.iter().enumerate().map(|(rank, cpus)| (cpus.parse().unwrap(), visible(rank))).collect();
+    let describe = |(request, seat): (Request, Seat)| {
+        format!("{} {} {}", request.gpu.map_or("-".into(), |gpu| gpu.pci), seat.cpus, seat.numa)
+    };
+    seats(machine, &ranks).into_iter().map(describe).collect()
+}
+
+const GH200_SEATS: [&str; 4] =
+    ["0009:01:00.0 0-71 0", "0019:01:00.0 72-143 1", "0029:01:00.0 144-215 2", "0039:01:00.0 216-287 3"];
+
+#[test]
+fn gh200_ranks_get_their_own_grace_and_its_dram() {
+    for mark in ["", " subtype=\"GPUMemory\""] {
+        let node = gh200(mark);
+        assert_eq!(place(&node, &["0-287"; 4], &|_| all_gpus(&node)), GH200_SEATS);
+        assert_eq!(place(&node, &["0-287"; 4], &|rank| vec![all_gpus(&node)[rank].clone()]), GH200_SEATS);
+    }
+}
+
+#[test]
+fn a_bound_rank_takes_the_gpu_beside_its_cpus() {
+    let node = gh200("");
+    let mut seats = place(&node, &["216-287", "144-215", "72-143", "0-71"], &|_| all_gpus(&node));
+    seats.reverse();
+    assert_eq!(seats, GH200_SEATS);
+}
+
+#[test]
+fn leonardo_ranks_split_the_cores_beside_the_gpus() {
+    let node = leonardo();
+    assert_eq!(
+        place(&node, &["0-31"; 4], &|_| all_gpus(&node)),
+        ["0000:1d:00.0 0-3 0", "0000:56:00.0 4-7 0", "0000:8f:00.0 8-11 0", "0000:c8:00.0 12-15 0"]
+    );
+}
+
+#[test]
+fn far_cpus_from_the_launcher_are_kept_and_memory_stays_beside_the_gpu() {
+    let node = leonardo();
+    assert_eq!(
+        place(&node, &["0-7", "8-15", "16-23", "24-31"], &|_| all_gpus(&node)),
+        ["0000:1d:00.0 0-7 0", "0000:56:00.0 8-15 0", "0000:8f:00.0 16-23 0", "0000:c8:00.0 24-31 0"]
+    );
+}
+
+#[test]
+fn without_gpus_ranks_spread_over_numa_nodes() {
+    let node = gh200("");
+    let place = |ranks| place(&node, &vec!["0-287"; ranks], &|_| vec![]);
+    assert_eq!(place(1), ["- 0-287 0-3"]);
+    assert_eq!(place(2), ["- 0-143 0-1", "- 144-287 2-3"]);
+    assert_eq!(place(3), ["- 0-71 0", "- 72-143 1", "- 144-215 2"]);
+    assert_eq!(place(8)[..3], ["- 0-35 0", "- 36-71 0", "- 72-107 1"]);
+}
+
+#[test]
+fn a_rank_gives_way_to_one_that_sees_only_its_gpu() {
+    let node = leonardo();
+    let seats = place(&node, &["0-31"; 2], &|rank| all_gpus(&node)[..2 - rank].to_vec());
+    assert_eq!(seats, ["0000:56:00.0 0-7 0", "0000:1d:00.0 8-15 0"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn seats_are_allowed_and_disjoint_where_cores_suffice(
+        allowed in prop::collection::btree_set(0..32_usize, 1..32),
+        ranks in 1..12_usize,
+        with_gpus: bool,
+    ) {
+        let node = leonardo();
+        let allowed: IdSet = allowed.into_iter().collect();
+        let visible = if with_gpus { all_gpus(&node) } else { vec![] };
+        let seats = seats(&node, &vec![(allowed.clone(), visible); ranks]);
+        for (rank, (_, seat)) in seats.iter().enumerate() {
+            prop_assert!(!seat.cpus.is_empty() && seat.cpus.is_subset(&allowed));
+            let shared = seats[..rank].iter().any(|(_, other)| other.cpus.meets(&seat.cpus));
+            prop_assert!(!shared || ranks > allowed.len());
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The JSON report: one document a run, in base units, with undefined figures left out.
+
+mod rank;
+mod record;
+mod run;
+mod store;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+pub use rank::*;
+pub use record::*;
+pub use run::*;
+pub use store::{Store, write_atomically};
+
+use crate::terms::{DeviceKind, ScalingMode, words};
+
+/// The format version that this release writes.
+const SCHEMA: u32 = 1;
+
+/// Everything that one run measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub schema: u32,
+    pub run: Run,
+    pub ranks: Vec<Rank>,
+    pub results: Vec<Record>,
+    /// Computed from `results`.
+    pub scaling: Vec<Series>,
+    /// Computed from `results` and `ranks`.
+    pub findings: Vec<Finding>,
+}
+
+impl Report {
+    /// A report with no results yet.
+    pub fn new(run: Run, ranks: Vec<Rank>) -> Self {
+        let (results, scaling, findings) = Default::default();
+        Self { schema: SCHEMA, run, ranks, results, scaling, findings }
+    }
+}
+
+/// One layer at several widths.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    pub mode: ScalingMode,
+    pub device: DeviceKind,
+    /// The layer. In a weak series, `ffn` is one rank's shard.
+    pub params: Params,
+    /// The width that speed-up and efficiency refer to: the narrowest that passed.
+    pub base_rank_count: usize,
+    pub points: Vec<Point>,
+}
+
+/// One width of a scaling series.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Point {
+    pub rank_count: usize,
+    /// The result that this point comes from.
+    pub case: String,
+    /// One step, forward and backward.
+    pub seconds: f64,
+    /// Work a second, over the base's.
+    pub speedup: f64,
+    /// Speed-up over the growth in ranks.
+    pub efficiency: f64,
+    pub communication_to_compute: Option<f64>,
+    pub labels: Vec<Label>,
+}
+
+words! {
+    /// How much a finding matters.
+    Severity {
+        Info = "info",
+        Warning = "warning",
+        Error = "error",
+    }
+}
+
+words! {
+    /// The kind of a finding.
+    FindingCode {
+        WrongResult = "wrong_result",
+    }
+}
+
+/// Something that a reader of the report should know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub code: FindingCode,
+    pub severity: Severity,
+    pub ranks: Vec<usize>,
+    pub message: String,
+}

@@ -1,0 +1,71 @@
+//! Where each rank sat, and what it computed on.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::terms::{DeviceKind, Dtype, IdSet};
+
+/// One process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    pub rank: usize,
+    pub host: String,
+    pub local_rank: usize,
+    /// The CPUs that it may run on, as the kernel reports them after pinning.
+    pub cpus: IdSet,
+    /// The NUMA nodes that its host memory may come from, likewise.
+    pub numa: Vec<usize>,
+    /// Its compute threads: one a core.
+    pub threads: usize,
+    /// Whether another rank may run on one of its cores.
+    pub shares_cores: bool,
+    /// Why a binding was not applied.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub binding_errors: Vec<String>,
+    pub device: DeviceInfo,
+}
+
+/// A GPU, or a rank's share of the CPU.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub kind: DeviceKind,
+    pub name: String,
+    pub uuid: Option<String>,
+    /// Domain, bus, device and function, as in `0009:01:00.0`.
+    pub pci: Option<String>,
+    /// As in `9.0`.
+    pub compute_capability: Option<String>,
+    pub multiprocessors: Option<usize>,
+    /// The highest clock of the multiprocessors.
+    pub clock_hertz: Option<f64>,
+    pub memory_bytes: Option<usize>,
+    /// The last-level cache within the rank's reach.
+    pub cache_bytes: Option<usize>,
+    /// Dense rates at `clock_hertz`, derived from the device's attributes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peak_flops_per_second: BTreeMap<Dtype, f64>,
+    /// What the memory's clock and bus width allow.
+    pub peak_bytes_per_second: Option<f64>,
+}
+
+impl DeviceInfo {
+    /// A device of which only the name is known.
+    pub fn named(kind: DeviceKind, name: String) -> Self {
+        Self {
+            kind,
+            name,
+            uuid: None,
+            pci: None,
+            compute_capability: None,
+            multiprocessors: None,
+            clock_hertz: None,
+            memory_bytes: None,
+            cache_bytes: None,
+            peak_flops_per_second: BTreeMap::new(),
+            peak_bytes_per_second: None,
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The result of one case.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::terms::{
+    BenchmarkName, DeviceKind, Dtype, IdSet, Kernel, LayerKind, Layout, Link, PairTest, Regime, ScalingMode,
+    StreamTest, Transport, words,
+};
+
+words! {
+    /// What became of a case.
+    Status {
+        /// Run and checked
+        Passed = "passed",
+        Failed = "failed",
+        Skipped = "skipped",
+    }
+}
+
+words! {
+    /// A caveat that follows a figure into every output.
+    Label {
+        /// Ranks took turns on one GPU
+        SharedGpu = "shared_gpu",
+        /// Ranks took turns on a core
+        Oversubscribed = "oversubscribed",
+        /// A fault was injected
+        Drill = "drill",
+        /// The data fits the last-level cache
+        CacheResident = "cache_resident",
+    }
+}
+
+/// One case, over all the ranks that ran it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The case's name, the same across runs and releases.
+    pub case: String,
+    pub benchmark: BenchmarkName,
+    pub device: DeviceKind,
+    pub params: Params,
+    pub resolved: Resolved,
+    /// The ranks that worked together or, where each worked alone, all that took part.
+    pub rank_count: usize,
+    /// Every rank that took part, in one group or in several side by side.
+    pub members: IdSet,
+    pub status: Status,
+    /// Why the case failed or was skipped.
+    pub reason: Option<String>,
+    pub labels: BTreeSet<Label>,
+    pub check: Option<Check>,
+    /// One operation, on the median rank or group.
+    pub seconds: Option<Seconds>,
+    /// The slowest rank or group, where there are several.
+    pub worst: Option<Worst>,
+    pub metrics: Metrics,
+    pub per_rank: PerRank,
+}
+
+impl Record {
+    /// A case that has not run.
+    pub fn planned(benchmark: BenchmarkName, device: DeviceKind, name: &str, params: Params) -> Self {
+        Self {
+            case: format!("{benchmark}/{device}/{name}"),
+            benchmark,
+            device,
+            params,
+            resolved: Resolved::default(),
+            rank_count: 0,
+            members: IdSet::default(),
+            status: Status::Skipped,
+            reason: None,
+            labels: BTreeSet::new(),
+            check: None,
+            seconds: None,
+            worst: None,
+            metrics: Metrics::default(),
+            per_rank: PerRank::default(),
+        }
+    }
+
+    /// `amount` over the median time, if the case ran and took any.
+    pub fn per_second(&self, amount: f64) -> Option<f64> {
+        self.seconds.map(|seconds| amount / seconds.median).filter(|rate| rate.is_finite())
+    }
+
+    /// This case, not run because of `reason`.
+    pub fn skipped(self, reason: String) -> Self {
+        Self { status: Status::Skipped, reason: Some(reason), ..self }
+    }
+}
+
+/// The value of a `--test` flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(untagged)]
+pub enum Test {
+    #[strum(transparent)]
+    Stream(StreamTest),
+    #[strum(transparent)]
+    Pair(PairTest),
+}
+
+/// A case with its defaults filled in, keyed by the flags' names.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Params {
+    pub test: Option<Test>,
+    pub mode: Option<ScalingMode>,
+    pub layer: Option<LayerKind>,
+    pub kernel: Option<Kernel>,
+    pub dtype: Option<Dtype>,
+    pub layout: Option<Layout>,
+    pub m: Option<usize>,
+    pub n: Option<usize>,
+    pub k: Option<usize>,
+    pub tokens: Option<usize>,
+    pub hidden: Option<usize>,
+    pub ffn: Option<usize>,
+    pub regime: Option<Regime>,
+    /// The size of an array or a message, as really used.
+    pub bytes: Option<usize>,
+    pub window: Option<usize>,
+    pub link: Option<Link>,
+}
+
+/// What tpbench chose where the case left it open.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resolved {
+    /// The kernel that ran.
+    pub kernel: Option<Kernel>,
+    /// What one block computes in one step, as MxNxK.
+    pub tile: Option<String>,
+    pub stages: Option<usize>,
+    /// Blocks along M and N that share their loads.
+    pub cluster: Option<String>,
+    pub split_k: Option<usize>,
+    /// How many variants were timed to choose this one.
+    pub candidates: Option<usize>,
+    /// Registers a thread, as launched.
+    pub registers: Option<usize>,
+    /// Shared memory a block.
+    pub shared_bytes: Option<usize>,
+    /// Resident threads over the most that a multiprocessor holds.
+    pub occupancy: Option<f64>,
+    /// Threads of a CPU kernel.
+    pub threads: Option<usize>,
+    /// Copies of the operands that the launches rotate through.
+    pub buffer_sets: Option<usize>,
+    pub comm: Option<Transport>,
+    /// The peer whose method the case follows.
+    pub method: Option<String>,
+}
+
+/// The comparison with an independent reference, on the rank that came out worst.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    /// The largest normwise error of any strip. Left out where the result holds NaN or infinity.
+    pub error: Option<f64>,
+    pub limit: f64,
+    /// The share of the elements compared with the reference. All are tested for being finite.
+    pub coverage: f64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_ranks: Vec<usize>,
+}
+
+/// Statistics of the time of one operation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Seconds {
+    pub median: f64,
+    pub mean: f64,
+    pub min: f64,
+    pub p95: f64,
+    pub samples: usize,
+}
+
+/// The slowest of the ranks or groups that ran a case side by side.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Worst {
+    pub members: IdSet,
+    /// Its median.
+    pub seconds: f64,
+}
+
+/// Figures derived from the times. Rates are per rank, from the median, without padding.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metrics {
+    pub flops_per_second: Option<f64>,
+    pub bytes_per_second: Option<f64>,
+    /// The rate over the device's derived peak.
+    pub share_of_peak: Option<f64>,
+    /// The rate over that of cuBLAS, from samples taken in turn with this case's.
+    pub ratio_to_cublas: Option<f64>,
+    pub forward_seconds: Option<f64>,
+    pub backward_seconds: Option<f64>,
+    /// Time in a step's kernels, averaged over the ranks.
+    pub compute_seconds: Option<f64>,
+    /// Time in a step's collectives, waiting for other ranks included, averaged over the ranks.
+    pub communication_seconds: Option<f64>,
+    pub communication_to_compute: Option<f64>,
+}
+
+/// Lists that follow `members`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PerRank {
+    /// The median of each rank's own samples.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub seconds: Vec<f64>,
+}

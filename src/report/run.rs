@@ -1,0 +1,127 @@
+//! What was run, when, and with which software.
+
+use std::collections::BTreeMap;
+
+use jiff::{Timestamp, Unit};
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::terms::words;
+
+/// Prefixes of the variables that a report may hold.
+const ALLOWED_PREFIXES: &[&str] = &[
+    "SLURM_JOB_",
+    "SLURM_STEP_",
+    "SLURM_NTASKS",
+    "SLURM_NNODES",
+    "SLURM_CLUSTER_NAME",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_CPU_BIND",
+    "SLURM_GPUS",
+    "SLURM_MPI_TYPE",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_pml",
+    "OMPI_MCA_mtl",
+    "OMPI_MCA_coll",
+    "OMPI_MCA_mpi_",
+    "OMPI_MCA_hwloc_",
+    "MPICH_",
+    "MPIR_CVAR_",
+    "NCCL_",
+    "CUDA_",
+    "CUBLAS",
+    "FI_",
+    "UCX_",
+];
+/// Parts of a name that mark a secret, even under an allowed prefix.
+const SECRET_WORDS: &[&str] = &["TOKEN", "SECRET", "PASS", "KEY", "CRED", "AUTH", "JWT"];
+
+words! {
+    /// How a run ended. It repeats the exit status, which a launcher can mask.
+    Outcome {
+        /// The run had not ended when the report was saved
+        Incomplete = "incomplete",
+        Passed = "passed",
+        Failed = "failed",
+        NothingRan = "nothing_ran",
+    }
+}
+
+/// Versions of the libraries in use.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Libraries {
+    pub mpi: Option<String>,
+    /// The newest CUDA version that the driver supports.
+    pub cuda: Option<String>,
+    pub driver: Option<String>,
+    pub nvrtc: Option<String>,
+    pub cublas: Option<String>,
+    pub nccl: Option<String>,
+}
+
+/// The run as a whole.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: String,
+    pub started: Timestamp,
+    /// Wall time so far.
+    pub seconds: f64,
+    /// Whether every planned case has its result.
+    pub complete: bool,
+    pub outcome: Outcome,
+    pub command: Vec<String>,
+    pub version: String,
+    pub seed: u64,
+    pub tags: BTreeMap<String, String>,
+    pub libraries: Libraries,
+    /// Rank 0's Slurm, MPI, NCCL, CUDA, libfabric and UCX settings.
+    pub environment: BTreeMap<String, String>,
+}
+
+impl Run {
+    /// Describes this process, starting now.
+    pub fn begin(seed: u64, tags: BTreeMap<String, String>, libraries: Libraries) -> Self {
+        let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let now = Timestamp::now();
+        Self {
+            id: uuid::Uuid::new_v4().to_string(),
+            started: now.round(Unit::Second).unwrap_or(now),
+            seconds: 0.0,
+            complete: false,
+            outcome: Outcome::Incomplete,
+            command: std::iter::once("tpbench".to_owned())
+                .chain(std::env::args_os().skip(1).map(lossy))
+                .collect(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            seed,
+            tags,
+            libraries,
+            environment: std::env::vars_os()
+                .map(|(name, value)| (lossy(name), lossy(value)))
+                .filter(|(name, _)| is_reportable(name))
+                .collect(),
+        }
+    }
+}
+
+fn is_reportable(name: &str) -> bool {
+    let upper = name.to_ascii_uppercase();
+    ALLOWED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        && !SECRET_WORDS.iter().any(|word| upper.contains(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_settings_are_reportable() {
+        for name in ["SLURM_JOB_ID", "NCCL_PROTO", "FI_CXI_RX_MATCH_MODE", "UCX_TLS"] {
+            assert!(is_reportable(name), "{name}");
+        }
+        for name in ["MY_TOKEN", "HOME", "SLURM_JWT", "NCCL_API_TOKEN", "FI_CXI_auth_key"] {
+            assert!(!is_reportable(name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Saving a report so that the file is whole at every moment.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Report, Run};
+
+/// Replaces `path` in one step: readers on any host see the old contents or all of the new.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let folder = folder.unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".tpbench-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    file.as_file_mut().write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// The place of a run's report.
+pub struct Store {
+    path: PathBuf,
+}
+
+impl Store {
+    /// `output`, or a file under `results/` whose name no other run has.
+    pub fn new(output: Option<&Path>, run: &Run) -> Self {
+        let default = || {
+            let started = run.started.strftime("%Y%m%d-%H%M%S");
+            PathBuf::from(format!("results/tpbench-{started}-{}.json", &run.id[..8]))
+        };
+        Self { path: output.map_or_else(default, Path::to_owned) }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn save(&self, report: &Report) -> Result<()> {
+        let save = || {
+            // A rename would replace a link or a device node rather than write through it.
+            let target = fs::canonicalize(&self.path).unwrap_or_else(|_| self.path.clone());
+            if target == Path::new("/dev/null") {
+                return Ok(());
+            }
+            ensure!(target.is_file() || !target.exists(), "it is not a regular file");
+            let mut json = serde_json::to_vec_pretty(report)?;
+            json.push(b'\n');
+            Ok(write_atomically(&target, &json)?)
+        };
+        save().with_context(|| {
+            format!("cannot write the report to {} (choose another file with --output)", self.path.display())
+        })
+    }
+}

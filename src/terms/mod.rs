@@ -1,0 +1,9 @@
+//! The vocabulary that flags, devices and reports share.
+
+mod id_set;
+mod sizes;
+mod words;
+
+pub use id_set::IdSet;
+pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_seconds};
+pub use words::*;

@@ -1,0 +1,64 @@
+//! What the launcher tells a process through its environment, before MPI starts.
+
+use std::{env, ffi::CStr};
+
+fn first_number(names: &[&str]) -> Option<usize> {
+    names.iter().find_map(|name| env::var(name).ok()?.parse().ok())
+}
+
+/// How many ranks the launcher started, if one did.
+pub fn ranks() -> Option<usize> {
+    first_number(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
+}
+
+/// This process's rank, if a launcher started it.
+pub fn rank() -> Option<usize> {
+    first_number(&["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"])
+}
+
+/// How many ranks the launcher started on this host.
+pub fn ranks_on_this_host() -> Option<usize> {
+    first_number(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]).or_else(|| {
+        let counts = env::var("SLURM_STEP_TASKS_PER_NODE").ok()?;
+        tasks_on_node(&counts, first_number(&["SLURM_NODEID"])?)
+    })
+}
+
+/// Looks a node up in a Slurm list such as `4(x2),3`.
+fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
+    for item in counts.split(',') {
+        let (tasks, nodes) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
+        match node.checked_sub(nodes.parse().ok()?) {
+            Some(rest) => node = rest,
+            None => return tasks.parse().ok(),
+        }
+    }
+    None
+}
+
+/// This host's name.
+pub fn host() -> String {
+    let mut name = [0_u8; 257];
+    // SAFETY: the buffer is longer than the stated length, so it ends in a zero byte.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Sets a library's variable unless the user has. Call it before any thread exists.
+pub fn set_default(name: &str, value: &str) {
+    if env::var_os(name).is_none() {
+        // SAFETY: callers run before MPI, CUDA or the thread pool start a second thread.
+        unsafe { env::set_var(name, value) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurm_task_lists_are_expanded() {
+        let tasks: Vec<_> = (0..5).map(|node| tasks_on_node("4(x2),3,1", node)).collect();
+        assert_eq!(tasks, [Some(4), Some(4), Some(3), Some(1), None]);
+    }
+}
