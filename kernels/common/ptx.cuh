@@ -2,6 +2,12 @@
 #pragma once
 #include "common/matrix.cuh"
 
+// For building instruction names out of macros.
+#define STRING_(x) #x
+#define STRING(x) STRING_(x)
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // A kernel launched with overlap starts while the one before it still runs. This waits until that
@@ -12,6 +18,46 @@ INLINE void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// A 16-byte load of data that no thread writes. L2 fetches the whole 128-byte line.
+template <class T>
+INLINE Vector<T> load_read_only(const T* from) {
+  union {
+    u32 words[4];
+    Vector<T> vector;
+  } value;
+  asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.words[0]), "=r"(value.words[1]), "=r"(value.words[2]), "=r"(value.words[3]) : "l"(from));
+  return value.vector;
+}
+
+// cp.async: global to shared memory without registers. Of 16 bytes, those after `bytes` become zero.
+
+INLINE void copy_async(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
+template <bool TRANSPOSE>
+INLINE void load_matrices(u32 (&to)[4], u32 row) {
+#define LDMATRIX(form)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory")
+  if constexpr (TRANSPOSE) LDMATRIX(".trans");
+  else LDMATRIX("");
+#undef LDMATRIX
+}
+
+INLINE void load_shared(u32& to, u32 from) { asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to) : "r"(from) : "memory"); }
+
+INLINE void load_shared(double& to, u32 from) { asm volatile("ld.shared.f64 %0, [%1];" : "=d"(to) : "r"(from) : "memory"); }
 
 // Flags between blocks.
 

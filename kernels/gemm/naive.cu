@@ -1,30 +1,27 @@
 // Rung 1: one thread for each element of C, reading its operands straight from global memory.
 //
-// Neighbouring threads take neighbouring elements along the side on which an operand is contiguous,
-// so a warp's loads coalesce. Every multiply-add still costs two loads, and the caches are the limit.
-#include "common/gemm.cuh"
+// Neighbouring threads take neighbouring columns, so a warp's loads of B coalesce and its loads of
+// A are one broadcast. Every multiply-add still costs two loads, and the caches are the limit.
+#include "common/block.cuh"
 
-constexpr int SIDE = 32;
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_naive(const Product p) {
+  const Block block(p);
+  const int down = threadIdx.x / BN, across = threadIdx.x % BN, row = block.row + down, col = block.col + across;
+  await_previous_kernel();
+  if (row >= p.c.rows || col >= p.c.cols) return;
 
-extern "C" __global__ void __launch_bounds__(SIDE * SIDE) gemm_naive(Matrix a, Matrix b, Matrix c) {
-  const u64 tiles_n = (c.cols + SIDE - 1) / SIDE, depth = A_K_MAJOR ? a.cols : a.rows;
-  const u64 row = blockIdx.x / tiles_n * SIDE + threadIdx.x / SIDE;
-  const u64 col = blockIdx.x % tiles_n * SIDE + threadIdx.x % SIDE;
-  if (row >= c.rows || col >= c.cols) return;
-
-  const In* from_a = A_K_MAJOR ? a.at<In>(row, 0) : a.at<In>(0, row);
-  const In* from_b = B_K_MAJOR ? b.at<In>(col, 0) : b.at<In>(0, col);
-  const u64 step_a = A_K_MAJOR ? 1 : a.pitch, step_b = B_K_MAJOR ? 1 : b.pitch;
+  const In* a = A_K_MAJOR ? p.a.at<In>(row, 0) : p.a.at<In>(0, row);
+  const In* b = B_K_MAJOR ? p.b.at<In>(col, 0) : p.b.at<In>(0, col);
+  const u64 step_a = A_K_MAJOR ? 1 : p.a.pitch, step_b = B_K_MAJOR ? 1 : p.b.pitch;
   Sum sum = 0;
-  u64 k = 0;
+  int k = 0;
   if constexpr (B_K_MAJOR) {
-    // In this layout the lanes read different rows of B, so each takes 16 bytes of its row at once.
-    for (; k + Vector<In>::SIZE <= depth; k += Vector<In>::SIZE) {
-      const auto x = *reinterpret_cast<const Vector<In>*>(from_a + k);
-      const auto y = *reinterpret_cast<const Vector<In>*>(from_b + k);
+    // Here a column of B is a row in memory, so a thread coalesces its own loads, 16 bytes at a time.
+    for (; k + Vector<In>::SIZE <= p.depth(); k += Vector<In>::SIZE) {
+      const auto x = *reinterpret_cast<const Vector<In>*>(a + k), y = *reinterpret_cast<const Vector<In>*>(b + k);
       for (int i = 0; i < Vector<In>::SIZE; ++i) sum += Input::widen(x.at[i]) * Input::widen(y.at[i]);
     }
   }
-  for (; k < depth; ++k) sum += Input::widen(from_a[k * step_a]) * Input::widen(from_b[k * step_b]);
-  *c.at<Out>(row, col) = Output::narrow(sum);
+  for (; k < p.depth(); ++k) sum += Input::widen(a[k * step_a]) * Input::widen(b[k * step_b]);
+  block.store<1>(p, down, across, &sum);
 }

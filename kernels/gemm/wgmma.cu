@@ -1,4 +1,4 @@
-// Hopper's top rung: warpgroup tensor cores, fed by TMA, in a persistent, warp-specialised kernel.
+// Rung 6, Hopper's top: warpgroup tensor cores, fed by TMA, in a persistent, warp-specialised kernel.
 //
 // wgmma reads its operands from shared memory and runs asynchronously, and TMA fills shared memory
 // without a thread touching the data. So one producer thread keeps a ring of stages full, and the
@@ -12,6 +12,7 @@
 // CLUSTER_M, CLUSTER_N   blocks that share their loads by multicast
 // SPLIT_K, SHARED_TAIL   see wgmma/schedule.cuh
 // CONSUMER_REGISTERS     what the consumers raise their registers to, at the producer's cost; or 0
+// A_ROWS                 the rows of A to load; past them the tile is outside C
 // EVICT_C                C is too large to stay in L2, so it should not push the operands out
 #include "gemm/wgmma/epilogue.cuh"
 #include "gemm/wgmma/schedule.cuh"
@@ -104,7 +105,7 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
     if (warp == CONSUMER_WARPS && elect_one()) {
       for (u32 turn = 0; task.role != DONE; task = task_of(++turn)) {
         // Every other wave runs through K backwards, starting on what the last one left in L2.
-        const int step = ZIGZAG && turn % 2 ? -1 : 1;
+        const int step = turn % 2 ? -1 : 1;
         int k = step > 0 ? task.first : task.first + task.depth - 1;
 #pragma unroll 1
         for (int left = task.depth; left > 0; --left, k += step) pipeline.load(a, b, row_of(task), col_of(task), k * BK, place);
@@ -118,10 +119,6 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
     Sums sums;
     Finished finished;
     bool waiting = false;  // whether `finished` has yet to be stored
-    const auto store_all = [&] {
-#pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) staging.store(c, finished, chunk);
-    };
 
     for (u32 turn = 0; task.role != DONE;) {
       begin_task(sums);
@@ -151,9 +148,14 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
 #pragma unroll 1
           for (int part = 0; part < schedule.tail_parts; ++part) handover(done.slot + part * schedule.tail_tiles).add_to(sums);
         }
-        finished.take(sums, row, col);
-        waiting = done.role != HELPER;
-        if (waiting && (!LATE_STORE || task.role == DONE)) store_all();
+        finished.row = row, finished.col = col;
+        waiting = LATE_STORE && done.role != HELPER && task.role != DONE;
+        if (done.role != HELPER && !waiting) {
+#pragma unroll
+          for (int chunk = 0; chunk < CHUNKS; ++chunk) finished.take(sums, chunk), staging.store(c, finished, chunk);
+        }
+#pragma unroll
+        for (int chunk = 0; LATE_STORE && chunk < CHUNKS; ++chunk) finished.take(sums, chunk);
       }
     }
     staging.finish();

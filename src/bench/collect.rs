@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::Session;
 use crate::{
     check::Verdict,
-    measure::{median, summarise},
-    report::{Check, Label, PerRank, Record, Resolved, Seconds, Status, Worst},
+    measure::{Timing, median, summarise},
+    report::{Check, Label, PerRank, Record, Resolved, Seconds, Status, Telemetry, Worst},
     terms::DeviceKind,
     world::Group,
 };
@@ -18,7 +18,7 @@ use crate::{
 pub struct Measured<'a, Extra = ()> {
     /// The ranks that it worked with, if it did not work alone.
     pub group: Option<&'a Group>,
-    pub samples: Vec<f64>,
+    pub timing: Timing,
     pub verdict: Verdict,
     pub resolved: Resolved,
     pub cache_resident: bool,
@@ -33,6 +33,7 @@ struct Share<Extra> {
     own_median: f64,
     /// Of the group's slowest rank in each sample.
     seconds: Seconds,
+    telemetry: Option<Telemetry>,
     verdict: Verdict,
     labels: BTreeSet<Label>,
     extra: Extra,
@@ -50,14 +51,16 @@ impl Session<'_> {
         let (rank, mut resolved) = (self.world.all.rank(), Resolved::default());
         let together = measured.as_ref().and_then(|measured| measured.group).map(Group::size);
         let share = measured.map(|measured| {
-            let Measured { group, samples, verdict, cache_resident, extra, .. } = measured;
+            let Measured { group, timing, verdict, cache_resident, extra, .. } = measured;
+            let samples = &timing.samples;
             resolved = measured.resolved;
             let applies = |label: &Label| *label != Label::SharedGpu || record.device == DeviceKind::Cuda;
             let labels = self.labels.iter().copied().filter(applies);
             Share {
                 leader: group.map_or(rank, |group| group.broadcast(Some(rank))),
-                own_median: median(&samples),
-                seconds: summarise(&group.map_or_else(|| samples.clone(), |group| group.max_each(&samples))),
+                own_median: median(samples),
+                seconds: summarise(&group.map_or_else(|| samples.clone(), |group| group.max_each(samples))),
+                telemetry: timing.telemetry(),
                 verdict,
                 labels: labels.chain(cache_resident.then_some(Label::CacheResident)).collect(),
                 extra,
@@ -77,7 +80,7 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Rec
         .filter_map(|(rank, share)| (share.leader == *rank).then_some(share))
         .sorted_by(|a, b| a.seconds.median.total_cmp(&b.seconds.median))
         .collect();
-    let slowest = groups.last()?;
+    let (slowest, typical) = (groups.last()?, groups[(groups.len() - 1) / 2]);
     let ranks_where = |keep: &dyn Fn(&Share<Extra>) -> bool| {
         shares.iter().filter(|(_, share)| keep(share)).map(|(rank, _)| *rank).collect::<Vec<_>>()
     };
@@ -94,12 +97,20 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Rec
             coverage: verdict.coverage,
             failed_ranks,
         }),
-        seconds: Some(groups[(groups.len() - 1) / 2].seconds),
+        seconds: Some(typical.seconds),
+        telemetry: typical.telemetry.clone(),
         worst: (groups.len() > 1).then(|| Worst {
             members: ranks_where(&|share| share.leader == slowest.leader).into_iter().collect(),
             seconds: slowest.seconds.median,
         }),
-        per_rank: PerRank { seconds: shares.iter().map(|(_, share)| share.own_median).collect() },
+        per_rank: PerRank {
+            seconds: shares.iter().map(|(_, share)| share.own_median).collect(),
+            telemetry: shares
+                .iter()
+                .map(|(_, share)| share.telemetry.clone())
+                .collect::<Option<_>>()
+                .unwrap_or_default(),
+        },
         ..record
     })
 }
@@ -121,6 +132,7 @@ mod tests {
                     own_median: rank as f64,
                     seconds,
                     verdict,
+                    telemetry: None,
                     labels: [].into(),
                     extra: (),
                 },

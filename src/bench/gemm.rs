@@ -18,13 +18,13 @@ use crate::{
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// Kernels to time against each other [default: naive,wgmma,cublas on a GPU; best on the CPU]
+    /// Kernels to time against each other [default: the whole ladder]
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<Kernel>,
-    /// Input types [default: bf16 on a GPU; fp32,fp64 on the CPU]
+    /// Input types [default: fp32 for the scalar rungs and bf16 for the others; fp32,fp64 on the CPU]
     #[arg(long, value_delimiter = ',')]
     dtype: Vec<Dtype>,
-    /// Sides of square products, such as 4096 or 512:8192
+    /// Sides of square products, such as 4096 [default: 512:8192 on a GPU]
     #[arg(long, value_name = "N", value_parser = Sizes::counts)]
     size: Option<Sizes>,
     /// Shapes of other products
@@ -38,31 +38,58 @@ pub struct Options {
     regime: Vec<Regime>,
 }
 
+/// The kernels to run in a type when none are asked for.
+fn ladder(device: DeviceKind, dtype: Dtype) -> &'static [Kernel] {
+    use Kernel::*;
+    match (device, dtype) {
+        (DeviceKind::Cpu, _) => &[Naive, Tiled, Best],
+        (_, Dtype::Fp32) => &[Naive, Tiled, Register, Best, Cublas],
+        (_, Dtype::Fp64) => &[Naive, Tiled, Register, Mma, Best, Cublas],
+        (_, Dtype::Fp16 | Dtype::Bf16) => &[Wmma, Mma, Wgmma, Best, Cublas],
+        (_, Dtype::Tf32) => &[Mma, Wgmma, Best, Cublas],
+        (_, Dtype::Fp8) => &[Wgmma, Best, Cublas],
+    }
+}
+
+impl Options {
+    /// Each type to run, with its kernels.
+    fn entries(&self, device: DeviceKind) -> Vec<(Dtype, Vec<Kernel>)> {
+        let kernels = |dtype: Dtype| or_default(&self.kernel, ladder(device, dtype));
+        if device == DeviceKind::Cpu || !self.dtype.is_empty() {
+            let dtypes = or_default(&self.dtype, &[Dtype::Fp32, Dtype::Fp64]);
+            return dtypes.into_iter().map(|dtype| (dtype, kernels(dtype))).collect();
+        }
+        // Each rung runs in its own type, and `best` and `cublas` beside whichever rungs there are.
+        let is_rung = |kernel: &Kernel| !matches!(kernel, Kernel::Best | Kernel::Cublas);
+        let entries = [Dtype::Fp32, Dtype::Bf16].map(|dtype| {
+            let own = kernels(dtype).into_iter().filter(|kernel| ladder(device, dtype).contains(kernel));
+            (dtype, own.collect_vec())
+        });
+        let with_rungs = entries.into_iter().filter(|(_, kernels)| kernels.iter().any(is_rung));
+        or_default(&with_rungs.collect_vec(), &[(Dtype::Bf16, kernels(Dtype::Bf16))])
+    }
+}
+
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
-        let (kernels, dtypes): (&[Kernel], &[Dtype]) = if session.on_gpu() {
-            (&[Kernel::Naive, Kernel::Wgmma, Kernel::Cublas], &[Dtype::Bf16])
-        } else {
-            (&[Kernel::Best], &[Dtype::Fp32, Dtype::Fp64])
-        };
         let sides: &[usize] = match session.scale {
-            Scale::QuickCpu => &[384],
-            Scale::SmallCpu | Scale::QuickGpu => &[1024],
-            Scale::LargeCpu => &[4096],
-            Scale::Gpu => &[4096, 8192],
+            Scale::QuickCpu => &[256],
+            Scale::SmallCpu | Scale::QuickGpu => &[512, 1024],
+            Scale::LargeCpu => &[512, 1024, 2048],
+            Scale::Gpu => &[512, 1024, 2048, 4096, 8192],
         };
         let squares = |sides: &[usize]| sides.iter().copied().map(Shape::square).collect_vec();
         let given = [squares(self.size.as_ref().map_or(&[], |sizes| &sizes.0)), self.shape.clone()].concat();
+        let device = session.kind();
         let problems = iproduct!(
             or_default(&self.regime, &[Regime::Burst]),
-            or_default(&self.dtype, dtypes),
             or_default(&self.layout, &[Layout::Nt]),
-            or_default(&given, &squares(sides))
+            or_default(&given, &squares(sides)),
+            self.entries(device)
         );
-        let (kernels, device) = (or_default(&self.kernel, kernels), session.kind());
-        let race = |(regime, dtype, layout, shape)| Race {
+        let race = |(regime, layout, shape, (dtype, kernels))| Race {
             device,
-            kernels: kernels.clone(),
+            kernels,
             dtype,
             layout,
             shape,
@@ -72,19 +99,31 @@ impl Benchmark for Options {
     }
 }
 
-/// The default cases and, on a GPU, the layer's other two layouts and the sustained rate.
+/// The top rung in each type. On a GPU: beside cuBLAS, in the layer's three layouts, and sustained.
 pub fn suite(session: &Session) -> Result<Cases> {
-    let mut cases = Options::default().cases(session)?;
-    let contenders = |side: usize| Options {
-        kernel: vec![Kernel::Wgmma, Kernel::Cublas],
+    use {Dtype::*, Kernel::*};
+    let square = |side: usize, kernels: &[Kernel], dtypes: &[Dtype]| Options {
+        kernel: kernels.to_vec(),
+        dtype: dtypes.to_vec(),
         shape: vec![Shape::square(side)],
         ..Options::default()
     };
-    if session.scale == Scale::Gpu {
-        cases.extend(Options { layout: vec![Layout::Nn, Layout::Tn], ..contenders(8192) }.cases(session)?);
-        cases.extend(Options { regime: vec![Regime::Sustained], ..contenders(8192) }.cases(session)?);
-    }
-    Ok(cases)
+    let parts = match session.scale {
+        Scale::QuickCpu => vec![square(384, &[Best], &[Fp32, Fp64])],
+        Scale::SmallCpu => vec![square(1024, &[Best], &[Fp32, Fp64])],
+        Scale::LargeCpu => vec![square(4096, &[Best], &[Fp32, Fp64])],
+        Scale::QuickGpu => vec![square(1024, &[Naive, Best, Cublas], &[Bf16])],
+        Scale::Gpu => vec![
+            square(4096, &[Best, Cublas], &[Fp64]),
+            square(4096, &[Naive, Best, Cublas], &[Bf16]),
+            Options {
+                layout: vec![Layout::Nt, Layout::Nn, Layout::Tn],
+                ..square(8192, &[Best, Cublas], &[Bf16])
+            },
+            Options { regime: vec![Regime::Sustained], ..square(8192, &[Best, Cublas], &[Bf16]) },
+        ],
+    };
+    parts.iter().map(|options| options.cases(session)).flatten_ok().collect()
 }
 
 /// Several kernels on one problem.
@@ -227,12 +266,12 @@ impl Case for Race {
 
         let mut rivals: Vec<&mut dyn Subject> =
             entrants.iter_mut().map(|entrant| &mut entrant.rotation as _).collect();
-        let samples = measure(Some(all), &mut rivals, &session.policy(self.regime))?;
+        let timings = measure(Some(all), &mut rivals, &session.policy(self.regime))?;
         let verdicts = all.agree_to_run(self.verify(session, data, &entrants))?;
         let cache_resident = is_cache_resident(&*session.device, inputs.len() * self.set_bytes(1));
-        for ((entrant, samples), verdict) in entrants.iter().zip(samples).zip(verdicts) {
+        for ((entrant, timing), verdict) in entrants.iter().zip(timings).zip(verdicts) {
             let resolved = Resolved { candidates: Some(entrant.candidates), ..entrant.rotation.resolved() };
-            let measured = Measured { group: None, samples, verdict, resolved, cache_resident, extra: () };
+            let measured = Measured { group: None, timing, verdict, resolved, cache_resident, extra: () };
             records.extend(
                 session.collect(self.record(entrant.kernel), Some(measured)).map(|(record, _)| record),
             );

@@ -169,7 +169,7 @@ impl Exchange {
             host,
             received,
         };
-        let samples = measure(Some(pair), &mut [&mut end], &self.policy(session))?.remove(0);
+        let timing = measure(Some(pair), &mut [&mut end], &self.policy(session))?.remove(0);
 
         let receives = self.test == PairTest::Latency || !pair.is_root();
         let mut got = host.download(&end.received)?;
@@ -182,7 +182,7 @@ impl Exchange {
             .count();
         Ok(Measured {
             group: Some(pair),
-            samples,
+            timing,
             verdict: Verdict::new(
                 wrong as f64 / self.bytes.max(1) as f64,
                 0.0,

@@ -174,12 +174,12 @@ impl Case for Arrays {
                 vec![(work, output.clone())],
                 session.fault(),
             )?;
-            let samples = measure(Some(all), &mut [&mut rotation], &session.policy(Regime::Burst))?.remove(0);
+            let timing = measure(Some(all), &mut [&mut rotation], &session.policy(Regime::Burst))?.remove(0);
             let verdict = all.agree_to_run(self.verify(session, test, data, &rotation.results()?[0]))?;
             let moved = arrays_moved(test) * self.array_bytes();
             let resolved = Resolved { buffer_sets: None, ..rotation.resolved() };
             let cache_resident = is_cache_resident(device, moved);
-            let measured = Measured { group: None, samples, verdict, resolved, cache_resident, extra: () };
+            let measured = Measured { group: None, timing, verdict, resolved, cache_resident, extra: () };
             if let Some((mut record, _)) = session.collect(self.record(test), Some(measured)) {
                 let rate = record.per_second(moved as f64);
                 record.metrics.bytes_per_second = rate;

@@ -178,7 +178,7 @@ impl LayerRun {
         ))?;
         let mut step = Step::new(&buffers, comm.as_deref(), &session.tuner(teams, self.regime))?;
         drop(setup);
-        let samples = measure(Some(&teams.active), &mut [&mut step], &session.policy(self.regime))?.remove(0);
+        let timing = measure(Some(&teams.active), &mut [&mut step], &session.policy(self.regime))?.remove(0);
         // A reduction rounds once more for each rank.
         let limit = compounded_limit(
             product_limit(layer.dtype, layer.tokens.max(layer.hidden).max(layer.ffn)),
@@ -188,7 +188,7 @@ impl LayerRun {
             |part: fn(&Breakdown) -> f64| median(&step.breakdowns.iter().map(part).collect::<Vec<_>>());
         Ok(Measured {
             group: Some(&teams.own),
-            samples,
+            timing,
             verdict: teams.active.agree_to_run(buffers.verify(limit))?,
             resolved: Resolved { comm: comm.map(|comm| comm.transport()), ..step.resolved() },
             cache_resident: is_cache_resident(device, self.bytes()),

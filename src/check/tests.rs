@@ -1,12 +1,12 @@
 //! The reference against plain loops, the kernels against the reference, and the checks against faults.
 
 use clap::ValueEnum;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::*;
 use crate::{
     device::{
-        Gemm, Work,
+        Gemm, Queue, Work,
         testing::{on_each_device, values},
     },
     error::Skip,
@@ -113,42 +113,46 @@ fn a_sampled_check_finds_any_tile_and_any_nan(device: &dyn Device) {
     }
 }
 
+/// One seeded problem on a seeded variant of every kernel that has its type, with the variants' names.
+fn random_products(device: &dyn Device, dtypes: &[Dtype], case: u64) -> Vec<(Gemm, String)> {
+    let bits = if device.info().kind == DeviceKind::Cuda { [12, 12, 13] } else { [8, 8, 10] };
+    // Half of the sides are spread evenly over the powers of two, so skinny shapes are common.
+    let [m, n, k] = [0, 1, 2].map(|axis| {
+        let bits = bits[axis as usize];
+        1 + (mix(case, axis) % (1 << (mix(case, axis + 3) % (2 * bits)).min(bits))) as usize
+    });
+    let dtype = dtypes[case as usize % dtypes.len()];
+    let layout = Layout::value_variants()[case as usize / dtypes.len() % 3];
+    let matrices = operands(device, dtype, layout, Shape::new(m, n, k));
+    let on_kernel = |&kernel: &Kernel| {
+        let product = Gemm::new(kernel, layout, matrices.each_ref());
+        let names =
+            device.variants(&product).inspect_err(|error| assert!(error.is::<Skip>(), "{error}")).ok()?;
+        let variant = mix(case, 7) as usize % names.len();
+        Some((Gemm { variant, ..product }, format!("{} {dtype} {layout} {m}x{n}x{k}", names[variant])))
+    };
+    Kernel::value_variants().iter().filter_map(on_kernel).collect()
+}
+
 /// `TPBENCH_TEST_SHAPES` shortens the sweep, for slow tools such as compute-sanitizer.
 fn kernels_are_right_on_random_shapes(device: &dyn Device) {
-    let on_gpu = device.info().kind == DeviceKind::Cuda;
-    let count = std::env::var("TPBENCH_TEST_SHAPES")
-        .map_or(if on_gpu { 360 } else { 60 }, |count| count.parse().unwrap());
-    let (dtypes, mut checked) = (dtypes(device), 0);
-    for case in 0..count {
-        // Sides are spread evenly over the powers of two, so skinny shapes are as common as large ones.
-        let side = |axis, bits: u64| {
-            1 + (mix(case, axis) % (1 << (mix(case, axis + 3) % (bits + 3)).min(bits))) as usize
-        };
-        let shape = if on_gpu {
-            Shape::new(side(0, 12), side(1, 12), side(2, 13))
-        } else {
-            Shape::new(side(0, 8), side(1, 8), side(2, 10))
-        };
-        let (dtype, layout) = (
-            dtypes[case as usize % dtypes.len()],
-            Layout::value_variants()[case as usize / dtypes.len() % 3],
-        );
-        let matrices = operands(device, dtype, layout, shape);
-        for &kernel in Kernel::value_variants() {
-            let product = Gemm::new(kernel, layout, matrices.each_ref());
-            let names = match device.variants(&product) {
-                Err(error) if error.is::<Skip>() => continue,
-                names => names.unwrap(),
-            };
-            let variant = mix(case, 7) as usize % names.len();
-            device.run(&Work::Poison(product.c.clone())).unwrap();
-            let launch = device.prepare(&Work::Gemm(Gemm { variant, ..product.clone() })).unwrap();
+    let default = if device.info().kind == DeviceKind::Cuda { 306 } else { 60 };
+    let count = std::env::var("TPBENCH_TEST_SHAPES").map_or(default, |count| count.parse().unwrap());
+    let dtypes = dtypes(device);
+    for cases in &(0..count).chunks(64) {
+        let cases =
+            cases.map(|case| random_products(device, &dtypes, case)).inspect(|all| assert!(all.len() >= 2));
+        let (products, names): (Vec<Gemm>, Vec<String>) = cases.flatten().unzip();
+        device.precompile(&products).unwrap();
+        for (product, name) in products.into_iter().zip(names) {
+            let launch = device.prepare(&Work::Gemm(product.clone())).unwrap();
             // Twice, since a kernel must leave its flags as it found them.
-            (0..2).for_each(|_| launch.run(crate::device::Queue::MAIN).unwrap());
+            for _ in 0..2 {
+                device.run(&Work::Poison(product.c.clone())).unwrap();
+                launch.run(Queue::MAIN).unwrap();
+            }
             let verdict = verify(device, &product);
-            assert!(verdict.passed(), "{} {dtype} {layout} {shape}: {}", names[variant], verdict.reason());
-            checked += 1;
+            assert!(verdict.passed(), "{name}: {}", verdict.reason());
         }
     }
-    assert!(checked >= count, "only {checked} products ran");
 }

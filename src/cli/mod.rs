@@ -68,7 +68,10 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
         comm::share_gpu_environment();
     }
     let host = Host::detect()?;
-    let world = World::start(host.machine.cores_in(&host.machine.allowed).len())?;
+    // A rank that its launcher has bound sees only its own cores; otherwise it sees the whole job's.
+    let job_cpus =
+        if launcher::has_bound_ranks() { host.machine.allowed.clone() } else { host.binding().cpus };
+    let world = World::start(host.machine.cores_in(&job_cpus).len())?;
     let cli = world.all.agree(parsed.map_err(Into::into).and_then(|cli| validate(cli, &world)));
     let outcome = cli.and_then(|cli| {
         let levels = [Level::INFO, Level::DEBUG, Level::TRACE];

@@ -14,7 +14,7 @@ use anyhow::Result;
 pub use matrix::{Allocation, Matrix, Raw};
 pub use work::{Gemm, STREAM_SCALAR, Work};
 
-use crate::report::{DeviceInfo, Libraries, Resolved};
+use crate::report::{DeviceInfo, Libraries, Resolved, Telemetry};
 
 /// Elements of a row whose error [`Device::compare`] takes together.
 pub const STRIP: usize = 32;
@@ -57,6 +57,12 @@ pub trait Event: Any {
     fn seconds_since(&self, earlier: &dyn Event) -> Result<f64>;
 }
 
+/// A device's own account of its state.
+pub trait Sensors {
+    /// Whatever can be read now. It takes well under a millisecond.
+    fn read(&self) -> Telemetry;
+}
+
 /// How far a matrix is from what it should be.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Deviation {
@@ -83,6 +89,10 @@ pub trait Device: Any {
     /// Adds the versions of the libraries behind this device.
     fn describe_libraries(&self, _libraries: &mut Libraries) {}
 
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        None
+    }
+
     /// Bytes that can be allocated now, by all the ranks that share this memory together.
     fn free_bytes(&self) -> Result<usize>;
 
@@ -94,8 +104,8 @@ pub trait Device: Any {
     /// A kernel or type that the device lacks is a `Skip`.
     fn variants(&self, gemm: &Gemm) -> Result<Vec<String>>;
 
-    /// Compiles all variants of a product at once, which is quicker than as `prepare` meets them.
-    fn precompile(&self, _gemm: &Gemm) -> Result<()> {
+    /// Compiles several products' kernels at once, which is quicker than as `prepare` meets them.
+    fn precompile(&self, _products: &[Gemm]) -> Result<()> {
         Ok(())
     }
 

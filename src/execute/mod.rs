@@ -9,7 +9,7 @@ use tracing::Span;
 use crate::{
     check::{Expectation, Fault, Verdict},
     comm::{Collective, Communicator},
-    device::{Device, Event, Gemm, Launch, Matrix, Queue, Work},
+    device::{Device, Event, Gemm, Launch, Matrix, Queue, Sensors, Work},
     layer::{Action, Operation, Phase, Schedule, Slice},
     measure::{Subject, Tuner},
     report::Resolved,
@@ -185,6 +185,10 @@ impl Subject for Step<'_> {
         let seconds = end.seconds_since(&**start)? / operations as f64;
         self.breakdowns.push(self.breakdown()?);
         Ok(seconds)
+    }
+
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        self.buffers.device.sensors()
     }
 
     fn arm(&mut self) -> Result<()> {

@@ -15,7 +15,7 @@ pub use rotation::{Rotation, buffer_sets, is_cache_resident};
 pub use statistics::{median, summarise};
 pub use tune::Tuner;
 
-use crate::{terms::Regime, trace::span, world::Group};
+use crate::{device::Sensors, report::Telemetry, terms::Regime, trace::span, world::Group};
 
 /// A GPU's clocks swing for about this long after load begins.
 const HEATING_SECONDS: f64 = 3.0;
@@ -31,6 +31,34 @@ pub trait Subject {
 
     /// Ends the warm-up: poisons the outputs, so that the check sees what the timed runs wrote.
     fn arm(&mut self) -> Result<()>;
+
+    /// The sensors to read after each sample.
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        None
+    }
+}
+
+/// What the loop recorded for one subject.
+#[derive(Clone, Debug, Default)]
+pub struct Timing {
+    /// Seconds an operation.
+    pub samples: Vec<f64>,
+    readings: Vec<Telemetry>,
+}
+
+impl Timing {
+    pub fn telemetry(&self) -> Option<Telemetry> {
+        let typical = |part: fn(&Telemetry) -> Option<f64>| {
+            let values: Vec<f64> = self.readings.iter().filter_map(part).collect();
+            (!values.is_empty()).then(|| median(&values))
+        };
+        (!self.readings.is_empty()).then(|| Telemetry {
+            clock_hertz: typical(|reading| reading.clock_hertz),
+            watts: typical(|reading| reading.watts),
+            celsius: typical(|reading| reading.celsius),
+            throttle: self.readings.iter().flat_map(|reading| reading.throttle.iter().copied()).collect(),
+        })
+    }
 }
 
 /// How much work makes a sample.
@@ -70,7 +98,7 @@ impl Policy {
     }
 }
 
-/// Times rivals in turn, and returns each one's samples, in seconds an operation.
+/// Times rivals in turn.
 ///
 /// The ranks of `team` take every sample together, with the same number of operations.
 /// Without a team the rank measures by itself.
@@ -78,7 +106,7 @@ pub fn measure(
     team: Option<&Group>,
     rivals: &mut [&mut dyn Subject],
     policy: &Policy,
-) -> Result<Vec<Vec<f64>>> {
+) -> Result<Vec<Timing>> {
     let slowest = |seconds: f64| team.map_or(seconds, |team| team.max(seconds));
     let warm_up = span!(WarmUp, "warm-up");
     let mut batches = Vec::new();
@@ -95,7 +123,7 @@ pub fn measure(
     drop(warm_up);
 
     let _timed = span!(Timed, "timed");
-    let mut samples = vec![Vec::new(); rivals.len()];
+    let mut timings = vec![Timing::default(); rivals.len()];
     let mut spent = vec![0.0; rivals.len()];
     let mut order: Vec<usize> = (0..rivals.len()).collect();
     while !order.is_empty() {
@@ -103,7 +131,8 @@ pub fn measure(
             team.inspect(|team| team.barrier());
             let started = Instant::now();
             let seconds = rivals[index].run(batches[index])?;
-            samples[index].push(seconds);
+            timings[index].samples.push(seconds);
+            timings[index].readings.extend(rivals[index].sensors().map(Sensors::read));
             if policy.rest > 0.0 {
                 thread::sleep(Duration::from_secs_f64(
                     (policy.rest * seconds * batches[index] as f64).min(LONGEST_REST),
@@ -112,13 +141,13 @@ pub fn measure(
             spent[index] += started.elapsed().as_secs_f64();
         }
         order.retain(|&index| match policy.samples {
-            Some(wanted) => samples[index].len() < wanted,
-            None => samples[index].len() < FEWEST_SAMPLES || slowest(spent[index]) < policy.duration,
+            Some(wanted) => timings[index].samples.len() < wanted,
+            None => timings[index].samples.len() < FEWEST_SAMPLES || slowest(spent[index]) < policy.duration,
         });
         // Back and forth, so that no rival always follows the same one.
         order.reverse();
     }
-    Ok(samples)
+    Ok(timings)
 }
 
 /// Warms a subject up, and returns the operations in one of its samples.
@@ -170,7 +199,8 @@ mod tests {
             samples: Some(3),
             ..Policy::new(Regime::Burst, false, true)
         };
-        let samples = measure(None, &mut [&mut slow, &mut fast], &policy).unwrap();
+        let timings = measure(None, &mut [&mut slow, &mut fast], &policy).unwrap();
+        let samples: Vec<_> = timings.into_iter().map(|timing| timing.samples).collect();
         assert_eq!(samples, [[0.5; 3], [1.0 / 32.0; 3]]);
         assert_eq!(log.borrow().join(" "), "a2 a1 b2 b1 b8 arm-a arm-b a2 b32 b32 a2 a2 b32");
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Subject;
 use crate::{
     check::Fault,
-    device::{Device, Event, Launch, Matrix, Queue, Work},
+    device::{Device, Event, Launch, Matrix, Queue, Sensors, Work},
     report::Resolved,
     trace::span,
 };
@@ -99,6 +99,10 @@ impl Subject for Rotation<'_> {
         end.record(Queue::MAIN)?;
         self.launched += operations;
         Ok(end.seconds_since(&**start)? / operations as f64)
+    }
+
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        self.device.sensors()
     }
 
     fn arm(&mut self) -> Result<()> {

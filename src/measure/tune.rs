@@ -64,7 +64,8 @@ impl Tuner<'_> {
         }
 
         let _span = span!(Setup, "tune {problem}");
-        self.device.precompile(product)?;
+        self.device
+            .precompile(&(0..names.len()).map(|variant| Gemm { variant, ..product.clone() }).collect_vec())?;
         let burst = Policy {
             warmup: 1,
             samples: Some(3),
@@ -75,7 +76,7 @@ impl Tuner<'_> {
         let last = match self.regime {
             Regime::Burst => Policy { samples: Some(7), ..Policy::new(Regime::Burst, true, true) },
             Regime::Sustained => {
-                Policy { heating: 0.3, rest: 0.0, batch: Batch::Seconds(0.06), samples: Some(4), ..burst }
+                Policy { heating: 0.3, rest: 0.0, batch: Batch::Seconds(0.1), samples: Some(4), ..burst }
             }
         };
         let mut field: Vec<usize> = (0..names.len()).collect();
@@ -102,7 +103,7 @@ impl Tuner<'_> {
         };
         let mut rotations: Vec<Rotation> = variants.iter().map(rotation).try_collect()?;
         let mut rivals: Vec<&mut dyn Subject> = rotations.iter_mut().map(|rotation| rotation as _).collect();
-        let medians = measure(None, &mut rivals, policy)?.into_iter().map(|samples| median(&samples));
+        let medians = measure(None, &mut rivals, policy)?.into_iter().map(|timing| median(&timing.samples));
         Ok(variants.iter().copied().zip(medians).sorted_by(|a, b| a.1.total_cmp(&b.1)).collect())
     }
 }

@@ -2,11 +2,13 @@
 
 use comfy_table::{CellAlignment, presets};
 
+type Cell<'a, Row> = dyn Fn(&Row) -> Option<String> + 'a;
+
 /// One column: its heading, and each row's cell.
 pub struct Column<'a, Row> {
     heading: &'static str,
     alignment: CellAlignment,
-    cell: Box<dyn Fn(&Row) -> Option<String> + 'a>,
+    cell: Box<Cell<'a, Row>>,
 }
 
 /// A column of words.

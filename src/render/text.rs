@@ -105,6 +105,8 @@ fn results<'a>(records: &[&Record], mut columns: Vec<Column<'a, Record>>, common
     };
     columns.extend([
         right("of peak", |record: &Record| record.metrics.share_of_peak.map(percent)),
+        right("MHz", |record: &Record| Some((record.telemetry.as_ref()?.clock_hertz? / 1e6).round())),
+        right("W", |record: &Record| Some(record.telemetry.as_ref()?.watts?.round())),
         left("slowest", slowest),
         left("", |record: &Record| (record.status == Status::Failed).then_some("WRONG")),
         left("", |record: &Record| Some(other_labels(&record.labels, common))),
@@ -120,7 +122,10 @@ fn time(heading: &'static str) -> Column<'static, Record> {
 
 fn gemm_columns() -> Columns {
     vec![
-        left("gemm", |r: &Record| r.params.kernel),
+        left("gemm", |r: &Record| match (r.params.kernel?, r.resolved.kernel) {
+            (asked, Some(ran)) if asked != ran => Some(format!("{asked} ({ran})")),
+            (asked, _) => Some(asked.to_string()),
+        }),
         left("type", |r: &Record| Some(format!("{} {}", r.params.dtype?, r.params.layout?))),
         left("shape", |r: &Record| Some(format!("{}x{}x{}", r.params.m?, r.params.n?, r.params.k?))),
         left("regime", |r: &Record| r.params.regime),

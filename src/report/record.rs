@@ -58,6 +58,8 @@ pub struct Record {
     /// The slowest rank or group, where there are several.
     pub worst: Option<Worst>,
     pub metrics: Metrics,
+    /// The state of the median rank's GPU during the samples.
+    pub telemetry: Option<Telemetry>,
     pub per_rank: PerRank,
 }
 
@@ -79,6 +81,7 @@ impl Record {
             seconds: None,
             worst: None,
             metrics: Metrics::default(),
+            telemetry: None,
             per_rank: PerRank::default(),
         }
     }
@@ -206,10 +209,39 @@ pub struct Metrics {
     pub communication_to_compute: Option<f64>,
 }
 
+words! {
+    /// Why a GPU ran below its highest clock.
+    Throttle {
+        /// It reached its power limit, which is normal under load
+        PowerCap = "power_cap",
+        Thermal = "thermal",
+        /// The hardware halved the clock, for heat or for power
+        Hardware = "hardware",
+        /// The power supply asked it to
+        PowerBrake = "power_brake",
+        /// An administrator set a lower clock
+        ClockSetting = "clock_setting",
+        SyncBoost = "sync_boost",
+    }
+}
+
+/// A GPU's state: one reading, or the medians of many with every reason that was seen.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Telemetry {
+    pub clock_hertz: Option<f64>,
+    pub watts: Option<f64>,
+    pub celsius: Option<f64>,
+    pub throttle: BTreeSet<Throttle>,
+}
+
 /// Lists that follow `members`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PerRank {
     /// The median of each rank's own samples.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub seconds: Vec<f64>,
+    /// Left out unless every member has sensors.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub telemetry: Vec<Telemetry>,
 }

@@ -15,6 +15,9 @@ use super::{Report, Run};
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
     let folder = folder.unwrap_or(Path::new("."));
+    if let Some(file) = folder.ancestors().find(|ancestor| ancestor.is_file()) {
+        return Err(io::Error::other(format!("{} is a file, not a folder", file.display())));
+    }
     fs::create_dir_all(folder)?;
     let mut file = tempfile::Builder::new()
         .prefix(".tpbench-")

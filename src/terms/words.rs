@@ -113,6 +113,14 @@ words! {
     Kernel {
         /// One output a thread, straight from memory
         Naive = "naive",
+        /// Tiles staged in shared memory, or in the CPU's cache
+        Tiled = "tiled",
+        /// A block of outputs in each thread's registers
+        Register = "register",
+        /// Tensor cores through wmma
+        Wmma = "wmma",
+        /// Tensor cores through mma.sync, fed by cp.async
+        Mma = "mma",
         /// Hopper's warpgroup tensor cores, fed by TMA
         Wgmma = "wgmma",
         /// tpbench's fastest kernel for the device, type and shape

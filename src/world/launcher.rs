@@ -24,6 +24,13 @@ pub fn ranks_on_this_host() -> Option<usize> {
     })
 }
 
+/// Whether Open MPI or Slurm has given each rank CPUs of its own.
+pub fn has_bound_ranks() -> bool {
+    ["OMPI_MCA_orte_bound_at_launch", "PRTE_LAUNCHED", "SLURM_CPU_BIND_LIST"]
+        .iter()
+        .any(|name| env::var_os(name).is_some_and(|value| !value.is_empty()))
+}
+
 /// Looks a node up in a Slurm list such as `4(x2),3`.
 fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
     for item in counts.split(',') {

@@ -19,16 +19,15 @@ struct Finished {
   u32 words[CHUNKS][WORDS];
   int row, col;  // of the warp's first element
 
-  INLINE void take(const Sums& sums, int first_row, int first_col) {
-    row = first_row, col = first_col;
+  INLINE void take(const Sums& sums, int chunk) {
 #pragma unroll
-    for (int word = 0; word < CHUNKS * WORDS; ++word) {
-      constexpr int PER_WORD = 4 / sizeof(Out);
-      const float* from = &sums[word * PER_WORD / SUMS][word * PER_WORD % SUMS];
+    for (int word = 0; word < WORDS; ++word) {
+      const int first = (chunk * WORDS + word) * (4 / sizeof(Out));
+      const float* from = &sums[first / SUMS][first % SUMS];
 #if DTYPE == TF32
-      words[word / WORDS][word % WORDS] = __float_as_uint(from[0]);
+      words[chunk][word] = __float_as_uint(from[0]);
 #else
-      words[word / WORDS][word % WORDS] = Output::pack(from[0], from[1]);
+      words[chunk][word] = Output::pack(from[0], from[1]);
 #endif
     }
   }

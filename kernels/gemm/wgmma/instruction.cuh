@@ -7,11 +7,6 @@
 // 8j + 2 (lane % 4) and the next, of rows lane / 4 and eight further down, in the warp's 16 rows.
 constexpr int SUMS = BN / 2;
 
-#define STRING_(x) #x
-#define STRING(x) STRING_(x)
-#define JOIN_(a, b) a##b
-#define JOIN(a, b) JOIN_(a, b)
-
 // Inline PTX has no arrays, so the operand lists are spelled out, 32 columns at a time.
 #define NAMES_32 "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18"
 #define NAMES_64 NAMES_32 ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"

@@ -56,8 +56,8 @@ struct Pipeline {
     for (int n = 0; n < CLUSTER_N; ++n) same_rows |= 1 << (place.m + n * CLUSTER_M);
     const u16 same_cols = ((1 << CLUSTER_M) - 1) << (place.n * CLUSTER_M);
     barrier_wait(empty(index), parity ^ 1);
-    barrier_expect(full(index), STAGE_BYTES);
-    load_operand<A_K_MAJOR, BM, CLUSTER_N>(a(), map_a, row, k, full(index), place.n, same_rows);
+    barrier_expect(full(index), (A_ROWS + BN) * 128);
+    load_operand<A_K_MAJOR, A_ROWS, CLUSTER_N>(a(), map_a, row, k, full(index), place.n, same_rows);
     load_operand<B_K_MAJOR, BN, CLUSTER_M>(b(), map_b, col, k, full(index), place.m, same_cols);
     advance();
   }

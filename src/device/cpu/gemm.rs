@@ -1,9 +1,12 @@
-//! GEMM on the CPU: each thread multiplies its own block of C with the `gemm` crate's SIMD kernels.
+//! GEMM on the CPU. Each thread multiplies its own block of C, on one of three rungs.
+
+use std::ops::Range;
 
 use anyhow::Result;
 use num_traits::Float;
 
 use super::{
+    memory::{row, row_mut},
     require_native,
     team::{Team, share},
 };
@@ -15,8 +18,8 @@ use crate::{
 
 /// Fails with a `Skip` unless the CPU can run this product.
 pub fn require(product: &Gemm) -> Result<()> {
-    if product.kernel != Kernel::Best {
-        skip!("{} is a GPU kernel", product.kernel);
+    if !matches!(product.kernel, Kernel::Naive | Kernel::Tiled | Kernel::Best) {
+        skip!("{} is a GPU kernel: the CPU has naive, tiled and best", product.kernel);
     }
     require_native(product.dtype())
 }
@@ -34,36 +37,121 @@ fn grid(threads: usize, m: usize, n: usize) -> (usize, usize) {
     grids.min_by_key(|&(rows, cols)| m.div_ceil(rows) + n.div_ceil(cols)).unwrap_or((1, 1))
 }
 
-fn multiply<T: Float + 'static>(team: &Team, product: &Gemm) {
-    let Shape { m, n, k } = product.shape();
-    let (a, b, c) = (product.a.raw(), product.b.raw(), product.c.raw());
-    let [a_k_major, b_k_major] = product.layout.k_major();
-    // Elements to the next row or column of C, and to the next term of the sum.
-    let strides = |operand: Raw, k_major: bool| if k_major { (operand.pitch, 1) } else { (1, operand.pitch) };
-    let ((a_next, a_term), (b_next, b_term)) = (strides(a, a_k_major), strides(b, b_k_major));
-    let (grid_rows, grid_cols) = grid(team.size(), m, n);
+/// A or B, indexed by row or column of C and by term of the sum, whatever its layout.
+#[derive(Clone, Copy)]
+struct Operand<'a, T> {
+    elements: &'a [T],
+    side_step: usize,
+    term_step: usize,
+}
+
+impl<T: Copy> Operand<'_, T> {
+    /// # Safety
+    /// `raw` is a live host view of `T` that nothing writes meanwhile.
+    unsafe fn new(raw: Raw, k_major: bool) -> Self {
+        let length = (raw.rows - 1) * raw.pitch + raw.cols;
+        // SAFETY: a view's rows lie in one mapping; the caller answers for the rest.
+        let elements = unsafe { row(Raw { cols: length, ..raw }, 0, 0..length) };
+        let (side_step, term_step) = if k_major { (raw.pitch, 1) } else { (1, raw.pitch) };
+        Self { elements, side_step, term_step }
+    }
+
+    fn at(&self, side: usize, term: usize) -> &T {
+        &self.elements[side * self.side_step + term * self.term_step]
+    }
+}
+
+/// One thread's part of a product. No other thread touches these elements of C.
+struct Block<'a, T> {
+    a: Operand<'a, T>,
+    b: Operand<'a, T>,
+    c: Raw,
+    rows: Range<usize>,
+    cols: Range<usize>,
+    k: usize,
+}
+
+fn multiply<T: Float + Sync + 'static>(team: &Team, product: &Gemm) {
+    let (Shape { m, n, k }, [a_k_major, b_k_major]) = (product.shape(), product.layout.k_major());
+    // SAFETY: `T` is the product's type, and its views outlive this call.
+    let (a, b) =
+        unsafe { (Operand::<T>::new(product.a.raw(), a_k_major), Operand::new(product.b.raw(), b_k_major)) };
+    let (c, kernel, (grid_rows, grid_cols)) = (product.c.raw(), product.kernel, grid(team.size(), m, n));
     team.each(|index| {
-        let rows = share(m, 8, index / grid_cols, grid_rows);
-        let cols = share(n, 16, index % grid_cols, grid_cols);
-        if rows.is_empty() || cols.is_empty() {
-            return;
+        let (rows, cols) =
+            (share(m, 8, index / grid_cols, grid_rows), share(n, 16, index % grid_cols, grid_cols));
+        let mut block = Block { a, b, c, rows, cols, k };
+        match kernel {
+            _ if block.rows.is_empty() || block.cols.is_empty() => {}
+            Kernel::Naive => block.naive(),
+            Kernel::Tiled => block.tiled(),
+            _ => block.packed(),
         }
-        // SAFETY: `Gemm::new` matched the views' sizes and types, and the threads' blocks are disjoint.
+    });
+}
+
+fn pieces(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(most).map(move |first| first..(first + most).min(range.end))
+}
+
+impl<T: Float + 'static> Block<'_, T> {
+    fn c_row(&mut self, index: usize, cols: Range<usize>) -> &mut [T] {
+        // SAFETY: C holds `T`, and callers stay inside this thread's block.
+        unsafe { row_mut(self.c, index, cols) }
+    }
+
+    /// One sum at a time. Each addition waits for the one before.
+    fn naive(&mut self) {
+        let (a, b, k) = (self.a, self.b, self.k);
+        for i in self.rows.clone() {
+            for (j, c) in self.cols.clone().zip(self.c_row(i, self.cols.clone())) {
+                *c = (0..k).fold(T::zero(), |sum, term| sum + *a.at(i, term) * *b.at(j, term));
+            }
+        }
+    }
+
+    /// A tile of B stays in the L1 cache while all rows of A pass it, and its columns fill SIMD lanes.
+    fn tiled(&mut self) {
+        const SIDE: usize = 64;
+        let (a, b) = (self.a, self.b);
+        for cols in pieces(self.cols.clone(), SIDE) {
+            self.rows.clone().for_each(|i| self.c_row(i, cols.clone()).fill(T::zero()));
+            for terms in pieces(0..self.k, SIDE) {
+                let mut tile = [[T::zero(); SIDE]; SIDE];
+                for (to, term) in tile.iter_mut().zip(terms.clone()) {
+                    to.iter_mut().zip(cols.clone()).for_each(|(to, j)| *to = *b.at(j, term));
+                }
+                for i in self.rows.clone() {
+                    let mut sums = [T::zero(); SIDE];
+                    for (b_row, term) in tile.iter().zip(terms.clone()) {
+                        let factor = *a.at(i, term);
+                        sums.iter_mut().zip(b_row).for_each(|(sum, &b)| *sum = *sum + factor * b);
+                    }
+                    self.c_row(i, cols.clone()).iter_mut().zip(sums).for_each(|(c, sum)| *c = *c + sum);
+                }
+            }
+        }
+    }
+
+    /// The `gemm` crate: packed panels for each cache level, and a register tile in the widest SIMD.
+    fn packed(&mut self) {
+        let (a, b, first_row, first_col) = (self.a, self.b, self.rows.start, self.cols.start);
+        // SAFETY: the sizes and strides describe this block of C and the operands' parts for it.
         unsafe {
             gemm::gemm(
-                rows.len(),
-                cols.len(),
-                k,
-                (c.address as *mut T).add(rows.start * c.pitch + cols.start),
+                self.rows.len(),
+                self.cols.len(),
+                self.k,
+                (self.c.address as *mut T).add(first_row * self.c.pitch + first_col),
                 1,
-                c.pitch as isize,
+                self.c.pitch as isize,
                 false,
-                (a.address as *const T).add(rows.start * a_next),
-                a_term as isize,
-                a_next as isize,
-                (b.address as *const T).add(cols.start * b_next),
-                b_next as isize,
-                b_term as isize,
+                a.elements[first_row * a.side_step..].as_ptr(),
+                a.term_step as isize,
+                a.side_step as isize,
+                b.elements[first_col * b.side_step..].as_ptr(),
+                b.side_step as isize,
+                b.term_step as isize,
                 T::zero(),
                 T::one(),
                 false,
@@ -72,5 +160,5 @@ fn multiply<T: Float + 'static>(team: &Team, product: &Gemm) {
                 gemm::Parallelism::None,
             );
         }
-    });
+    }
 }

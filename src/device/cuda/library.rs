@@ -56,7 +56,11 @@ fn matching(pattern: &Path) -> Vec<PathBuf> {
 fn toolkit_folders() -> Vec<PathBuf> {
     let variables = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "NCCL_HOME", "NCCL_ROOT", "CONDA_PREFIX"];
     let roots = variables.iter().filter_map(env::var_os).map(PathBuf::from);
-    roots.chain(["/usr/local/cuda".into()]).flat_map(|root| [root.join("lib64"), root.join("lib")]).collect()
+    let toolkits =
+        roots.chain(["/usr/local/cuda".into()]).flat_map(|root| [root.join("lib64"), root.join("lib")]);
+    // `scripts/setup` puts wheels in the checkout's `.cuda`, two folders above `target/release`.
+    let checkout = env::current_exe().ok().and_then(|binary| Some(binary.ancestors().nth(3)?.join(".cuda")));
+    toolkits.chain(checkout.iter().flat_map(|folder| wheels_under(folder))).collect()
 }
 
 /// The folders of NVIDIA's wheels in the Python on `PATH`.

@@ -7,6 +7,7 @@ mod driver;
 mod gemm;
 pub mod library;
 mod reference;
+mod sensors;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ use self::{
     driver::cu,
     gemm::Catalogue,
 };
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work};
+use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Sensors, Work};
 use crate::{
     error::skip,
     report::{DeviceInfo, Libraries},
@@ -35,6 +36,7 @@ pub struct Cuda {
     info: DeviceInfo,
     context: Rc<Context>,
     catalogue: Catalogue,
+    sensors: Option<nvml_wrapper::Device<'static>>,
 }
 
 impl Cuda {
@@ -48,7 +50,8 @@ impl Cuda {
         );
         let context = Rc::new(Context::open(gpu)?);
         context.load(&reference::sources())?;
-        Ok(Self { info: gpu.info.clone(), catalogue: Catalogue::new(&context), context })
+        let sensors = gpu.info.uuid.as_deref().and_then(sensors::open);
+        Ok(Self { info: gpu.info.clone(), sensors, catalogue: Catalogue::new(&context), context })
     }
 
     /// The stream behind a queue, for libraries that take one.
@@ -65,8 +68,13 @@ impl Device for Cuda {
     fn describe_libraries(&self, libraries: &mut Libraries) {
         libraries.cuda =
             driver::version().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
+        libraries.driver = sensors::driver_version();
         libraries.nvrtc = compiler::version().ok();
         libraries.cublas = gemm::cublas_version();
+    }
+
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        self.sensors.as_ref().map(|sensors| sensors as _)
     }
 
     fn free_bytes(&self) -> Result<usize> {
@@ -84,9 +92,12 @@ impl Device for Cuda {
         Ok(self.catalogue.variants(product)?.iter().map(|variant| variant.name()).collect())
     }
 
-    fn precompile(&self, product: &Gemm) -> Result<()> {
-        let variants = self.catalogue.variants(product)?;
-        self.context.load(&variants.iter().flat_map(|variant| variant.sources()).collect::<Vec<_>>())
+    fn precompile(&self, products: &[Gemm]) -> Result<()> {
+        let mut sources = Vec::new();
+        for product in products {
+            sources.extend(self.catalogue.variants(product)?[product.variant].sources());
+        }
+        self.context.load(&sources)
     }
 
     fn prepare(&self, work: &Work) -> Result<Rc<dyn Launch>> {

@@ -22,7 +22,7 @@ fn sources(chip: Chip) -> Vec<Source> {
     };
     let broad = iproduct!(kernels(), Dtype::value_variants(), Layout::value_variants())
         .flat_map(|(&kernel, &dtype, &layout)| of(kernel, dtype, layout, Shape::square(8192), 1));
-    let shapes = [Shape::square(512), Shape::square(4096), Shape::new(256, 256, 65536)];
+    let shapes = [Shape::new(16, 4096, 512), Shape::square(4096), Shape::new(256, 256, 65536)];
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));

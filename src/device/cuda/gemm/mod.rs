@@ -1,7 +1,7 @@
 //! The GEMM kernels of a GPU: which can run a product, in which variants, and launching them.
 
+mod blocked;
 mod cublas;
-mod naive;
 mod support;
 mod wgmma;
 
@@ -63,12 +63,23 @@ pub fn require_dtype(chip: Chip, dtype: Dtype) -> Result<()> {
     Ok(())
 }
 
+/// The highest rung that a GPU has for a type.
+fn top_rung(chip: Chip, dtype: Dtype) -> Kernel {
+    match dtype {
+        Dtype::Fp32 => Kernel::Register,
+        Dtype::Fp64 => Kernel::Mma,
+        _ if chip.capability == Capability::HOPPER => Kernel::Wgmma,
+        _ => Kernel::Mma,
+    }
+}
+
 /// The variants of one of tpbench's own kernels.
 pub fn own_variants(chip: Chip, kernel: Kernel, problem: Problem) -> Result<Variants> {
     require_dtype(chip, problem.dtype)?;
     match kernel {
-        Kernel::Naive => Ok(naive::variants(problem)),
-        _ => wgmma::variants(chip, problem),
+        Kernel::Best => own_variants(chip, top_rung(chip, problem.dtype), problem),
+        Kernel::Wgmma => wgmma::variants(chip, problem),
+        _ => blocked::variants(chip, kernel, problem),
     }
 }
 
@@ -100,9 +111,6 @@ impl Catalogue {
         require_dtype(chip, problem.dtype)?;
         let variants = Rc::new(match product.kernel {
             Kernel::Cublas => self.cublas.variants(chip, product)?,
-            Kernel::Best => {
-                wgmma::variants(chip, problem).or_else(|_| self.cublas.variants(chip, product))?
-            }
             kernel => own_variants(chip, kernel, problem)?,
         });
         self.known.borrow_mut().insert(key, Rc::clone(&variants));

@@ -2,12 +2,14 @@
 
 use crate::{
     device::cuda::{compiler::Source, driver::Chip, gemm::Problem},
-    terms::Dtype,
+    terms::{Dtype, Shape},
 };
 
 /// Handing a tile's sums to another block takes about as long as this many stages.
-const HANDOVER_STAGES: usize = 3;
+const HANDOVER_STAGES: usize = 5;
 const MOST_HELPERS: usize = 3;
+/// Half of Hopper's L2.
+const LARGE_RESULT_BYTES: usize = 25 << 20;
 
 /// What one block computes, and how many warpgroups share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +29,6 @@ pub struct Config {
     pub stages: usize,
     pub splits: usize,
     pub shared_tail: bool,
-    pub evict_c: bool,
-    pub zigzag: bool,
-    pub late: bool,
-    pub group: usize,
 }
 
 /// Laid out as `Schedule` in `kernels/gemm/wgmma/schedule.cuh`.
@@ -100,8 +98,7 @@ impl Config {
     /// Whether a finished tile waits in registers and is stored during the next.
     pub fn late_store(&self) -> bool {
         let halves = matches!(self.problem.dtype, Dtype::Bf16 | Dtype::Fp16);
-        self.late
-            && halves
+        halves
             && self.splits == 1
             && self.depth() >= self.chunks()
             && self.holds(self.sum_registers() * 3 / 2)
@@ -134,10 +131,12 @@ impl Config {
         let whole_boxes = self.operand_problem().layout.k_major()[1] || self.tile.n.is_multiple_of(64);
         let [rows, cols] = self.tiles();
         let countable = rows * cols * self.splits < 1 << 31;
+        // tf32's stores need their sums in other registers.
+        let spare = if self.problem.dtype == Dtype::Tf32 { 16 } else { 0 };
         self.stages >= 3
             && whole_boxes
             && countable
-            && self.holds(self.sum_registers())
+            && self.holds(self.sum_registers() + spare)
             && self.splits <= self.depth()
     }
 
@@ -168,8 +167,7 @@ impl Config {
         let (tail_parts, tail_depth) = tail.unwrap_or_default();
         // The band height that makes one wave's block of C square.
         let aspect = (self.tile.n * self.cluster[1]) as f64 / (self.tile.m * self.cluster[0]) as f64;
-        let group =
-            if self.group > 0 { self.group } else { (clusters as f64 * aspect).sqrt().round() as usize };
+        let group = (clusters as f64 * aspect).sqrt().round() as usize;
         let schedule = Schedule {
             tiles_m: tiles_m as u32,
             tiles_n: tiles_n as u32,
@@ -187,7 +185,8 @@ impl Config {
 
     /// The helpers for each of the last wave's `tiles` and the stages that each takes, if that saves time.
     fn tail(&self, tiles: usize, clusters: usize) -> Option<(usize, usize)> {
-        if !self.shared_tail || self.splits > 1 || tiles == 0 {
+        // With tf32's stores beside the handover, the compiler no longer keeps wgmma asynchronous.
+        if !self.shared_tail || self.splits > 1 || tiles == 0 || self.problem.dtype == Dtype::Tf32 {
             return None;
         }
         let options = (1..=MOST_HELPERS).map(|parts| {
@@ -199,7 +198,14 @@ impl Config {
             .max_by_key(|&(parts, depth)| parts * (depth - HANDOVER_STAGES))
     }
 
+    /// The rows of A that a stage loads: fewer than the tile's where the whole of A has fewer.
+    pub fn a_rows(&self) -> usize {
+        let trimmed = self.problem.shape.m.next_multiple_of(16).min(self.tile.m);
+        if self.operand_problem().layout.k_major()[0] { trimmed } else { self.tile.m }
+    }
+
     pub fn source(&self) -> Source {
+        let Shape { m, n, .. } = self.problem.shape;
         (self.operand_problem().source("gemm/wgmma.cu"))
             .with("BM", self.tile.m)
             .with("BN", self.tile.n)
@@ -211,7 +217,7 @@ impl Config {
             .with("SHARED_TAIL", self.shared_tail)
             .with("LATE_STORE", self.late_store())
             .with("CONSUMER_REGISTERS", self.consumer_registers())
-            .with("EVICT_C", self.evict_c)
-            .with("ZIGZAG", self.zigzag)
+            .with("EVICT_C", m * n * self.problem.dtype.output().bytes() > LARGE_RESULT_BYTES)
+            .with("A_ROWS", self.a_rows())
     }
 }

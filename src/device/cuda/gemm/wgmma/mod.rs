@@ -64,7 +64,7 @@ fn tensor_map(matrix: &Matrix, kind: MapType, rows: usize, bytes: usize) -> Resu
             } else {
                 Swizzle::CU_TENSOR_MAP_SWIZZLE_64B
             },
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         ))?;
     }
@@ -90,7 +90,7 @@ impl Config {
             tensor_map(operand, map_type(operand.dtype(), true), rows / sharers, 128)
         };
         Ok([
-            load(a, a_k_major, self.tile.m, self.cluster[1])?,
+            load(a, a_k_major, self.a_rows(), self.cluster[1])?,
             load(b, b_k_major, self.tile.n, self.cluster[0])?,
             tensor_map(c, map_type(c.dtype(), false), 16, self.chunk_bytes())?,
         ])

@@ -79,32 +79,22 @@ fn divisions(plain: Config, chip: Chip) -> Vec<Config> {
 /// The configurations to time, likeliest first.
 pub fn shortlist(chip: Chip, problem: Problem) -> Vec<Config> {
     let Shape { m, n, .. } = problem.shape;
-    let evict_c = m * n * problem.dtype.output().bytes() > chip.cache_bytes / 2;
     let plain = iproduct!(TILES, [[2, 1], [1, 2], [1, 1]])
         .filter(|&([bm, bn, _], [along_m, along_n])| (along_m == 1 || m > bm) && (along_n == 1 || n > bn))
         .map(|([m, n, consumers], cluster)| {
             let tile = Tile { m, n, consumers };
-            Config {
-                problem,
-                tile,
-                cluster,
-                stages: 0,
-                splits: 1,
-                shared_tail: false,
-                evict_c,
-                zigzag: true,
-                late: true,
-                group: 0,
-            }
-            .within(chip.shared_bytes)
+            Config { problem, tile, cluster, stages: 0, splits: 1, shared_tail: false }
+                .within(chip.shared_bytes)
         })
         .filter(Config::is_valid);
     let by_cost = |a: &Config, b: &Config| clocks(a, chip).total_cmp(&clocks(b, chip));
     let ranked = plain.flat_map(|plain| divisions(plain, chip)).sorted_by(by_cost);
-    // No tile fills the list with its own variations.
     let mut chosen: Vec<Config> = Vec::new();
     for config in ranked {
-        if chosen.len() < SHORTLIST && chosen.iter().filter(|other| other.tile == config.tile).count() < 3 {
+        // No tile fills the list with its own variations.
+        let alike = chosen.iter().filter(|other| other.tile == config.tile).count();
+        let near_best = chosen.first().is_none_or(|best| clocks(&config, chip) < 1.25 * clocks(best, chip));
+        if chosen.len() < SHORTLIST && alike < 4 && near_best {
             chosen.push(config);
         }
     }
@@ -113,8 +103,8 @@ pub fn shortlist(chip: Chip, problem: Problem) -> Vec<Config> {
         chosen.iter().filter(|config| clocks(config, chip) < 40.0 * LAUNCH_CLOCKS && config.threads() <= 288);
     let halved: Vec<Config> = brief
         .map(|config| config.within(chip.shared_bytes / 2 - 1024))
-        .filter(Config::is_valid)
-        .take(4)
+        .filter(|config| config.is_valid() && config.stages >= 4)
+        .take(3)
         .collect();
     chosen.extend(halved);
     chosen
