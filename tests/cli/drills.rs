@@ -1,0 +1,105 @@
+//! Every benchmark's check fails on a zeroed tile, a NaN, swapped chunks and a dropped rank.
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::support::*;
+
+pub const FAULTS: [&str; 4] = ["corrupt", "nan", "swap", "drop"];
+
+const LAYER: &str = "--layer column --tokens 24 --hidden 40 --ffn 100";
+
+/// Runs a drill in which every case must fail, on the ranks that `wrong` gives for it. Gives the results.
+pub fn drill(launch: Launch, inject: &str, wrong: impl Fn(&Value) -> Vec<usize>) -> Vec<Value> {
+    let ran = launch.args(["--inject", inject]).exits(1);
+    let report = ran.report();
+    assert!(report["run"]["outcome"] == "failed" && report["run"]["complete"] == true, "{ran}");
+    assert!(ran.stdout.contains("FAILED") && ran.stdout.contains("drill"), "{ran}");
+    assert!(list(&report["scaling"]).is_empty(), "a wrong result is no scaling point: {ran}");
+    let results = list(&report["results"]);
+    assert!(!results.is_empty(), "{ran}");
+    for result in results {
+        let (case, wrong) = (text(&result["case"]), wrong(result));
+        assert!(result["status"] == "failed" && has_label(result, "drill"), "{inject}: {result:#}");
+        assert_eq!(counts(&result["check"]["failed_ranks"]), wrong, "{inject}: {result:#}");
+        let finding = list(&report["findings"])
+            .iter()
+            .find(|finding| finding["code"] == "wrong_result" && text(&finding["message"]).contains(case))
+            .unwrap_or_else(|| panic!("no finding names {case}: {ran}"));
+        assert_eq!(counts(&finding["ranks"]), wrong, "{finding:#}");
+    }
+    results.to_vec()
+}
+
+/// A damaged result is wrong on its own rank, and a dropped rank spoils its whole group.
+pub fn wrong_in_layer(fault: &str, rank: usize, result: &Value) -> Vec<usize> {
+    let width = if fault == "drop" { count(&result["rank_count"]) } else { 1 };
+    (rank / width * width..).take(width).collect()
+}
+
+fn values_of<'a>(results: &'a [Value], parameter: &str) -> Vec<&'a str> {
+    results.iter().map(|result| text(&result["params"][parameter])).unique().collect()
+}
+
+#[test]
+fn gemm_fails_in_every_type_and_layout() {
+    for fault in FAULTS {
+        let launch = quick_cpu("gemm --shape 70x90x50 --dtype fp32,fp64 --layout nt,nn,tn").on_ranks(2);
+        let results = drill(launch, &format!("{fault}:1"), |_| vec![1]);
+        assert_eq!(values_of(&results, "dtype"), ["fp32", "fp64"]);
+        assert_eq!(values_of(&results, "layout"), ["nt", "nn", "tn"]);
+    }
+}
+
+#[test]
+fn every_stream_kernel_fails() {
+    for fault in FAULTS {
+        let launch = quick_cpu("stream --test copy,scale,add,triad,dot --bytes 1M --dtype fp32,fp64");
+        let results = drill(launch.on_ranks(2), &format!("{fault}:1"), |_| vec![1]);
+        assert_eq!(values_of(&results, "test"), ["copy", "scale", "add", "triad", "dot"]);
+    }
+}
+
+/// Rank 0 sends and rank 1 receives, so a fault of either shows on rank 1.
+#[test]
+fn both_p2p_tests_fail() {
+    for inject in ["corrupt:1", "nan:1", "swap:1", "drop:0"] {
+        let launch = quick_cpu("p2p --test bw,latency --bytes 8,64K").on_ranks(2);
+        assert_eq!(values_of(&drill(launch, inject, |_| vec![1]), "test"), ["bw", "latency"]);
+    }
+}
+
+#[test]
+fn latency_checks_the_way_back_too() {
+    for inject in ["corrupt:0", "drop:1"] {
+        drill(quick_cpu("p2p --test latency --bytes 8").on_ranks(2), inject, |_| vec![0]);
+    }
+}
+
+#[test]
+fn the_layer_fails() {
+    for fault in FAULTS {
+        let launch = quick_cpu(&format!("tp {LAYER}")).on_ranks(3);
+        drill(launch, &format!("{fault}:2"), |result| wrong_in_layer(fault, 2, result));
+    }
+}
+
+#[test]
+fn every_scaling_point_fails_in_the_faulty_group_alone() {
+    for fault in FAULTS {
+        let launch = quick_cpu(&format!("scale {LAYER} --mode strong,weak --ranks 1,2,4")).on_ranks(4);
+        let results = drill(launch, &format!("{fault}:2"), |result| wrong_in_layer(fault, 2, result));
+        assert_eq!(results.len(), 6);
+    }
+}
+
+#[test]
+fn a_lone_process_fails_too() {
+    drill(quick_cpu("gemm --size 64"), "nan:0", |_| vec![0]);
+}
+
+#[test]
+fn a_slow_rank_is_labelled_but_right() {
+    let report = quick_cpu(&format!("tp {LAYER} --inject slow:1")).on_ranks(2).passes();
+    assert!(results_of(&report, "tp").iter().all(|result| has_label(result, "drill")), "{report:#}");
+}

@@ -1,0 +1,101 @@
+//! The product on a GPU. `scripts/test-gpu` runs these; all of them use just the first visible GPU.
+
+use std::env;
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::{
+    drills::{FAULTS, drill, wrong_in_layer},
+    layer::check_layers,
+    suite::{check_suite, check_summary},
+    support::*,
+};
+
+fn quick_gpu(arguments: &str) -> Launch {
+    let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0".to_owned());
+    tpbench(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 1"))
+        .env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())
+}
+
+/// The suite's layers, all of which must have passed.
+fn layers(report: &Value) -> Vec<&Value> {
+    let layers = [results_of(report, "tp"), results_of(report, "scale")].concat();
+    layers.iter().for_each(|layer| assert_eq!(layer["status"], "passed", "{layer:#}"));
+    layers
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_suite_passes_with_the_layer_on_our_kernel() {
+    let ran = quick_gpu("").on_ranks(1).exits(0);
+    let report = check_suite(&ran, 1, "cuda");
+    check_summary(&ran);
+    let device = &report["ranks"][0]["device"];
+    assert!(!text(&device["uuid"]).is_empty() && !text(&device["pci"]).is_empty(), "{device:#}");
+    assert!(list(&report["results"]).iter().all(|result| !has_label(result, "shared_gpu")), "{ran}");
+    let layers = layers(&report);
+    if device["compute_capability"] != "9.0" {
+        return say_skipped("only compute capability 9.0 has wgmma, so the layer's kernel is not checked");
+    }
+    for layer in layers {
+        assert_eq!(layer["resolved"]["kernel"], "wgmma", "{layer:#}");
+    }
+}
+
+fn suite_passes_on_a_shared_gpu(ranks: usize) {
+    let report = check_suite(&quick_gpu("--share-gpu").on_ranks(ranks).exits(0), ranks, "cuda");
+    assert!(list(&report["ranks"]).iter().map(|rank| &rank["device"]["uuid"]).all_equal());
+    for layer in layers(&report) {
+        assert!(has_label(layer, "shared_gpu"), "{layer:#}");
+        assert!(layer["rank_count"] == 1 || layer["resolved"]["comm"] == "nccl", "{layer:#}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_ranks_share_the_gpu_over_nccl() {
+    suite_passes_on_a_shared_gpu(2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn four_ranks_share_the_gpu_over_nccl() {
+    suite_passes_on_a_shared_gpu(4);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sharing_is_refused_without_the_flag() {
+    let ran = quick_gpu("").on_ranks(2).exits(3);
+    ran.says_once(&["--share-gpu"]);
+    assert!(ran.saved().is_empty(), "{ran}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ragged_layers_are_right_on_three_ranks() {
+    let report = quick_gpu("tp --tokens 37 --hidden 75 --ffn 2,401 --share-gpu").on_ranks(3).passes();
+    check_layers(&report, 3, &[2, 401]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gemm_fails_every_drill() {
+    for fault in FAULTS {
+        let launch = quick_gpu("gemm --size 256 --dtype bf16 --kernel naive,best,cublas");
+        assert_eq!(drill(launch, &format!("{fault}:0"), |_| vec![0]).len(), 3);
+    }
+}
+
+/// Connecting NCCL takes seconds, so only the fault that must spread has a second rank.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_layer_fails_every_drill() {
+    for fault in FAULTS {
+        let rank = usize::from(fault == "drop");
+        let launch = quick_gpu("tp --layer column --tokens 128 --hidden 128 --ffn 256 --share-gpu");
+        let wrong = |result: &Value| wrong_in_layer(fault, rank, result);
+        drill(launch.on_ranks(rank + 1), &format!("{fault}:{rank}"), wrong);
+    }
+}

@@ -1,0 +1,53 @@
+//! Layers whose width the ranks do not divide.
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Every layer passed on one group of all `ranks`, and there is one for each of `ffns`.
+pub fn check_layers(report: &Value, ranks: usize, ffns: &[usize]) {
+    let results = results_of(report, "tp");
+    for result in &results {
+        assert!(result["status"] == "passed" && result["rank_count"] == ranks, "{result:#}");
+        assert_eq!(result["check"]["coverage"], 1.0, "{result:#}");
+    }
+    assert_eq!(results.iter().map(|result| count(&result["params"]["ffn"])).unique().collect_vec(), ffns);
+}
+
+#[test]
+fn a_layer_narrower_than_the_ranks_is_right() {
+    for ranks in [3, 4] {
+        let report = quick_cpu("tp --tokens 5 --hidden 7 --ffn 1,2").on_ranks(ranks).passes();
+        check_layers(&report, ranks, &[1, 2]);
+    }
+}
+
+/// On 4 ranks, an ffn of 5 or 9 leaves the last rank only padding.
+#[test]
+fn ragged_shards_are_right_in_both_types() {
+    for ranks in [2, 3, 4] {
+        let launch = quick_cpu("tp --tokens 1,33 --hidden 19 --ffn 5,9,131 --dtype fp32,fp64");
+        check_layers(&launch.on_ranks(ranks).passes(), ranks, &[5, 9, 131]);
+    }
+}
+
+#[test]
+fn a_rank_that_fills_no_group_sits_out() {
+    let report = quick_cpu("tp --tokens 5 --hidden 7 --ffn 10 --ranks 3").on_ranks(4).passes();
+    check_layers(&report, 3, &[10]);
+    assert_eq!(report["results"][0]["members"], "0-2");
+}
+
+#[test]
+fn scaling_follows_the_given_mode_and_widths() {
+    let launch = quick_cpu("scale --layer column --tokens 5 --hidden 7 --ffn 11 --mode weak --ranks 2,3");
+    let report = launch.on_ranks(3).passes();
+    let [series] = list(&report["scaling"]) else { panic!("not one series: {report:#}") };
+    assert!(series["mode"] == "weak" && series["base_rank_count"] == 2, "{series:#}");
+    let ffns = results_of(&report, "scale").into_iter().map(|result| count(&result["params"]["ffn"]));
+    assert_eq!(ffns.collect_vec(), [22, 33]);
+    let [narrow, wide] = list(&series["points"]) else { panic!("not two points: {series:#}") };
+    assert_close(&narrow["efficiency"], 1.0);
+    assert_close(&wide["efficiency"], number(&narrow["seconds"]) / number(&wide["seconds"]));
+}

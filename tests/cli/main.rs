@@ -1,0 +1,14 @@
+//! End-to-end tests that drive the real binary. They are one executable, since linking is slow.
+//!
+//! `TPBENCH_BINARY` names another binary to test, and `TPBENCH_TEST_DATA` a folder of other machines' files.
+
+mod drills;
+mod failures;
+mod flags;
+mod gpu;
+mod layer;
+mod placement;
+mod slurm;
+mod suite;
+mod support;
+mod topology;

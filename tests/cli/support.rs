@@ -1,0 +1,253 @@
+//! Launching tpbench in a folder of its own and under a time limit, and reading what it leaves.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::{OsStr, OsString},
+    fmt, fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::{Mutex, PoisonError},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Only a hang takes this long.
+const LIMIT_SECONDS: &str = "120";
+/// What `timeout` exits with when it ends the command.
+const TIMED_OUT: i32 = 124;
+
+/// Open MPI 4 and 5 otherwise refuse root and more ranks than cores, and linger after a failure.
+const MPI_SETTINGS: [(&str, &str); 5] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+    ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
+];
+
+/// Jobs take turns: their ranks would starve each other of cores.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// The binary under test.
+pub fn binary() -> PathBuf {
+    let path = env::var_os("TPBENCH_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_tpbench").into());
+    fs::canonicalize(&path).unwrap_or_else(|error| panic!("{path:?}: {error}: set TPBENCH_BINARY to tpbench"))
+}
+
+/// Says that the running test leaves something out. It is shown even though the test passes.
+pub fn say_skipped(why: &str) {
+    let thread = std::thread::current();
+    writeln!(io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("a test")).unwrap();
+}
+
+/// A command that has not run yet.
+pub struct Launch {
+    words: Vec<OsString>,
+    environment: Vec<(String, OsString)>,
+    folder: TempDir,
+}
+
+/// tpbench with these arguments, which are split at spaces.
+pub fn tpbench(arguments: &str) -> Launch {
+    Launch::of([binary()]).args(arguments.split_whitespace())
+}
+
+/// A short run on the CPU.
+pub fn quick_cpu(arguments: &str) -> Launch {
+    tpbench(&format!("{arguments} --device cpu --quick --iterations 2"))
+}
+
+impl Launch {
+    /// Any program, with its arguments.
+    pub fn of(words: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        Self { words: Vec::new(), environment: Vec::new(), folder: TempDir::new().unwrap() }.args(words)
+    }
+
+    pub fn args(mut self, words: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.words.extend(words.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Puts a file in the folder that the command runs in.
+    pub fn file(self, name: &str, contents: &str) -> Self {
+        fs::write(self.folder.path().join(name), contents).unwrap();
+        self
+    }
+
+    /// Runs the command through another, such as a launcher.
+    pub fn under(mut self, wrapper: &str) -> Self {
+        self.words.splice(0..0, wrapper.split_whitespace().map(Into::into));
+        self
+    }
+
+    pub fn on_ranks(self, ranks: usize) -> Self {
+        self.under(&format!("mpirun -n {ranks} --bind-to none"))
+    }
+
+    /// Runs the command, which must end by itself.
+    #[track_caller]
+    pub fn run(self) -> Ran {
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=10", LIMIT_SECONDS]).args(&self.words).current_dir(self.folder.path());
+        leave_any_allocation(&mut command);
+        command.envs(MPI_SETTINGS).envs(self.environment).stdin(Stdio::null());
+        let output = {
+            let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+            command.output().expect("coreutils' timeout is on PATH")
+        };
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let ran =
+            Ran { status: output.status.code(), stdout, stderr, words: self.words, folder: self.folder };
+        assert!(ran.status.is_some_and(|status| status != TIMED_OUT), "it hung or was killed: {ran}");
+        ran
+    }
+
+    /// Runs the command, which must end with `status`.
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Ran {
+        let ran = self.run();
+        assert_eq!(ran.status, Some(status), "{ran}");
+        ran
+    }
+
+    /// Runs the command, in which no check may fail, and gives its report.
+    #[track_caller]
+    pub fn passes(self) -> Value {
+        self.exits(0).passed_report()
+    }
+}
+
+/// Hides the user's Slurm job and defaults, so that a test never reaches a real cluster.
+pub fn leave_any_allocation(command: &mut Command) {
+    let is_slurms = |name: &str| ["SLURM_", "SBATCH_", "SRUN_"].iter().any(|prefix| name.starts_with(prefix));
+    for (name, _) in env::vars_os().filter(|(name, _)| is_slurms(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+}
+
+/// A command that has ended.
+pub struct Ran {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    words: Vec<OsString>,
+    folder: TempDir,
+}
+
+impl fmt::Display for Ran {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { status, stdout, stderr, words, .. } = self;
+        write!(out, "{words:?} gave {status:?}\n-- stdout\n{stdout}-- stderr\n{stderr}")
+    }
+}
+
+impl Ran {
+    /// The folder that it ran in.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// The files in the default place of reports.
+    pub fn saved(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.folder().join("results")).into_iter().flatten();
+        entries.map(|entry| entry.unwrap().path()).collect()
+    }
+
+    /// The one report that it saved in the default place.
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        let saved = self.saved();
+        assert_eq!(saved.len(), 1, "{saved:?} after {self}");
+        read_json(&saved[0])
+    }
+
+    /// Its report, which must be whole and hold no failure.
+    #[track_caller]
+    pub fn passed_report(&self) -> Value {
+        let report = self.report();
+        assert!(report["run"]["outcome"] == "passed" && report["run"]["complete"] == true, "{self}");
+        assert!(list(&report["results"]).iter().all(|result| result["status"] != "failed"), "{self}");
+        report
+    }
+
+    /// All of its standard output, as one JSON document.
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self}"))
+    }
+
+    /// Asserts that tpbench gave exactly one error message, with all these parts.
+    #[track_caller]
+    pub fn says_once(&self, parts: &[&str]) {
+        let messages: Vec<&str> = self.stderr.lines().filter(|line| line.starts_with("tpbench: ")).collect();
+        assert_eq!(messages.len(), 1, "{self}");
+        for part in parts {
+            assert!(messages[0].contains(part), "the message lacks `{part}`: {self}");
+        }
+    }
+}
+
+#[track_caller]
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[track_caller]
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[track_caller]
+pub fn count(value: &Value) -> usize {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count")) as usize
+}
+
+#[track_caller]
+pub fn counts(value: &Value) -> Vec<usize> {
+    list(value).iter().map(count).collect()
+}
+
+/// The numbers of a list such as `0-3,8`.
+pub fn ids(ranges: &str) -> BTreeSet<usize> {
+    let expand = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        first.parse().unwrap()..=last.parse().unwrap()
+    };
+    ranges.split(',').flat_map(expand).collect()
+}
+
+/// A benchmark's results, of which there must be some.
+#[track_caller]
+pub fn results_of<'a>(report: &'a Value, benchmark: &str) -> Vec<&'a Value> {
+    let results: Vec<&Value> =
+        list(&report["results"]).iter().filter(|result| result["benchmark"] == benchmark).collect();
+    assert!(!results.is_empty(), "no {benchmark} in {report:#}");
+    results
+}
+
+pub fn has_label(result: &Value, label: &str) -> bool {
+    list(&result["labels"]).iter().any(|given| given == label)
+}
+
+#[track_caller]
+pub fn assert_close(got: &Value, want: f64) {
+    assert!((number(got) - want).abs() <= 1e-9 * want.abs(), "{got} is not {want}");
+}
