@@ -38,6 +38,7 @@ pub fn binary() -> PathBuf {
 }
 
 /// Says that the running test leaves something out. It is shown even though the test passes.
+#[expect(clippy::explicit_write, reason = "the test runner would capture eprintln")]
 pub fn say_skipped(why: &str) {
     let thread = std::thread::current();
     writeln!(io::stderr(), "SKIPPED {}: {why}", thread.name().unwrap_or("a test")).unwrap();

@@ -40,9 +40,10 @@ fn a_failure_on_one_rank_ends_the_step() {
 #[ignore = "needs Slurm"]
 fn the_generic_template_runs_one_rank_a_gpu() {
     let cluster = Cluster::start();
-    let submit = Launch::of("sbatch --wait --parsable job.sbatch --device cpu --quick".split(' '))
-        .file("job.sbatch", include_str!("../../../slurm/generic.sbatch"))
-        .env("TPBENCH_BINARY", binary());
+    let submit =
+        Launch::of("sbatch --wait --parsable job.sbatch --device cpu --quick --iterations 2".split(' '))
+            .file("job.sbatch", include_str!("../../../slurm/generic.sbatch"))
+            .env("TPBENCH_BINARY", binary());
     let ran = cluster.client(submit).run();
     let job = ran.stdout.trim();
     let log = fs::read_to_string(ran.folder().join(format!("tpbench-{job}.out"))).unwrap_or_default();
