@@ -115,7 +115,7 @@ fn a_sampled_check_finds_any_tile_and_any_nan(device: &dyn Device) {
 
 /// One seeded problem on a seeded variant of every kernel that has its type, with the variants' names.
 fn random_products(device: &dyn Device, dtypes: &[Dtype], case: u64) -> Vec<(Gemm, String)> {
-    let bits = if device.info().kind == DeviceKind::Cuda { [12, 12, 13] } else { [8, 8, 10] };
+    let bits = if device.info().kind == DeviceKind::Cuda { [12, 12, 13] } else { [8, 9, 10] };
     // Half of the sides are spread evenly over the powers of two, so skinny shapes are common.
     let [m, n, k] = [0, 1, 2].map(|axis| {
         let bits = bits[axis as usize];

@@ -1,9 +1,9 @@
 //! Host memory, and typed access to the matrices in it.
 
-use std::{ops::Range, rc::Rc, slice};
+use std::{io, ops::Range, rc::Rc, slice};
 
 use anyhow::Result;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapRaw};
 use sysinfo::System;
 
 use crate::{
@@ -23,13 +23,16 @@ impl Allocation for MmapRaw {
 }
 
 /// Maps fresh pages. Each lands on the NUMA node of the thread that first writes it.
+pub fn map(bytes: usize) -> io::Result<MmapMut> {
+    let pages = MmapMut::map_anon(bytes)?;
+    // Without huge pages the memory still works, so a refusal is no error.
+    let _ = pages.advise(Advice::HugePage);
+    Ok(pages)
+}
+
 pub fn allocate(bytes: usize) -> Result<Rc<dyn Allocation>> {
-    match MmapOptions::new().len(bytes).map_anon() {
-        Ok(pages) => {
-            // Without huge pages the memory still works, so a refusal is no error.
-            let _ = pages.advise(Advice::HugePage);
-            Ok(Rc::new(MmapRaw::from(pages)))
-        }
+    match map(bytes) {
+        Ok(pages) => Ok(Rc::new(MmapRaw::from(pages))),
         Err(error) => skip!("cannot allocate {} of host memory: {error}", format_bytes(bytes)),
     }
 }

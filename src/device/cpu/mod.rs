@@ -48,7 +48,7 @@ impl Launch for Job {
     fn run(&self, _: Queue) -> Result<()> {
         let team = &*self.team;
         match &self.work {
-            Work::Gemm(product) => gemm::run(team, product),
+            Work::Gemm(product) => gemm::run(team, product)?,
             Work::Stream { test, a, b, c } => stream::run(team, *test, a, b, c),
             Work::Fill { target, random, rows, cols } => reference::fill(team, target, *random, *rows, *cols),
             Work::Zero(target) => reference::set(team, target, 0.0),

@@ -1,10 +1,13 @@
 //! GEMM on the CPU. Each thread multiplies its own block of C, on one of three rungs.
 
-use std::ops::Range;
+mod packed;
 
-use anyhow::Result;
+use std::{io, ops::Range};
+
+use anyhow::{Context, Result};
 use num_traits::Float;
 
+use self::packed::Lane;
 use super::{
     memory::{row, row_mut},
     require_native,
@@ -16,6 +19,9 @@ use crate::{
     terms::{Dtype, Kernel, Shape},
 };
 
+/// Below this many rows or columns of C, packing an operand costs as much as multiplying it.
+const THIN: usize = 16;
+
 /// Fails with a `Skip` unless the CPU can run this product.
 pub fn require(product: &Gemm) -> Result<()> {
     if !matches!(product.kernel, Kernel::Naive | Kernel::Tiled | Kernel::Best) {
@@ -24,7 +30,7 @@ pub fn require(product: &Gemm) -> Result<()> {
     require_native(product.dtype())
 }
 
-pub fn run(team: &Team, product: &Gemm) {
+pub fn run(team: &Team, product: &Gemm) -> Result<()> {
     match product.dtype() {
         Dtype::Fp64 => multiply::<f64>(team, product),
         _ => multiply::<f32>(team, product),
@@ -71,13 +77,14 @@ struct Block<'a, T> {
     k: usize,
 }
 
-fn multiply<T: Float + Sync + 'static>(team: &Team, product: &Gemm) {
+fn multiply<T: Lane>(team: &Team, product: &Gemm) -> Result<()> {
     let (Shape { m, n, k }, [a_k_major, b_k_major]) = (product.shape(), product.layout.k_major());
     // SAFETY: `T` is the product's type, and its views outlive this call.
     let (a, b) =
         unsafe { (Operand::<T>::new(product.a.raw(), a_k_major), Operand::new(product.b.raw(), b_k_major)) };
     let (c, kernel, (grid_rows, grid_cols)) = (product.c.raw(), product.kernel, grid(team.size(), m, n));
-    team.each(|index| {
+
+    let outcomes = team.each(|index| {
         let (rows, cols) =
             (share(m, 8, index / grid_cols, grid_rows), share(n, 16, index % grid_cols, grid_cols));
         let mut block = Block { a, b, c, rows, cols, k };
@@ -85,16 +92,21 @@ fn multiply<T: Float + Sync + 'static>(team: &Team, product: &Gemm) {
             _ if block.rows.is_empty() || block.cols.is_empty() => {}
             Kernel::Naive => block.naive(),
             Kernel::Tiled => block.tiled(),
-            _ => block.packed(),
+            _ if m.min(n) < THIN => block.thin(),
+            _ => packed::multiply(block)?,
         }
+        Ok(())
     });
+    outcomes.into_iter().collect::<io::Result<()>>().context("no memory to pack a product's operands")
 }
 
+#[inline(always)]
 fn pieces(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(most).map(move |first| first..(first + most).min(range.end))
 }
 
 impl<T: Float + 'static> Block<'_, T> {
+    #[inline(always)]
     fn c_row(&mut self, index: usize, cols: Range<usize>) -> &mut [T] {
         // SAFETY: C holds `T`, and callers stay inside this thread's block.
         unsafe { row_mut(self.c, index, cols) }
@@ -133,8 +145,8 @@ impl<T: Float + 'static> Block<'_, T> {
         }
     }
 
-    /// The `gemm` crate: packed panels for each cache level, and a register tile in the widest SIMD.
-    fn packed(&mut self) {
+    /// The `gemm` crate, which has kernels for thin shapes that skip the packing.
+    fn thin(&mut self) {
         let (a, b, first_row, first_col) = (self.a, self.b, self.rows.start, self.cols.start);
         // SAFETY: the sizes and strides describe this block of C and the operands' parts for it.
         unsafe {
