@@ -1,5 +1,7 @@
 //! The kernels that every device has.
 
+use std::ops::Range;
+
 use super::Matrix;
 use crate::{
     math::{Pointwise, Random, Span},
@@ -34,6 +36,15 @@ impl Gemm {
     pub fn shape(&self) -> Shape {
         let k = if self.layout.k_major()[0] { self.a.cols() } else { self.a.rows() };
         Shape::new(self.c.rows(), self.c.cols(), k)
+    }
+
+    /// The product for some rows and columns of C.
+    pub fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        let ends = [rows.clone(), cols.clone(), 0..self.shape().k].map(|range| (range.start, range.end));
+        let [a, b] =
+            self.layout.operands(ends[0], ends[1], ends[2]).map(|sides| sides.map(|(first, end)| first..end));
+        let part = |matrix: &Matrix, [rows, cols]: [Range<usize>; 2]| matrix.part(rows, cols);
+        Self { a: part(&self.a, a), b: part(&self.b, b), c: self.c.part(rows, cols), ..self.clone() }
     }
 
     pub fn dtype(&self) -> Dtype {

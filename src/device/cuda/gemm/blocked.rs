@@ -1,6 +1,6 @@
 //! Launching the rungs that take one block a tile: all but `wgmma`. See `kernels/common/block.cuh`.
 
-use std::rc::Rc;
+use std::{ops::Range, rc::Rc};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -24,6 +24,8 @@ const SHORTLIST: usize = 7;
 const RESERVED_SHARED_BYTES: usize = 1024;
 /// Fewer terms than this in a split would not pay for adding the splits up.
 const SHORTEST_SPLIT: usize = 256;
+/// As in `kernels/common/block.cuh`.
+const BAND_ROWS: usize = 2048;
 
 /// A tile as M, N and K; the warps along M and N; and the blocks that should share a multiprocessor.
 #[derive(Clone, Copy)]
@@ -70,6 +72,8 @@ struct Blocked {
     form: Form,
     stages: usize,
     splits: usize,
+    /// Columns of tiles at the end of the last band that a second launch computes, with K split.
+    peeled: usize,
 }
 
 /// Laid out as `Product` in `kernels/common/block.cuh`.
@@ -80,7 +84,7 @@ struct Product([Raw; 4], usize);
 pub fn variants(chip: Chip, kernel: Kernel, problem: Problem) -> Result<Variants> {
     let all =
         forms(kernel, problem.dtype).into_iter().filter_map(|form| Blocked::fit(chip, kernel, problem, form));
-    let all = all.flat_map(|whole| [Some(whole), whole.split(chip)]).flatten();
+    let all = all.flat_map(|whole| [Some(whole.peel(chip)), whole.split(chip)]).flatten();
     let ranked = all.sorted_by(|a, b| a.cost(chip).total_cmp(&b.cost(chip))).take(SHORTLIST);
     let variants: Variants = ranked.map(|variant| Box::new(variant) as _).collect();
     if variants.is_empty() {
@@ -98,7 +102,7 @@ impl Blocked {
             Kernel::Register => 2..=2,
             _ => 1..=1,
         };
-        let with = |stages: usize| Self { problem, kernel, form, stages, splits: 1 };
+        let with = |stages: usize| Self { problem, kernel, form, stages, splits: 1, peeled: 0 };
         let fits = |blocks: usize| {
             let room = (chip.shared_bytes + RESERVED_SHARED_BYTES) / blocks - RESERVED_SHARED_BYTES;
             stages.clone().rev().map(with).find(|variant| variant.shared_bytes() <= room)
@@ -112,6 +116,38 @@ impl Blocked {
             (chip.multiprocessors * self.form.2 / self.tiles()).min(self.problem.shape.k / SHORTEST_SPLIT);
         (splits > 1 && !matches!(self.kernel, Kernel::Naive | Kernel::Tiled))
             .then_some(Self { splits, ..self })
+    }
+
+    /// The same without its last few tiles, where they would run as a nearly empty wave.
+    fn peel(self, chip: Chip) -> Self {
+        let (slots, [bm, bn, _]) = (chip.multiprocessors * self.form.2, self.form.0);
+        let height = self.last_band().len().div_ceil(bm);
+        let peeled = Self { peeled: (self.tiles() % slots).div_ceil(height), ..self };
+        let few =
+            (1..=slots / 3).contains(&(peeled.peeled * height)) && peeled.peeled * bn < self.problem.shape.n;
+        if self.tiles() > slots && few && peeled.remainder().split(chip).is_some() { peeled } else { self }
+    }
+
+    /// The rows of C in the last of the bands that blocks walk through.
+    fn last_band(&self) -> Range<usize> {
+        let m = self.problem.shape.m;
+        (m - 1) / BAND_ROWS * BAND_ROWS..m
+    }
+
+    /// The columns of C in the peeled tiles. Every other band runs backwards.
+    fn peeled_cols(&self) -> Range<usize> {
+        let (n, bn) = (self.problem.shape.n, self.form.0[1]);
+        if self.last_band().start / BAND_ROWS % 2 == 1 {
+            0..(self.peeled * bn).min(n)
+        } else {
+            (n.div_ceil(bn).saturating_sub(self.peeled) * bn).min(n)..n
+        }
+    }
+
+    /// The peeled tiles as a product of their own.
+    fn remainder(&self) -> Self {
+        let shape = Shape::new(self.last_band().len(), self.peeled_cols().len(), self.problem.shape.k);
+        Self { problem: Problem { shape, ..self.problem }, peeled: 0, ..*self }
     }
 
     fn tiles(&self) -> usize {
@@ -168,7 +204,7 @@ impl Variant for Blocked {
     fn sources(&self) -> Vec<Source> {
         [self.source()]
             .into_iter()
-            .chain((self.splits > 1).then(|| self.problem.sum_splits_source()))
+            .chain((self.splits > 1 || self.peeled > 0).then(|| self.problem.sum_splits_source()))
             .collect()
     }
 
@@ -178,7 +214,8 @@ impl Variant for Blocked {
         let [partials] = scratch(context, [([rows, c.cols()], self.problem.dtype.accumulator())])?;
         let matrices = [a, b, c, &partials].map(Clone::clone);
         let call = Call::new(context, &self.source(), &format!("gemm_{}", self.kernel), self.threads())?;
-        let call = call.shared(self.shared_bytes())?.blocks(self.tiles() * self.splits)?.overlapped();
+        let blocks = self.tiles() * self.splits - self.remainder().tiles();
+        let call = call.shared(self.shared_bytes())?.blocks(blocks)?.overlapped();
         let call =
             call.arg(Product(matrices.each_ref().map(|matrix| matrix.raw()), self.splits)).keep(matrices);
         let resolved = Resolved {
@@ -192,6 +229,29 @@ impl Variant for Blocked {
         if self.splits > 1 {
             steps.push(sum_splits(context, self.problem, &partials, c)?);
         }
+        if let Some(remainder) = (self.peeled > 0).then(|| self.remainder().split(context.chip)).flatten() {
+            steps.push(remainder.prepare(context, &product.part(self.last_band(), self.peeled_cols()))?);
+        }
         Ok(Rc::new(Pipeline { steps, resolved }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::terms::Layout;
+
+    #[test]
+    fn only_a_nearly_empty_wave_is_peeled() {
+        let peeled = |m, n| {
+            let problem = Problem { dtype: Dtype::Fp64, layout: Layout::Nt, shape: Shape::new(m, n, 4096) };
+            let whole =
+                Blocked::fit(Chip::H100, Kernel::Mma, problem, forms(Kernel::Mma, Dtype::Fp64)[0]).unwrap();
+            let peeled = whole.peel(Chip::H100);
+            (peeled.last_band(), peeled.peeled_cols())
+        };
+        assert_eq!(peeled(8192, 8192), (6144..8192, 0..128));
+        assert_eq!(peeled(1000, 2100), (0..1000, 2048..2100));
+        assert!(peeled(4096, 4096).1.is_empty());
     }
 }

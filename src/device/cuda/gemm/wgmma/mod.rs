@@ -6,7 +6,10 @@ mod search;
 use std::{ffi::c_void, rc::Rc};
 
 use anyhow::Result;
-use cudarc::driver::sys::{self, CUtensorMap, CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle};
+use cudarc::driver::sys::{
+    self, CUtensorMap, CUtensorMapDataType as MapType, CUtensorMapL2promotion as Promotion,
+    CUtensorMapSwizzle as Swizzle,
+};
 
 use self::config::Config;
 use super::{
@@ -41,34 +44,42 @@ pub fn variants(chip: Chip, problem: Problem) -> Result<Variants> {
         .collect())
 }
 
-/// Describes a matrix to TMA, to be moved in boxes of `rows` x `bytes`, swizzled over those bytes.
-fn tensor_map(matrix: &Matrix, kind: MapType, rows: usize, bytes: usize) -> Result<CUtensorMap> {
-    let (raw, element) = (matrix.raw(), matrix.dtype().bytes());
-    let (sides, pitch) = ([raw.cols as u64, raw.rows as u64], [(raw.pitch * element) as u64]);
-    let (box_sides, steps) = ([(bytes / element) as u32, rows as u32], [1_u32, 1]);
-    let mut map = CUtensorMap { opaque: [0; 16] };
-    // SAFETY: the arrays have the lengths that a map of two dimensions takes.
-    unsafe {
-        cu!(cuTensorMapEncodeTiled(
-            &mut map,
-            kind,
-            2,
-            raw.address as *mut c_void,
-            sides.as_ptr(),
-            pitch.as_ptr(),
-            box_sides.as_ptr(),
-            steps.as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            if bytes == 128 {
-                Swizzle::CU_TENSOR_MAP_SWIZZLE_128B
-            } else {
-                Swizzle::CU_TENSOR_MAP_SWIZZLE_64B
-            },
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        ))?;
+impl Config {
+    /// Describes a matrix to TMA, to be moved in boxes of `rows` x `bytes`, swizzled over those bytes.
+    fn tensor_map(&self, matrix: &Matrix, kind: MapType, rows: usize, bytes: usize) -> Result<CUtensorMap> {
+        let (raw, element) = (matrix.raw(), matrix.dtype().bytes());
+        let (sides, pitch) = ([raw.cols as u64, raw.rows as u64], [(raw.pitch * element) as u64]);
+        let (box_sides, steps) = ([(bytes / element) as u32, rows as u32], [1_u32, 1]);
+        // Wide fetches also bring in the next stage, which at the end of a split is another block's.
+        let promotion = if self.splits > 1 {
+            Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+        } else {
+            Promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+        };
+        let mut map = CUtensorMap { opaque: [0; 16] };
+        // SAFETY: the arrays have the lengths that a map of two dimensions takes.
+        unsafe {
+            cu!(cuTensorMapEncodeTiled(
+                &mut map,
+                kind,
+                2,
+                raw.address as *mut c_void,
+                sides.as_ptr(),
+                pitch.as_ptr(),
+                box_sides.as_ptr(),
+                steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                if bytes == 128 {
+                    Swizzle::CU_TENSOR_MAP_SWIZZLE_128B
+                } else {
+                    Swizzle::CU_TENSOR_MAP_SWIZZLE_64B
+                },
+                promotion,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))?;
+        }
+        Ok(map)
     }
-    Ok(map)
 }
 
 /// TMA only moves bits, except that it rounds tf32 on the way in, where wgmma would truncate.
@@ -87,12 +98,12 @@ impl Config {
         let [a_k_major, b_k_major] = self.operand_problem().layout.k_major();
         let load = |operand: &Matrix, k_major: bool, side: usize, sharers: usize| {
             let rows = if k_major { side } else { self.bk() };
-            tensor_map(operand, map_type(operand.dtype(), true), rows / sharers, 128)
+            self.tensor_map(operand, map_type(operand.dtype(), true), rows / sharers, 128)
         };
         Ok([
             load(a, a_k_major, self.a_rows(), self.cluster[1])?,
             load(b, b_k_major, self.tile.n, self.cluster[0])?,
-            tensor_map(c, map_type(c.dtype(), false), 16, self.chunk_bytes())?,
+            self.tensor_map(c, map_type(c.dtype(), false), 16, self.chunk_bytes())?,
         ])
     }
 

@@ -73,7 +73,9 @@ fn divisions(plain: Config, chip: Chip) -> Vec<Config> {
     let shared = Config { shared_tail: true, ..plain };
     let splits = (clusters / plain.tiles().iter().product::<usize>()).min(plain.depth() / 2);
     let shared = (shared.plan(clusters).schedule.tail_tiles > 0).then_some(shared);
-    [Some(plain), shared, (splits > 1).then_some(Config { splits, ..plain })].into_iter().flatten().collect()
+    // A power of two often gives every split the same depth, on whole DRAM pages.
+    let splits = [splits, 1 << splits.max(1).ilog2()].into_iter().dedup().filter(|&splits| splits > 1);
+    [plain].into_iter().chain(shared).chain(splits.map(|splits| Config { splits, ..plain })).collect()
 }
 
 /// The configurations to time, likeliest first.
@@ -94,7 +96,9 @@ pub fn shortlist(chip: Chip, problem: Problem) -> Vec<Config> {
         // No tile fills the list with its own variations.
         let alike = chosen.iter().filter(|other| other.tile == config.tile).count();
         let near_best = chosen.first().is_none_or(|best| clocks(&config, chip) < 1.25 * clocks(best, chip));
-        if chosen.len() < SHORTLIST && alike < 4 && near_best {
+        // The model knows least about split products, and they are quick to time.
+        let room = if config.splits > 1 { 2 * SHORTLIST } else { SHORTLIST };
+        if chosen.len() < room && alike < 4 && near_best {
             chosen.push(config);
         }
     }
