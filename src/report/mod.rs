@@ -92,3 +92,18 @@ pub struct Finding {
     pub ranks: Vec<usize>,
     pub message: String,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_of_the_first_format_opens_whole() {
+        let saved = include_str!("../../tests/fixtures/report-v1.json");
+        let report: Report = serde_json::from_str(saved).unwrap();
+        assert_eq!(
+            serde_json::to_value(report).unwrap(),
+            serde_json::from_str::<serde_json::Value>(saved).unwrap()
+        );
+    }
+}
