@@ -9,6 +9,7 @@ pub enum Exit {
     WrongResult = 1,
     Usage = 2,
     Broken = 3,
+    Timeout = 4,
 }
 
 impl Exit {
@@ -18,6 +19,8 @@ impl Exit {
             agreed.exit
         } else if error.is::<Usage>() {
             Self::Usage
+        } else if error.is::<TimedOut>() {
+            Self::Timeout
         } else {
             Self::Broken
         }
@@ -28,6 +31,11 @@ impl Exit {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
+
+/// A wait that outlasted its patience. The device may never finish what is on it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TimedOut(pub String);
 
 /// Work that this rank cannot do. Unless the ranks agree to leave it out, it ends the job.
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,7 @@
 // BM, BN, BK   the tile, and the terms of K in one step
 // THREADS      threads in a block
 #pragma once
-#include "common/gemm.cuh"
+#include "common/flow.cuh"
 
 // Every such kernel's argument. With split-K, each of `splits` parts of K has its own blocks, which
 // write unrounded sums to that many matrices stacked in `partials`.
@@ -19,10 +19,10 @@ struct Block {
   int k, steps;    // this block's first term, and how many steps of BK it takes
   int split;
 
-  INLINE Block(const Product& p) {
-    constexpr u32 GROUP = 2048 / BM;
+  INLINE Block(const Product& p, const Flow& flow = {}) {
+    const u32 group = FLOW ? flow.band : 2048 / BM;
     const u32 tiles_m = (p.c.rows + BM - 1) / BM, tiles_n = (p.c.cols + BN - 1) / BN;
-    const Tile tile = nth_tile(blockIdx.x % (tiles_m * tiles_n), tiles_m, tiles_n, GROUP);
+    const Tile tile = flow.reorder(nth_tile(blockIdx.x % (tiles_m * tiles_n), tiles_m, tiles_n, group));
     row = tile.m * BM, col = tile.n * BN, split = blockIdx.x / (tiles_m * tiles_n);
     const u32 all = (p.depth() + BK - 1) / BK, splits = p.splits, each = all / splits, extra = all % splits;
     k = (split * each + min(u32(split), extra)) * BK, steps = each + (split < extra);

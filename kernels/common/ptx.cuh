@@ -12,10 +12,11 @@ INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // A kernel launched with overlap starts while the one before it still runs. This waits until that
 // one's writes are visible, then lets the next start in the same way. Call it before any access
-// to global memory.
-INLINE void await_previous_kernel() {
+// to global memory. The next kernel's waiting blocks take every multiprocessor that is free.
+INLINE void await_previous_kernel(bool admit_next = true) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (admit_next) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -29,6 +30,34 @@ INLINE Vector<T> load_read_only(const T* from) {
   asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.words[0]), "=r"(value.words[1]), "=r"(value.words[2]), "=r"(value.words[3]) : "l"(from));
   return value.vector;
+}
+
+// Accesses of 8 or 16 bytes that will not be repeated soon, so their lines leave the caches first.
+template <class T> union Bits {
+  T value;
+  uint2 two;
+  uint4 four;
+};
+
+template <class T> INLINE T load_once(const void* from) {
+  Bits<T> bits;
+  if constexpr (sizeof(T) == 8) bits.two = __ldcs(static_cast<const uint2*>(from));
+  else bits.four = __ldcs(static_cast<const uint4*>(from));
+  return bits.value;
+}
+
+template <class T> INLINE void store_once(void* to, const T& value) {
+  const Bits<T> bits{value};
+  if constexpr (sizeof(T) == 8) __stcs(static_cast<uint2*>(to), bits.two);
+  else __stcs(static_cast<uint4*>(to), bits.four);
+}
+
+template <class T> INLINE T read_shared(u32 from) {
+  Bits<T> bits;
+  uint4& x = bits.four;
+  if constexpr (sizeof(T) == 8) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(from) : "memory");
+  else asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(from) : "memory");
+  return bits.value;
 }
 
 // cp.async: global to shared memory without registers. Of 16 bytes, those after `bytes` become zero.
@@ -63,6 +92,21 @@ INLINE void load_shared(double& to, u32 from) { asm volatile("ld.shared.f64 %0, 
 
 INLINE void store_release(u32* flag, u32 value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+INLINE void increment_release(u32* count) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory"); }
+
+// Reads a flag that something outside the kernel writes.
+INLINE u32 load_acquire(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
 }
 
 // A whole warp waits until the flag is set. The vote keeps the compiler sure that the warp stays together.
@@ -158,6 +202,15 @@ INLINE void tma_store(const TensorMap& map, int row, int col, u32 from) {
 template <int PENDING>
 INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Orders TMA's accesses to global memory with this thread's own.
+INLINE void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Waits until this thread's stores have been written.
+INLINE void tma_store_complete() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  fence_global_for_tma();
 }
 
 // Makes this thread's writes to shared memory visible to TMA.

@@ -19,14 +19,18 @@ struct Fragments {
   Word a[DOWN][4], b[ACROSS][4];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const Product p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const Product p, const Flow flow) {
   extern __shared__ __align__(128) u8 shared[];
   const u32 ring = shared_address(shared);
   const auto after = [&](u32 stage) { return stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES; };
-  const Block block(p);
+  const Block block(p, flow);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int down = warp / WARPS_N * DOWN * 16, across = warp % WARPS_N * ACROSS * 16;
   await_previous_kernel();
+  if constexpr (FLOW) {
+    if (threadIdx.x == 0) flow.await(block.row);
+    __syncthreads();
+  }
 
   PanelA a(p.a, block.row, block.k, down);
   PanelB b(p.b, block.col, block.k, across);
@@ -81,5 +85,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const P
     for (int j = 0; j < 2 * ACROSS; ++j) {
       block.store<2>(p, down + 8 * i + lane / 4, across + 8 * j + lane % 4 * 2, &sums[i / 2][j][i % 2 * 2]);
     }
+  }
+  if constexpr (FLOW) {
+    __syncthreads();
+    if (threadIdx.x == 0) flow.count(block.row);
   }
 }

@@ -14,7 +14,7 @@
 // CONSUMER_REGISTERS     what the consumers raise their registers to, at the producer's cost; or 0
 // A_ROWS                 the rows of A to load; past them the tile is outside C
 // EVICT_C                C is too large to stay in L2, so it should not push the operands out
-#include "gemm/wgmma/epilogue.cuh"
+#include "gemm/wgmma/departure.cuh"
 #include "gemm/wgmma/schedule.cuh"
 
 // Registers move between whole warpgroups only. Otherwise one producer warp is enough.
@@ -78,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
-           const __grid_constant__ TensorMap c, const Schedule schedule, const Matrix partials, u32* flags) {
+           const __grid_constant__ TensorMap c, const Schedule schedule, const Matrix partials, u32* flags,
+               const __grid_constant__ Matrix z, const __grid_constant__ Matrix target, const __grid_constant__ Flow flow) {
   extern __shared__ __align__(1024) u8 shared[];
   const u32 staging_base = shared_address(shared) + STAGES * STAGE_BYTES;
   Pipeline pipeline{shared_address(shared), staging_base + CONSUMER_WARPS * STAGING_BYTES};
@@ -87,7 +88,11 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int block = CLUSTER > 1 ? rank_in_cluster() : 0;
   const Tile place{block % CLUSTER_M, block / CLUSTER_M};
-  const auto task_of = [&](u32 turn) { return nth_task(schedule, blockIdx.x / CLUSTER, gridDim.x / CLUSTER, turn); };
+  const auto task_of = [&](u32 turn) {
+    Task task = nth_task(schedule, blockIdx.x / CLUSTER, gridDim.x / CLUSTER, turn);
+    task.tile = flow.reorder(task.tile);
+    return task;
+  };
   const auto row_of = [&](const Task& task) { return (task.tile.m * CLUSTER_M + place.m) * BM; };
   const auto col_of = [&](const Task& task) { return (task.tile.n * CLUSTER_N + place.n) * BN; };
 
@@ -98,12 +103,13 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
   Task task = task_of(0);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
-  await_previous_kernel();
+  await_previous_kernel(!schedule.leaves_room);
 
   if (warp >= CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS > 2 ? 32 : 40));
     if (warp == CONSUMER_WARPS && elect_one()) {
       for (u32 turn = 0; task.role != DONE; task = task_of(++turn)) {
+        if constexpr (FLOW) flow.await(row_of(task)), fence_global_for_tma();
         // Every other wave runs through K backwards, starting on what the last one left in L2.
         const int step = turn % 2 ? -1 : 1;
         int k = step > 0 ? task.first : task.first + task.depth - 1;
@@ -115,20 +121,20 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
     const int consumer_row = warp / 4 * FRAGMENTS * 64;
-    Staging staging{staging_base + warp * STAGING_BYTES};
     Sums sums;
-    Finished finished;
+    Departure departure{c, z, target, flow, {staging_base + warp * STAGING_BYTES}};
+    Finished& finished = departure.tile;
     bool waiting = false;  // whether `finished` has yet to be stored
 
     for (u32 turn = 0; task.role != DONE;) {
       begin_task(sums);
       int k = 0;
       if constexpr (LATE_STORE) {
-        // The host sets LATE_STORE only where every task is at least CHUNKS stages deep.
+        // The host sets LATE_STORE only where every task is at least BEATS stages deep.
 #pragma unroll
-        for (; k < CHUNKS; ++k) {
+        for (; k < BEATS; ++k) {
           multiply(sums, pipeline, consumer_row * 128, k == 0);
-          if (waiting) staging.store(c, finished, k);
+          if (waiting) departure.play(k);
         }
       }
 #pragma unroll 1
@@ -152,12 +158,15 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
         waiting = LATE_STORE && done.role != HELPER && task.role != DONE;
         if (done.role != HELPER && !waiting) {
 #pragma unroll
-          for (int chunk = 0; chunk < CHUNKS; ++chunk) finished.take(sums, chunk), staging.store(c, finished, chunk);
+          for (int beat = 0; beat < BEATS; ++beat) {
+            if (departure.starts_chunk(beat)) finished.take(sums, beat / BEATS_A_CHUNK);
+            departure.play(beat);
+          }
         }
 #pragma unroll
         for (int chunk = 0; LATE_STORE && chunk < CHUNKS; ++chunk) finished.take(sums, chunk);
       }
     }
-    staging.finish();
+    departure.staging.finish();
   }
 }

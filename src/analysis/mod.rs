@@ -1,12 +1,16 @@
 //! Pure functions of a report's results and ranks.
 
 mod findings;
+mod pop;
 mod scaling;
 
 use crate::report::Report;
 
 /// Recomputes everything in a report that is derived.
 pub fn analyse(report: &mut Report) {
+    for record in &mut report.results {
+        record.pop = pop::trees(&report.ranks, &record.times);
+    }
     report.scaling = scaling::series(&report.results);
     report.findings = findings::find(&report.ranks, &report.results);
 }

@@ -1,5 +1,6 @@
 //! Speed-up and efficiency from the results of one layer at several widths.
 
+use super::pop;
 use crate::{
     report::{Params, Point, Record, Series, Status},
     terms::ScalingMode,
@@ -8,7 +9,12 @@ use crate::{
 /// What the results of one series have in common.
 fn common_params(record: &Record, mode: ScalingMode) -> Params {
     let shards = if mode == ScalingMode::Weak { record.rank_count.max(1) } else { 1 };
-    Params { mode: None, ffn: record.params.ffn.map(|ffn| ffn / shards), ..record.params.clone() }
+    Params {
+        mode: None,
+        emulate_ranks: None,
+        ffn: record.params.ffn.map(|ffn| ffn / shards),
+        ..record.params.clone()
+    }
 }
 
 /// A series for each layer and mode. Only results that passed are points.
@@ -45,6 +51,13 @@ fn point(mode: ScalingMode, base: &Record, record: &Record) -> Option<Point> {
         speedup,
         efficiency: speedup / growth,
         communication_to_compute: record.metrics.communication_to_compute,
+        tokens_per_second: record.metrics.tokens_per_second,
+        exposed_communication_seconds: record.metrics.exposed_communication_seconds,
+        pop: record
+            .pop
+            .clone()
+            .zip(base.pop.as_ref())
+            .map(|(own, base)| pop::scaled(own, base, work / growth)),
         labels: record.labels.iter().copied().collect(),
     })
 }

@@ -40,14 +40,14 @@ struct Share<Extra> {
 }
 
 impl Session<'_> {
-    /// Completes `record` on rank 0, all but its metrics, and returns it with the members' extras.
+    /// Completes `record` on rank 0, all but its metrics, and returns it with the median group's ranks and extras.
     ///
     /// All ranks must call it; those that sat the case out pass `None`.
     pub(super) fn collect<Extra: Serialize + DeserializeOwned>(
         &self,
         record: Record,
         measured: Option<Measured<Extra>>,
-    ) -> Option<(Record, Vec<Extra>)> {
+    ) -> Option<(Record, Vec<(usize, Extra)>)> {
         let (rank, mut resolved) = (self.world.all.rank(), Resolved::default());
         let together = measured.as_ref().and_then(|measured| measured.group).map(Group::size);
         let share = measured.map(|measured| {
@@ -69,13 +69,15 @@ impl Session<'_> {
         let shares = self.world.all.gather(&share)?.into_iter().enumerate();
         let shares: Vec<(usize, Share<Extra>)> =
             shares.filter_map(|(rank, share)| Some((rank, share?))).collect();
-        let record =
-            Record { resolved, rank_count: together.unwrap_or(shares.len()), ..reduce(record, &shares)? };
-        Some((record, shares.into_iter().map(|(_, share)| share.extra).collect()))
+        let (record, leader) = reduce(record, &shares)?;
+        let record = Record { resolved, rank_count: together.unwrap_or(shares.len()), ..record };
+        let typical = shares.into_iter().filter(|(_, share)| share.leader == leader);
+        Some((record, typical.map(|(rank, share)| (rank, share.extra)).collect()))
     }
 }
 
-fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Record> {
+/// The record, and the leader of the median group.
+fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<(Record, usize)> {
     let groups: Vec<&Share<Extra>> = (shares.iter())
         .filter_map(|(rank, share)| (share.leader == *rank).then_some(share))
         .sorted_by(|a, b| a.seconds.median.total_cmp(&b.seconds.median))
@@ -86,11 +88,11 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Rec
     };
     let verdict = shares.iter().map(|(_, share)| share.verdict.clone()).reduce(Verdict::worse)?;
     let failed_ranks = ranks_where(&|share| !share.verdict.passed());
-    Some(Record {
+    let record = Record {
         members: ranks_where(&|_| true).into_iter().collect(),
         status: if failed_ranks.is_empty() { Status::Passed } else { Status::Failed },
         reason: (!failed_ranks.is_empty()).then(|| verdict.reason()),
-        labels: shares.iter().flat_map(|(_, share)| share.labels.iter().copied()).collect(),
+        labels: shares.iter().flat_map(|(_, share)| &share.labels).chain(&record.labels).copied().collect(),
         check: Some(Check {
             error: verdict.error,
             limit: verdict.limit,
@@ -112,7 +114,8 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<Rec
                 .unwrap_or_default(),
         },
         ..record
-    })
+    };
+    Some((record, typical.leader))
 }
 
 #[cfg(test)]
@@ -148,7 +151,8 @@ mod tests {
         ];
         let record =
             reduce(Record::planned(BenchmarkName::Tp, DeviceKind::Cpu, "x", Params::default()), &shares)
-                .unwrap();
+                .unwrap()
+                .0;
         assert_eq!(record.seconds.unwrap().median, 2.0);
         assert_eq!(record.worst, Some(Worst { members: "0-1".parse().unwrap(), seconds: 9.0 }));
         assert_eq!(record.per_rank.seconds, [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);

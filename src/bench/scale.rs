@@ -6,9 +6,9 @@ use itertools::{Itertools, iproduct};
 
 use super::{
     Benchmark, Cases, Session, or_default,
-    tp::{LayerOptions, WIDEST_IN_SUITE, widths},
+    tp::{LayerOptions, WIDEST_IN_SUITE},
 };
-use crate::terms::{ScalingMode, Sizes};
+use crate::terms::{Overlap, ScalingMode, Sizes};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
@@ -30,16 +30,20 @@ fn default_widths(ranks: usize) -> Vec<usize> {
 
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
-        let points = iproduct!(
-            self.layer.runs(session)?,
-            or_default(&self.mode, ScalingMode::value_variants()),
-            widths(&self.ranks, default_widths(session.world.all.size()), session)?
-        );
-        let point = |(mut run, mode, width): (super::tp::LayerRun, _, _)| {
-            (run.mode, run.width) = (Some(mode), width);
-            Box::new(run) as _
-        };
-        Ok(points.map(point).collect())
+        let series = self.layer.runs(
+            session,
+            Overlap::Backward,
+            &self.ranks,
+            &default_widths(session.world.all.size()),
+        )?;
+        let mut cases = Cases::new();
+        for (runs, mode) in iproduct!(series, or_default(&self.mode, ScalingMode::value_variants())) {
+            for mut run in runs {
+                run.mode = Some(mode);
+                cases.push(Box::new(run));
+            }
+        }
+        Ok(cases)
     }
 }
 

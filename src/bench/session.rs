@@ -14,14 +14,16 @@ use crate::{
     comm::{self, Communicator},
     device::Device,
     error::{Skipped, catch_skipped, skip},
-    measure::{Policy, Tuner},
-    report::Label,
-    terms::{DeviceKind, Regime, format_bytes},
+    measure::{Choices, Policy, Tuner},
+    report::{Label, Record},
+    terms::{DeviceKind, Regime, Transport, format_bytes},
     world::{Group, World},
 };
 
 /// From this many threads a rank, the CPU's default sizes are the large ones.
 const MANY_THREADS: usize = 16;
+/// Seconds that even the smallest piece of work may take.
+const PATIENCE: f64 = 120.0;
 
 /// The flags that all benchmarks share.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +32,7 @@ pub struct Settings {
     pub iterations: Option<usize>,
     pub warmup: Option<usize>,
     pub duration: Option<f64>,
+    pub timeout: Option<f64>,
     pub seed: u64,
     pub drill: Option<Drill>,
 }
@@ -52,7 +55,8 @@ pub struct Teams {
     pub own: Rc<Group>,
     /// The active ranks with this rank's model of device.
     alike: Group,
-    comm: RefCell<Option<Rc<dyn Communicator>>>,
+    /// By library and by the multiprocessors that it may take.
+    communicators: RefCell<BTreeMap<(Transport, usize), Rc<dyn Communicator>>>,
 }
 
 /// One rank's part in a run.
@@ -70,6 +74,8 @@ pub struct Session<'a> {
     pub(super) labels: BTreeSet<Label>,
     gpu_sharers: usize,
     teams: RefCell<BTreeMap<usize, Option<Rc<Teams>>>>,
+    choices: Choices,
+    measured: RefCell<BTreeMap<String, Option<Record>>>,
 }
 
 impl<'a> Session<'a> {
@@ -100,7 +106,19 @@ impl<'a> Session<'a> {
         let mut by_node: Vec<(usize, usize)> = world.all.all_gather(&node).into_iter().enumerate().collect();
         by_node.sort_by_key(|&(rank, node)| (node, rank));
         let labels = labels.into_iter().filter_map(|(label, applies)| applies.then_some(label)).collect();
-        Self { world, device, host, settings, scale, by_node, labels, gpu_sharers, teams: RefCell::default() }
+        Self {
+            world,
+            device,
+            host,
+            settings,
+            scale,
+            by_node,
+            labels,
+            gpu_sharers,
+            teams: RefCell::default(),
+            choices: Choices::default(),
+            measured: RefCell::default(),
+        }
     }
 
     pub fn kind(&self) -> DeviceKind {
@@ -126,6 +144,30 @@ impl<'a> Session<'a> {
             duration: duration.unwrap_or(policy.duration),
             ..policy
         }
+    }
+
+    /// The seconds that a wait for so many FLOP may take.  Even `naive` is several times faster.
+    pub fn patience(&self, flops: f64) -> f64 {
+        self.settings.timeout.unwrap_or(PATIENCE + flops / if self.on_gpu() { 1e11 } else { 1e8 })
+    }
+
+    /// Whether any rank lacks something. All ranks must call it.
+    pub fn lacks(&self, required: Result<()>) -> bool {
+        self.world.all.any(required.is_err())
+    }
+
+    /// Rank 0's record of some `work`, which is measured unless it already has been.
+    pub fn once(
+        &self,
+        work: String,
+        measure: impl FnOnce() -> Result<Option<Record>>,
+    ) -> Result<Option<Record>> {
+        if let Some(known) = self.measured.borrow().get(&work) {
+            return Ok(known.clone());
+        }
+        measure().inspect(|record| {
+            self.measured.borrow_mut().insert(work, record.clone());
+        })
     }
 
     /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
@@ -156,22 +198,39 @@ impl<'a> Session<'a> {
             let model = fingerprint([format!("{} {:?}", info.name, info.multiprocessors)]);
             let alike = active.split(usize::from_str_radix(&model[..7], 16).ok(), position)?;
             let own = Rc::new(active.split(Some(position / width), position)?);
-            Some(Rc::new(Teams { active, own, alike, comm: RefCell::default() }))
+            Some(Rc::new(Teams { active, own, alike, communicators: RefCell::default() }))
         };
         self.teams.borrow_mut().entry(width).or_insert_with(divide).clone()
     }
 
-    /// The group's communicator, connected on first use. All active ranks must call it.
-    pub fn communicator(&self, teams: &Teams) -> Result<Option<Rc<dyn Communicator>>> {
-        if teams.own.size() > 1 && teams.comm.borrow().is_none() {
-            teams.active.agree_to_run(comm::require(self.kind()))?;
-            teams.comm.replace(Some(comm::connect(&self.device, &teams.own)?.into()));
+    /// The group's communicator, connected on first use. See [`comm::connect`]. All active ranks must call it.
+    pub fn communicator(
+        &self,
+        teams: &Teams,
+        library: Transport,
+        multiprocessors: usize,
+    ) -> Result<Rc<dyn Communicator>> {
+        let (mut known, key) = (teams.communicators.borrow_mut(), (library, multiprocessors));
+        if let Some(communicator) = known.get(&key) {
+            return Ok(Rc::clone(communicator));
         }
-        Ok(teams.comm.borrow().clone())
+        teams.active.agree_to_run(comm::require(self.kind(), library))?;
+        Ok(Rc::clone(known.entry(key).or_insert(comm::connect(
+            &self.device,
+            &teams.own,
+            library,
+            multiprocessors,
+        )?)))
     }
 
     pub fn tuner<'b>(&'b self, teams: &'b Teams, regime: Regime) -> Tuner<'b> {
-        Tuner { device: &*self.device, peers: &teams.alike, regime, hasty: self.settings.quick }
+        Tuner {
+            device: &*self.device,
+            peers: &teams.alike,
+            choices: &self.choices,
+            regime,
+            hasty: self.settings.quick,
+        }
     }
 
     /// Rejoins the ranks that sat a case out with those that ran it, and shares a skip with them.
@@ -191,7 +250,7 @@ impl<'a> Session<'a> {
             .take()
             .values()
             .flatten()
-            .filter_map(|teams| teams.comm.take())
+            .flat_map(|teams| teams.communicators.take().into_values())
             .try_for_each(|comm| comm.close())
     }
 }

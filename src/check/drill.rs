@@ -1,12 +1,16 @@
 //! `--inject`: faults on purpose, to show that the checks and the failure paths work.
 
-use std::{str::FromStr, thread, time::Instant};
+use std::{
+    str::FromStr,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::{
-    device::{Device, Matrix, Work},
+    device::{Device, Matrix, Queue, Work},
     terms::words,
 };
 
@@ -26,6 +30,8 @@ words! {
         Drop = "drop",
         /// The rank computes at half its speed
         Slow = "slow",
+        /// Each of the rank's transfers first waits 1 ms, and 1 s for each GB
+        SlowLink = "slow-link",
         /// The rank panics in its first case
         Panic = "panic",
     }
@@ -74,7 +80,7 @@ impl Fault {
                 let moves = [(&first, &spare), (&last, &first), (&spare, &last)];
                 moves.into_iter().try_for_each(|(from, to)| device.run(&Work::convert(from, to)))
             }
-            Self::Drop | Self::Slow | Self::Panic => Ok(()),
+            Self::Drop | Self::Slow | Self::SlowLink | Self::Panic => Ok(()),
         }
     }
 
@@ -85,14 +91,31 @@ impl Fault {
             Self::Corrupt => message[length / 2..][..TILE.min(length - length / 2)].fill(0),
             Self::Nan => message[..length.min(4)].fill(0xff),
             Self::Swap => (0..chunk).for_each(|i| message.swap(i, length - chunk + i)),
-            Self::Drop | Self::Slow | Self::Panic => {}
+            Self::Drop | Self::Slow | Self::SlowLink | Self::Panic => {}
         }
     }
 
-    /// For [`Fault::Slow`]: idles for as long as the work that began at `began` has taken.
-    pub fn dawdle(device: &dyn Device, began: Instant) -> Result<()> {
-        device.synchronize()?;
-        thread::sleep(began.elapsed());
-        Ok(())
+    /// Idles for as long as the work that began at `began` has taken, if the rank is to be slow. Gives the seconds.
+    pub fn dawdle(self, device: &dyn Device, began: Instant) -> Result<f64> {
+        if self == Self::Slow { idle(device, || began.elapsed()) } else { Ok(0.0) }
     }
+
+    /// Idles before a transfer of `bytes`, if the rank's link is to be slow. Gives the seconds.
+    pub fn crawl(self, device: &dyn Device, bytes: usize) -> Result<f64> {
+        if self == Self::SlowLink && bytes > 0 {
+            idle(device, || Duration::from_nanos(1_000_000 + bytes as u64))
+        } else {
+            Ok(0.0)
+        }
+    }
+}
+
+/// Sleeps once the main queue has drained.
+fn idle(device: &dyn Device, time: impl FnOnce() -> Duration) -> Result<f64> {
+    let drained = device.event()?;
+    drained.record(Queue::MAIN)?;
+    drained.seconds_since(&*drained)?;
+    let (time, began) = (time(), Instant::now());
+    thread::sleep(time);
+    Ok(began.elapsed().as_secs_f64())
 }

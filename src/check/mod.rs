@@ -99,9 +99,20 @@ impl Expectation<'_> {
     /// Each strip of 32 elements must be within the limit, relative to the larger of its own norm
     /// and that of a typical strip.
     pub fn verify(&self, device: &dyn Device, results: &[&Matrix]) -> Result<Vec<Verdict>> {
+        self.verify_among(1, device, results)
+    }
+
+    /// The same, as one of so many `checks` that share the time of one.
+    pub fn verify_among(
+        &self,
+        checks: usize,
+        device: &dyn Device,
+        results: &[&Matrix],
+    ) -> Result<Vec<Verdict>> {
         let _span = span!(Check, "check {}", self.name);
         let cost = self.formula.cost(results[0].rows() as f64, results[0].cols() as f64);
-        let step = ((cost / device.reference_budget()).ceil() as usize | 1).min(LARGEST_ROW_STEP);
+        let step =
+            ((checks as f64 * cost / device.reference_budget()).ceil() as usize | 1).min(LARGEST_ROW_STEP);
         self.verify_every(step, device, results)
     }
 

@@ -10,8 +10,8 @@ use crate::{
         testing::{on_each_device, values},
     },
     error::Skip,
-    math::{Pointwise, Random, mix},
-    terms::{DeviceKind, Kernel, Layout, Shape},
+    math::{Epilogue, Pointwise, Random, mix},
+    terms::{Activation, DeviceKind, Kernel, Layout, Shape},
 };
 
 on_each_device!(
@@ -19,6 +19,7 @@ on_each_device!(
     faults_fail_in_every_type_at_a_long_k,
     a_sampled_check_finds_any_tile_and_any_nan,
     kernels_are_right_on_random_shapes,
+    every_variant_of_an_epilogue_is_right,
 );
 
 const DATA: [Random; 2] = [Random { seed: 1, amplitude: 1.0 }, Random { seed: 2, amplitude: 1.0 }];
@@ -153,6 +154,66 @@ fn kernels_are_right_on_random_shapes(device: &dyn Device) {
             }
             let verdict = verify(device, &product);
             assert!(verdict.passed(), "{name}: {}", verdict.reason());
+        }
+    }
+}
+
+/// One element of each feature's group, in a matrix of `fold` elements a feature.
+fn interleaved(rows: &[Vec<f64>], fold: usize, at: [usize; 2], index: usize) -> f64 {
+    rows[at[0]][fold * at[1] + index.min(fold - 1)]
+}
+
+fn every_variant_of_an_epilogue_is_right(device: &dyn Device) {
+    let on_gpu = device.info().kind == DeviceKind::Cuda;
+    let (dtype, shape) = if on_gpu {
+        (Dtype::Bf16, Shape::new(2310, 4202, 1600))
+    } else {
+        (Dtype::Fp32, Shape::new(30, 42, 9))
+    };
+    for (&activation, gradient) in iproduct!(Activation::value_variants(), [false, true]) {
+        let (layout, fold) = (if gradient { Layout::Nn } else { Layout::Nt }, activation.fold());
+        let features = if gradient { shape.n } else { shape.n / fold };
+        let matrix = |cols: usize| Matrix::new(device, [shape.m, cols], dtype).unwrap();
+        let (z, target) =
+            (matrix(fold * features), matrix(if gradient { fold * features } else { features }));
+        device.run(&Work::fill(&z, Random { seed: 3, amplitude: 4.0 }, [0, 0])).unwrap();
+        let plain = Gemm::new(Kernel::Best, layout, operands(device, dtype, layout, shape).each_ref());
+        device.run(&Work::Gemm(plain.clone())).unwrap();
+        let c = values(device, &plain.c);
+        let of_z = if gradient { values(device, &z) } else { c.clone() };
+        let product = Gemm {
+            epilogue: Some(Epilogue { activation, z: gradient.then_some(z), target: target.clone() }),
+            ..plain
+        };
+        let names = device.variants(&product).unwrap();
+        let variants = (0..names.len()).map(|variant| Gemm { variant, ..product.clone() }).collect_vec();
+        device.precompile(&variants).unwrap();
+        for (variant, name) in variants.into_iter().zip(names) {
+            device.run(&Work::Poison(target.clone())).unwrap();
+            device.run(&Work::Gemm(variant)).unwrap();
+            let got = values(device, &target);
+            for at in
+                iproduct!((0..shape.m).step_by(7).chain([shape.m - 1]), 0..features).map(<[usize; 2]>::from)
+            {
+                let ([x, u], dh) = ([0, 1].map(|index| interleaved(&of_z, fold, at, index)), c[at[0]][at[1]]);
+                let wanted = match (activation, gradient) {
+                    (Activation::Gelu, false) => vec![Pointwise::Gelu.apply([x, 0.0, 0.0])],
+                    (Activation::Swiglu, false) => vec![Pointwise::Swiglu.apply([x, u, 0.0])],
+                    (Activation::Gelu, true) => vec![Pointwise::GeluGradient.apply([x, dh, 0.0])],
+                    (Activation::Swiglu, true) => vec![
+                        Pointwise::SwigluGradient.apply([x, u, dh]),
+                        Pointwise::Swiglu.apply([x, dh, 0.0]),
+                    ],
+                };
+                for (index, want) in wanted.iter().enumerate() {
+                    let got = interleaved(&got, wanted.len(), at, index);
+                    // Another variant may round C the other way.
+                    assert!(
+                        (got - want).abs() <= 16.0 * dtype.roundoff() * (want.abs() + 4.0),
+                        "{name} {activation} {at:?}: {got} is not {want}"
+                    );
+                }
+            }
         }
     }
 }

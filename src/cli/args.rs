@@ -18,7 +18,8 @@ Examples:
   tpbench gemm --size 4096 --layout nt,nn,tn       one benchmark
   tpbench topo --topology node.xml --ranks 4       placement on another machine
 
-Exit status: 0 fine, 1 a wrong result, 2 bad usage or input, 3 a broken launch or nothing could run.";
+Exit status: 0 fine, 1 a wrong result, 2 bad usage or input, 3 a broken launch or nothing could run,
+4 a timeout.";
 
 /// GEMM, memory, network and tensor-parallel benchmarks for GPU supercomputers, with every number checked.
 #[derive(Debug, Parser)]
@@ -37,7 +38,7 @@ pub enum Command {
     /// The suite: every benchmark in short form. This is the default
     Run(Suite),
     #[command(flatten)]
-    Benchmark(bench::Command),
+    Benchmark(Box<bench::Command>),
     /// Where each rank sits: its GPU, cores and memory
     Topo(Topo),
 }
@@ -96,6 +97,9 @@ pub struct Shared {
     /// How long to sample each case; a bare number is seconds
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
     pub duration: Option<f64>,
+    /// How long any one wait may take [default: 2 minutes, and more for large cases]
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
+    pub timeout: Option<f64>,
     /// The seed of all data
     #[arg(long, global = true, value_name = "N", default_value_t = 1)]
     pub seed: u64,
@@ -111,7 +115,7 @@ pub struct Shared {
     /// Keep the launcher's CPU and memory binding
     #[arg(long, global = true)]
     pub no_pin: bool,
-    /// A fire drill: corrupt, nan, swap, drop, slow or panic on one rank
+    /// A fire drill: corrupt, nan, swap, drop, slow, slow-link or panic on one rank
     #[arg(long, global = true, value_name = "FAULT:RANK")]
     pub inject: Option<Drill>,
     /// Say more on standard error: once for tuning, twice for the compiler's output
@@ -126,12 +130,13 @@ fn parse_tag(text: &str) -> Result<(String, String), String> {
 
 impl Shared {
     pub fn settings(&self) -> Settings {
-        let Self { quick, iterations, duration, seed, inject: drill, .. } = *self;
+        let Self { quick, iterations, duration, timeout, seed, inject: drill, .. } = *self;
         Settings {
             quick,
             iterations,
             warmup: self.warmup.map(|warmup| warmup as usize),
             duration,
+            timeout,
             seed,
             drill,
         }

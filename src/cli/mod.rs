@@ -67,6 +67,7 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
     if parsed.as_ref().is_ok_and(|cli| cli.shared.share_gpu) {
         comm::share_gpu_environment();
     }
+    comm::queue_environment();
     let host = Host::detect()?;
     // A rank that its launcher has bound sees only its own cores; otherwise it sees the whole job's.
     let job_cpus =

@@ -1,37 +1,36 @@
-//! Moving data between ranks: collectives on device memory behind one trait, and MPI point-to-point.
+//! Moving data between ranks: collectives behind one trait, copies between peers, and MPI point-to-point.
 
 mod mpi;
 mod nccl;
 mod pair;
+mod peers;
+mod staged;
 
 use std::{any::Any, rc::Rc};
 
 use anyhow::Result;
-
 pub use nccl::{share_gpu_environment, version as nccl_version};
 pub use pair::Pair;
+pub use peers::{Peers, queue_environment};
 
+use self::mpi::Mpi;
 use crate::{
-    device::{Device, Launch, Matrix, cuda::Cuda},
-    terms::{DeviceKind, Transport},
+    device::{Device, Launch, Matrix, cpu::Cpu, cuda::Cuda},
+    error::skip,
+    terms::{Collective, DeviceKind, Transport},
     world::Group,
 };
 
-/// A collective, in place, on a matrix of whole rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Collective {
-    /// Each rank's block of rows goes to every rank.
-    AllGather,
-    /// Every rank gets the sum over the ranks.
-    AllReduce,
-}
-
 /// The ranks of a group, as their devices reach each other.
 pub trait Communicator {
-    fn transport(&self) -> Transport;
+    /// Work that all ranks must run, in the same order, from one matrix of whole rows to another.
+    /// The two lie apart, or as [`in_place`] gives them.
+    fn prepare(&self, collective: Collective, ends: [&Matrix; 2]) -> Result<Rc<dyn Launch>>;
 
-    /// Work that all ranks must run, in the same order.
-    fn prepare(&self, collective: Collective, data: &Matrix) -> Result<Rc<dyn Launch>>;
+    /// Fails if work in flight has failed, and so will never finish.
+    fn poll(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Ends the connection for good, on all ranks. Dropping does not: a failing rank would wait there.
     fn close(&self) -> Result<()> {
@@ -39,20 +38,44 @@ pub trait Communicator {
     }
 }
 
-/// A `Skip` if devices of this kind have no way to reach each other.
-pub fn require(kind: DeviceKind) -> Result<()> {
-    if kind == DeviceKind::Cuda { nccl::require() } else { Ok(()) }
+/// What a collective reads and writes when it works within `data`.
+pub fn in_place(collective: Collective, data: &Matrix, [rank, ranks]: [usize; 2]) -> [Matrix; 2] {
+    match collective {
+        Collective::AllGather => [data.block(rank, ranks), data.clone()],
+        Collective::ReduceScatter => [data.clone(), data.block(rank, ranks)],
+        Collective::AllReduce => [data.clone(), data.clone()],
+    }
 }
 
-/// Connects a group's devices: NCCL between GPUs, MPI between CPUs. All its ranks must call it.
-pub fn connect(device: &Rc<dyn Device>, group: &Rc<Group>) -> Result<Box<dyn Communicator>> {
-    Ok(match (Rc::clone(device) as Rc<dyn Any>).downcast::<Cuda>() {
-        Ok(gpu) => Box::new(nccl::Nccl::connect(gpu, group)?),
-        Err(_) => Box::new(mpi::Mpi(Rc::clone(group))),
+/// A `Skip` unless devices of this kind can use the library.
+pub fn require(kind: DeviceKind, library: Transport) -> Result<()> {
+    match (kind, library) {
+        (DeviceKind::Cuda, Transport::Nccl) => nccl::require(),
+        (DeviceKind::Cpu, Transport::Nccl) => skip!("NCCL connects GPUs: pass --comm mpi"),
+        _ => Ok(()),
+    }
+}
+
+fn as_kind<T: Device>(device: &Rc<dyn Device>) -> Option<Rc<T>> {
+    (Rc::clone(device) as Rc<dyn Any>).downcast().ok()
+}
+
+/// Connects a group's devices. NCCL takes at most `multiprocessors`, unless that is 0. All ranks must call it.
+pub fn connect(
+    device: &Rc<dyn Device>,
+    group: &Rc<Group>,
+    library: Transport,
+    multiprocessors: usize,
+) -> Result<Rc<dyn Communicator>> {
+    let mpi = Mpi { group: Rc::clone(group), background: as_kind::<Cpu>(device).map(|cpu| cpu.background()) };
+    Ok(match as_kind::<Cuda>(device) {
+        Some(gpu) if library == Transport::Nccl => Rc::new(nccl::Nccl::connect(gpu, group, multiprocessors)?),
+        Some(_) => Rc::new(staged::Staged { gpu: Rc::clone(device), mpi }),
+        None => Rc::new(mpi),
     })
 }
 
-/// The elements of a matrix's rows, with the padding at their ends.
-fn padded_elements(data: &Matrix) -> usize {
-    data.rows() * data.raw().pitch
+/// The seconds that this rank has spent inside MPI's collectives.
+pub fn seconds_in_mpi() -> f64 {
+    mpi::SECONDS_INSIDE.get()
 }

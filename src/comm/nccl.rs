@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail};
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t as DataType, ncclRedOp_t as Reduction, ncclUniqueId};
 
-use super::{Collective, Communicator, padded_elements};
+use super::Communicator;
 use crate::{
     device::{
         Device, Launch, Matrix, Queue,
@@ -19,7 +19,7 @@ use crate::{
         },
     },
     error::{Skip, skip},
-    terms::{Dtype, Transport},
+    terms::{Collective, Dtype},
     world::{Group, launcher},
 };
 
@@ -28,10 +28,44 @@ bind! {
     fn ncclGetVersion(*mut c_int) -> c_int;
     fn ncclGetErrorString(c_int) -> *const c_char;
     fn ncclGetUniqueId(*mut ncclUniqueId) -> c_int;
-    fn ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> c_int;
+    fn ncclCommInitRankConfig(*mut ncclComm_t, c_int, ncclUniqueId, c_int, *const Config) -> c_int;
+    fn ncclCommGetAsyncError(ncclComm_t, *mut c_int) -> c_int;
     fn ncclCommDestroy(ncclComm_t) -> c_int;
     fn ncclAllGather(usize, usize, usize, DataType, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclReduceScatter(usize, usize, usize, DataType, Reduction, ncclComm_t, *mut c_void) -> c_int;
     fn ncclAllReduce(usize, usize, usize, DataType, Reduction, ncclComm_t, *mut c_void) -> c_int;
+}
+
+/// `ncclConfig_t` as NCCL 2.17 has it. Other releases read as much of it as they know.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    cluster_size: c_int,
+    fewest_blocks: c_int,
+    most_blocks: c_int,
+    network: *const c_char,
+}
+
+impl Config {
+    /// Spare multiprocessors are scattered, so a limited communicator's blocks form no clusters.
+    fn new(multiprocessors: usize) -> Self {
+        const UNSET: c_int = c_int::MIN;
+        let [cluster_size, fewest_blocks, most_blocks] =
+            if multiprocessors == 0 { [UNSET; 3] } else { [0, 1, multiprocessors as c_int] };
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21700,
+            blocking: UNSET,
+            cluster_size,
+            fewest_blocks,
+            most_blocks,
+            network: ptr::null(),
+        }
+    }
 }
 
 impl Api {
@@ -73,14 +107,10 @@ struct Connection {
 }
 
 /// One rank's NCCL communicator.
-pub struct Nccl {
-    connection: Rc<Connection>,
-    rank: usize,
-    ranks: usize,
-}
+pub struct Nccl(Rc<Connection>);
 
 impl Nccl {
-    pub fn connect(gpu: Rc<Cuda>, group: &Group) -> Result<Self> {
+    pub fn connect(gpu: Rc<Cuda>, group: &Group, multiprocessors: usize) -> Result<Self> {
         let api = Api::get().map_err(Skip)?;
         let (mut id, mut comm) = (ncclUniqueId { internal: [0; 128] }, ptr::null_mut());
         if group.is_root() {
@@ -89,49 +119,51 @@ impl Nccl {
         }
         let shared: Vec<c_char> = group.broadcast(Some(id.internal.to_vec()));
         id.internal.copy_from_slice(&shared);
-        let (rank, ranks) = (group.rank(), group.size());
-        // SAFETY: the pointer is to a live handle, and the GPU's context is current.
-        api.checked("connect", unsafe {
-            (api.ncclCommInitRank)(&mut comm, ranks as c_int, id, rank as c_int)
-        })?;
-        Ok(Self { connection: Rc::new(Connection { api, comm, gpu }), rank, ranks })
+        let (rank, ranks, config) =
+            (group.rank() as c_int, group.size() as c_int, Config::new(multiprocessors));
+        // SAFETY: the pointers are to live values, and the GPU's context is current.
+        api.checked("connect", unsafe { (api.ncclCommInitRankConfig)(&mut comm, ranks, id, rank, &config) })?;
+        Ok(Self(Rc::new(Connection { api, comm, gpu })))
     }
 }
 
 impl Communicator for Nccl {
-    fn transport(&self) -> Transport {
-        Transport::Nccl
+    fn poll(&self) -> Result<()> {
+        let (Connection { api, comm, .. }, mut state) = (&*self.0, 0);
+        // SAFETY: the communicator is live, and the pointer is to a live integer.
+        api.checked("give its state", unsafe { (api.ncclCommGetAsyncError)(*comm, &mut state) })?;
+        api.checked("finish a collective", state)
     }
 
     fn close(&self) -> Result<()> {
-        let Connection { api, comm, gpu } = &*self.connection;
+        let Connection { api, comm, gpu } = &*self.0;
         gpu.synchronize()?;
         // SAFETY: the communicator is ours and idle, and the caller does not use it again.
         api.checked("close", unsafe { (api.ncclCommDestroy)(*comm) })
     }
 
-    fn prepare(&self, collective: Collective, data: &Matrix) -> Result<Rc<dyn Launch>> {
-        let datatype = match data.dtype() {
+    fn prepare(&self, collective: Collective, [from, to]: [&Matrix; 2]) -> Result<Rc<dyn Launch>> {
+        let datatype = match to.dtype() {
             Dtype::Fp64 => DataType::ncclFloat64,
             Dtype::Fp32 | Dtype::Tf32 => DataType::ncclFloat32,
             Dtype::Fp16 => DataType::ncclFloat16,
             Dtype::Bf16 => DataType::ncclBfloat16,
             Dtype::Fp8 => skip!("collectives do not run in fp8"),
         };
-        let (connection, data) = (Rc::clone(&self.connection), data.clone());
-        let (elements, share) = (padded_elements(&data), padded_elements(&data) / self.ranks);
-        let own_offset = self.rank * share * data.dtype().bytes();
+        let (connection, from, to) = (Rc::clone(&self.0), from.clone(), to.clone());
+        let (elements, sum) = (from.padded_elements().min(to.padded_elements()), Reduction::ncclSum);
         Ok(Rc::new(move |queue: Queue| {
             let Connection { api, comm, gpu } = &*connection;
-            let (all, stream) = (data.raw().address, gpu.stream(queue));
-            // SAFETY: the matrix is on this GPU, is kept alive here, and covers the counts.
+            let (from, to, stream) = (from.raw().address, to.raw().address, gpu.stream(queue));
+            // SAFETY: the matrices are on this GPU, are kept alive here, and cover the counts.
             let status = unsafe {
                 match collective {
-                    Collective::AllGather => {
-                        (api.ncclAllGather)(all + own_offset, all, share, datatype, *comm, stream)
-                    }
+                    Collective::AllGather => (api.ncclAllGather)(from, to, elements, datatype, *comm, stream),
                     Collective::AllReduce => {
-                        (api.ncclAllReduce)(all, all, elements, datatype, Reduction::ncclSum, *comm, stream)
+                        (api.ncclAllReduce)(from, to, elements, datatype, sum, *comm, stream)
+                    }
+                    Collective::ReduceScatter => {
+                        (api.ncclReduceScatter)(from, to, elements, datatype, sum, *comm, stream)
                     }
                 }
             };

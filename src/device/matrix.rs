@@ -67,6 +67,16 @@ impl Matrix {
         Self { allocation, raw, dtype }
     }
 
+    /// A matrix of the same size and type in pinned host memory.
+    pub fn pinned_twin(&self, device: &dyn Device) -> Result<Self> {
+        Ok(Self::within(
+            device.allocate_pinned(self.padded_bytes().max(ROW_ALIGNMENT))?,
+            0,
+            [self.rows(), self.cols()],
+            self.dtype,
+        ))
+    }
+
     pub fn raw(&self) -> Raw {
         self.raw
     }
@@ -96,6 +106,21 @@ impl Matrix {
     pub fn extent(&self) -> usize {
         let elements = self.rows().checked_sub(1).map_or(0, |rows| rows * self.raw.pitch + self.cols());
         elements * self.dtype.bytes()
+    }
+
+    /// The elements of its rows, with the padding at their ends.
+    pub fn padded_elements(&self) -> usize {
+        self.rows() * self.raw.pitch
+    }
+
+    pub fn padded_bytes(&self) -> usize {
+        self.padded_elements() * self.dtype.bytes()
+    }
+
+    /// The `index`th of `count` equal blocks of rows.
+    pub fn block(&self, index: usize, count: usize) -> Self {
+        let height = self.rows() / count;
+        self.part(index * height..(index + 1) * height, 0..self.cols())
     }
 
     /// Some rows and columns of this view. Panics if they lie outside it.

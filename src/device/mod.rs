@@ -12,7 +12,7 @@ use std::{any::Any, rc::Rc};
 use anyhow::Result;
 
 pub use matrix::{Allocation, Matrix, Raw};
-pub use work::{Gemm, STREAM_SCALAR, Work};
+pub use work::{Gemm, Parts, STREAM_SCALAR, Work};
 
 use crate::report::{DeviceInfo, Libraries, Resolved, Telemetry};
 
@@ -26,6 +26,8 @@ pub struct Queue(pub usize);
 impl Queue {
     /// The queue of kernels, and of everything outside a layer's schedule.
     pub const MAIN: Self = Self(0);
+    /// As many as a GPU has channels.
+    pub const COUNT: usize = 32;
 }
 
 /// Work that is ready to start: running it compiles and allocates nothing.
@@ -45,6 +47,15 @@ impl<F: Fn(Queue) -> Result<()>> Launch for F {
     }
 }
 
+/// One launch of a product that starts on each part of A as it arrives, and hands on each part of C.
+pub trait Flow: Launch {
+    /// Lets the next launch start on a gated part, once `queue` has come this far.
+    fn open(&self, part: usize, queue: Queue) -> Result<()>;
+
+    /// Holds later work on `queue` until the last launch has written a part.
+    fn hold(&self, part: usize, queue: Queue) -> Result<()>;
+}
+
 /// A point in a queue, on the device's clock.
 pub trait Event: Any {
     /// Moves the point to the present end of `queue`.
@@ -52,6 +63,9 @@ pub trait Event: Any {
 
     /// Holds later work on `queue` until the point is reached.
     fn hold(&self, queue: Queue) -> Result<()>;
+
+    /// Whether the point has been reached, without waiting.
+    fn is_reached(&self) -> Result<bool>;
 
     /// Waits for the point and returns the seconds since an earlier one of the same device.
     fn seconds_since(&self, earlier: &dyn Event) -> Result<f64>;
@@ -99,6 +113,11 @@ pub trait Device: Any {
     /// Memory with undefined contents. Running out of it is a `Skip`.
     fn allocate(&self, bytes: usize) -> Result<Rc<dyn Allocation>>;
 
+    /// The same in host memory that the device can copy to and run kernels on.
+    fn allocate_pinned(&self, bytes: usize) -> Result<Rc<dyn Allocation>> {
+        self.allocate(bytes)
+    }
+
     /// A name for each way of running a product, likeliest winner first, for `Gemm::variant`.
     ///
     /// A kernel or type that the device lacks is a `Skip`.
@@ -112,10 +131,18 @@ pub trait Device: Any {
     /// Does whatever must happen before `work` can start.
     fn prepare(&self, work: &Work) -> Result<Rc<dyn Launch>>;
 
+    /// A product as a [`Flow`], on its own variant or the likeliest that can be one, if any can.
+    fn flow(&self, _product: &Gemm, _parts: &Parts) -> Result<Option<Rc<dyn Flow>>> {
+        Ok(None)
+    }
+
     /// One launch that runs many in order, with as little between them as the device allows.
     fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>>;
 
     fn event(&self) -> Result<Box<dyn Event>>;
+
+    /// Gives up on work that is stuck: from now on, freeing memory does not wait for it.
+    fn abandon(&self) {}
 
     /// Waits for every queue.
     fn synchronize(&self) -> Result<()>;

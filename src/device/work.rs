@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Matrix;
 use crate::{
-    math::{Pointwise, Random, Span},
+    math::{Epilogue, Pointwise, Random, Span},
     terms::{Dtype, Kernel, Layout, Shape, StreamTest},
 };
 
@@ -21,12 +21,24 @@ pub struct Gemm {
     pub a: Matrix,
     pub b: Matrix,
     pub c: Matrix,
+    pub epilogue: Option<Epilogue<Matrix>>,
+    /// Multiprocessors to leave to communication.
+    pub spare: usize,
 }
 
 impl Gemm {
     /// A product on the kernel's first variant. Panics if the matrices do not fit each other.
     pub fn new(kernel: Kernel, layout: Layout, [a, b, c]: [&Matrix; 3]) -> Self {
-        let gemm = Self { kernel, variant: 0, layout, a: a.clone(), b: b.clone(), c: c.clone() };
+        let gemm = Self {
+            kernel,
+            variant: 0,
+            layout,
+            a: a.clone(),
+            b: b.clone(),
+            c: c.clone(),
+            epilogue: None,
+            spare: 0,
+        };
         let Shape { m, n, k } = gemm.shape();
         assert_eq!(layout.operands(m, n, k), [[a.rows(), a.cols()], [b.rows(), b.cols()]]);
         assert_eq!([b.dtype(), c.dtype()], [a.dtype(), a.dtype().output()]);
@@ -38,18 +50,37 @@ impl Gemm {
         Shape::new(self.c.rows(), self.c.cols(), k)
     }
 
-    /// The product for some rows and columns of C.
+    /// The product for some rows and columns of C, without an epilogue.
     pub fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
         let ends = [rows.clone(), cols.clone(), 0..self.shape().k].map(|range| (range.start, range.end));
         let [a, b] =
             self.layout.operands(ends[0], ends[1], ends[2]).map(|sides| sides.map(|(first, end)| first..end));
         let part = |matrix: &Matrix, [rows, cols]: [Range<usize>; 2]| matrix.part(rows, cols);
-        Self { a: part(&self.a, a), b: part(&self.b, b), c: self.c.part(rows, cols), ..self.clone() }
+        Self {
+            a: part(&self.a, a),
+            b: part(&self.b, b),
+            c: self.c.part(rows, cols),
+            epilogue: None,
+            ..self.clone()
+        }
     }
 
     pub fn dtype(&self) -> Dtype {
         self.a.dtype()
     }
+}
+
+/// A product's rows cut into equal parts, for [`Device::flow`](super::Device::flow).
+#[derive(Clone, Debug)]
+pub struct Parts {
+    /// Each part's position among the rows, in the order to compute them.
+    pub order: Vec<usize>,
+    /// The parts that must be opened before each launch.
+    pub gated: Vec<usize>,
+    /// Whether anything will wait for single parts of C.
+    pub awaited: bool,
+    /// Seconds after which a shut gate is a fault.
+    pub patience: f64,
 }
 
 /// One kernel with its operands.
@@ -62,6 +93,16 @@ pub enum Work {
         a: Matrix,
         b: Matrix,
         c: Matrix,
+    },
+    /// Copies whole rows, with a copy engine where the device has one.
+    Copy {
+        from: Matrix,
+        to: Matrix,
+    },
+    /// Adds up to 16 matrices of whole rows to `target`.
+    Sum {
+        parts: Vec<Matrix>,
+        target: Matrix,
     },
     /// Writes these rows and columns of a random matrix, rounded to the target's type.
     Fill {

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, rc::Rc};
 
-use super::Random;
+use super::{Pointwise, Random};
 use crate::terms::{Dtype, Layout};
 
 /// `count` indices from `start`, `step` apart.
@@ -40,33 +40,6 @@ impl From<Range<usize>> for Span {
     }
 }
 
-/// A function of the elements at one position of several matrices.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pointwise {
-    /// s x
-    Scale(f64),
-    /// x + s y
-    AddScaled(f64),
-}
-
-impl Pointwise {
-    /// The function's value. Arguments that it does not take are ignored.
-    pub fn apply(self, [x, y, _]: [f64; 3]) -> f64 {
-        match self {
-            Self::Scale(s) => s * x,
-            Self::AddScaled(s) => x + s * y,
-        }
-    }
-
-    /// The size of the result for independent arguments of these sizes.
-    fn rms(self, arguments: &[f64]) -> f64 {
-        match self {
-            Self::Scale(s) => s.abs() * arguments[0],
-            Self::AddScaled(s) => arguments[0].hypot(s * arguments[1]),
-        }
-    }
-}
-
 /// How a matrix is defined.
 #[derive(Debug)]
 pub enum Node {
@@ -98,6 +71,14 @@ impl Formula {
     pub fn pointwise(function: Pointwise, arguments: &[&Self]) -> Self {
         let arguments = arguments.iter().map(|&argument| argument.clone()).collect();
         Self(Rc::new(Node::Pointwise(function, arguments)))
+    }
+
+    /// Panics if there are no terms.
+    pub fn sum(terms: impl IntoIterator<Item = Self>) -> Self {
+        terms
+            .into_iter()
+            .reduce(|sum, term| Self::pointwise(Pointwise::AddScaled(1.0), &[&sum, &term]))
+            .expect("a term")
     }
 
     pub fn node(&self) -> &Node {

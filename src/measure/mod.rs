@@ -13,7 +13,7 @@ use anyhow::Result;
 
 pub use rotation::{Rotation, buffer_sets, is_cache_resident};
 pub use statistics::{median, summarise};
-pub use tune::Tuner;
+pub use tune::{Choices, Tuner};
 
 use crate::{device::Sensors, report::Telemetry, terms::Regime, trace::span, world::Group};
 
@@ -84,6 +84,8 @@ pub struct Policy {
     pub samples: Option<usize>,
     /// Seconds to spend on each subject, rests included.
     pub duration: f64,
+    /// The rivals write the same outputs, so every round runs them all, in order, and the last one's remain.
+    pub in_step: bool,
 }
 
 impl Policy {
@@ -94,7 +96,15 @@ impl Policy {
             // Long against the power controller's response, so rivals do not inherit each other's clocks.
             Regime::Sustained => (HEATING_SECONDS, 0.2, 0.0, if quick { 0.6 } else { 2.0 }),
         };
-        Self { warmup: 2, heating, batch: Batch::Seconds(sample_seconds), rest, samples: None, duration }
+        Self {
+            warmup: 2,
+            heating,
+            batch: Batch::Seconds(sample_seconds),
+            rest,
+            samples: None,
+            duration,
+            in_step: false,
+        }
     }
 }
 
@@ -140,12 +150,17 @@ pub fn measure(
             }
             spent[index] += started.elapsed().as_secs_f64();
         }
-        order.retain(|&index| match policy.samples {
+        let goes_on = |&index: &usize| match policy.samples {
             Some(wanted) => timings[index].samples.len() < wanted,
             None => timings[index].samples.len() < FEWEST_SAMPLES || slowest(spent[index]) < policy.duration,
-        });
-        // Back and forth, so that no rival always follows the same one.
-        order.reverse();
+        };
+        if !policy.in_step {
+            order.retain(goes_on);
+            // Back and forth, so that no rival always follows the same one.
+            order.reverse();
+        } else if !order.last().is_some_and(goes_on) {
+            break;
+        }
     }
     Ok(timings)
 }

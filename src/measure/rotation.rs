@@ -93,9 +93,7 @@ impl Subject for Rotation<'_> {
         let began = Instant::now();
         start.record(Queue::MAIN)?;
         launches.iter().try_for_each(|launch| launch.run(Queue::MAIN))?;
-        if self.fault == Some(Fault::Slow) {
-            Fault::dawdle(self.device, began)?;
-        }
+        self.fault.map(|fault| fault.dawdle(self.device, began)).transpose()?;
         end.record(Queue::MAIN)?;
         self.launched += operations;
         Ok(end.seconds_since(&**start)? / operations as f64)

@@ -1,5 +1,7 @@
 //! Choosing a GEMM's variant by timing, once for each model of device. cuBLAS is tuned the same way.
 
+use std::{cell::RefCell, collections::HashMap};
+
 use anyhow::Result;
 use itertools::Itertools;
 
@@ -16,11 +18,17 @@ use crate::{
 /// How many variants go on from the heats to the final.
 const FINALISTS: usize = 4;
 
+/// The variants chosen so far in this run, for when there is no disk cache.
+#[derive(Default)]
+pub struct Choices(RefCell<HashMap<Vec<String>, usize>>);
+
 /// The ranks that take one choice from the first of them.
+#[derive(Clone, Copy)]
 pub struct Tuner<'a> {
     pub device: &'a dyn Device,
     /// Ranks with this model of device.
     pub peers: &'a Group,
+    pub choices: &'a Choices,
     pub regime: Regime,
     /// Take tpbench's own first variant untimed. The baseline is tuned regardless.
     pub hasty: bool,
@@ -47,18 +55,25 @@ impl Tuner<'_> {
     fn choose(&self, sets: &[Gemm], names: &[String]) -> Result<usize> {
         let (product, info, mut libraries) = (&sets[0], self.device.info(), Libraries::default());
         self.device.describe_libraries(&mut libraries);
+        let ending = product.epilogue.as_ref().map(|epilogue| {
+            format!(" {}{}", epilogue.activation, if epilogue.z.is_some() { "'" } else { "" })
+        });
+        let spare = if product.spare > 0 { format!(" spare{}", product.spare) } else { String::new() };
         let problem = format!(
-            "{} {} {} {} {}",
+            "{} {} {} {} {}{}{spare}",
             product.kernel,
             product.dtype(),
             product.layout,
             product.shape(),
-            self.regime
+            self.regime,
+            ending.unwrap_or_default()
         );
         let model =
             format!("{} {:?} {libraries:?} {}", info.name, info.multiprocessors, env!("CARGO_PKG_VERSION"));
-        let entry = Entry::new("tuning", &[problem.clone(), model, names.join(" ")]);
-        if let Some(known) = entry.read().and_then(|name| names.iter().position(|own| own.as_bytes() == name))
+        let key = vec![problem.clone(), model, names.join(" ")];
+        let (entry, in_run) = (Entry::new("tuning", &key), self.choices.0.borrow().get(&key).copied());
+        if let Some(known) = in_run
+            .or_else(|| entry.read().and_then(|name| names.iter().position(|own| own.as_bytes() == name)))
         {
             return Ok(known);
         }
@@ -92,6 +107,7 @@ impl Tuner<'_> {
             field = ranked.into_iter().take(go_on).map(|(variant, _)| variant).collect();
         }
         entry.write(names[field[0]].as_bytes());
+        self.choices.0.borrow_mut().insert(key, field[0]);
         Ok(field[0])
     }
 

@@ -7,8 +7,10 @@ use super::{
     units::{byte_rate, flop_rate, percent, ratio, seconds},
 };
 use crate::{
-    report::{Label, Outcome, Params, Point, Rank, Record, Report, Series, Status},
-    terms::{BenchmarkName, IdSet, ScalingMode, format_bytes},
+    report::{
+        Efficiencies, Label, Outcome, Params, Point, Rank, Record, Report, Series, Status, overlap_name,
+    },
+    terms::{BenchmarkName, IdSet, Overlap, ScalingMode, format_bytes},
 };
 
 /// Longer lists are cut, so the summary fits a screen at any number of ranks.
@@ -31,8 +33,8 @@ pub fn summary(report: &Report) -> String {
         results(&ran(BenchmarkName::Gemm), gemm_columns(), common),
         results(&ran(BenchmarkName::Stream), stream_columns(), common),
         results(&ran(BenchmarkName::P2p), p2p_columns(), common),
-        results(&ran(BenchmarkName::Tp), layer_columns(), common),
-        scaling(&report.scaling, common),
+        layers(&ran(BenchmarkName::Tp), common),
+        report.scaling.iter().map(|series| scaling(series, common)).join("\n"),
         remarks(report),
     ];
     sections.iter().filter(|section| !section.is_empty()).join("\n")
@@ -156,43 +158,88 @@ fn p2p_columns() -> Columns {
     ]
 }
 
-fn layer_name(params: &Params) -> Option<String> {
+/// What the rows of a layer's table share: all but the kernel and the overlap.
+fn layer_title(params: &Params) -> Option<String> {
+    let model = params.model.map(|model| format!("{model} ")).unwrap_or_default();
     Some(format!(
-        "{} {} {} {}x{}x{}",
-        params.layer?, params.kernel?, params.dtype?, params.tokens?, params.hidden?, params.ffn?
+        "{model}{} {} {}x{}x{}",
+        params.layer_name()?,
+        params.dtype?,
+        params.tokens?,
+        params.hidden?,
+        params.ffn?
     ))
 }
 
+/// A table for each layer, under its title.
+fn layers(records: &[&Record], common: &[Label]) -> String {
+    let of_one_layer = records.chunk_by(|a, b| layer_title(&a.params) == layer_title(&b.params));
+    let titled = |records: &[&Record]| {
+        format!(
+            "tp: {}\n{}",
+            layer_title(&records[0].params).unwrap_or_default(),
+            results(records, layer_columns(), common)
+        )
+    };
+    of_one_layer.map(titled).join("\n")
+}
+
 fn layer_columns() -> Columns {
+    fn shared<T>(record: &Record, figure: Option<T>) -> Option<T> {
+        figure.filter(|_| record.rank_count > 1)
+    }
     vec![
-        left("tp", |r: &Record| layer_name(&r.params)),
+        left("kernel", |r: &Record| r.params.kernel),
+        left("overlap", |r: &Record| {
+            let ran = overlap_name(shared(r, r.resolved.overlap)?, r.resolved.chunks, r.resolved.comm_sms);
+            Some(if r.params.overlap == Some(Overlap::Best) { format!("best ({ran})") } else { ran })
+        }),
         right("ranks", |r: &Record| Some(r.rank_count)),
         time("step"),
-        right("forward", |r: &Record| r.metrics.forward_seconds.map(seconds)),
-        right("comm/compute", |r: &Record| r.metrics.communication_to_compute.map(ratio)),
+        right("forward", |r: &Record| r.metrics.forward_seconds.filter(|_| r.rank_count == 1).map(seconds)),
+        right("comm/compute", |r: &Record| shared(r, r.metrics.communication_to_compute).map(ratio)),
+        right("exposed", |r: &Record| shared(r, r.metrics.exposed_communication_seconds).map(seconds)),
+        right("hidden", |r: &Record| r.metrics.hidden_share.map(percent)),
         right("rate a rank", |r: &Record| r.metrics.flops_per_second.map(flop_rate)),
     ]
 }
 
-fn scaling(all: &[Series], common: &[Label]) -> String {
-    type Row<'a> = (&'a Series, &'a Point);
-    let rows: Vec<Row> =
-        all.iter().flat_map(|series| series.points.iter().map(move |point| (series, point))).collect();
-    let title = |(series, point): &Row| {
-        let each = if series.mode == ScalingMode::Weak { " a rank" } else { "" };
-        let name = layer_name(&series.params).filter(|_| point.rank_count == series.base_rank_count)?;
-        Some(format!("{}: {name}{each}", series.mode))
-    };
+/// A table for each series, under its title. POP's factors are the GPU's where there is one.
+fn scaling(series: &Series, common: &[Label]) -> String {
+    fn factor(heading: &'static str, part: fn(&Efficiencies) -> Option<f64>) -> Column<'static, Point> {
+        right(heading, move |point: &Point| {
+            let pop = point.pop.as_ref()?;
+            part(pop.device.as_ref().map_or(&pop.host.common, |device| &device.common)).map(percent)
+        })
+    }
     let columns = vec![
-        left("scaling", title),
-        right("ranks", |(_, point): &Row| Some(point.rank_count)),
-        right("step", |(_, point): &Row| Some(seconds(point.seconds))),
-        right("speed-up", |(_, point): &Row| Some(ratio(point.speedup))),
-        right("efficiency", |(_, point): &Row| Some(percent(point.efficiency))),
-        right("comm/compute", |(_, point): &Row| point.communication_to_compute.map(ratio)),
-        left("", |(_, point): &Row| Some(other_labels(&point.labels, common))),
+        right("ranks", |point: &Point| Some(point.rank_count)),
+        right("step", |point: &Point| Some(seconds(point.seconds))),
+        right("speed-up", |point: &Point| Some(ratio(point.speedup))),
+        right("efficiency", |point: &Point| Some(percent(point.efficiency))),
+        right("comm/compute", |point: &Point| point.communication_to_compute.map(ratio)),
+        factor("POP: compute", |tree| tree.computation_scalability),
+        factor("balance", |tree| Some(tree.load_balance)),
+        factor("comm", |tree| Some(tree.communication)),
+        left("", |point: &Point| Some(other_labels(&point.labels, common))),
     ];
-    table(&rows.iter().collect_vec(), columns)
+    let Series { mode, params, base_rank_count, .. } = series;
+    let each = if *mode == ScalingMode::Weak { " a rank" } else { "" };
+    let base =
+        if *base_rank_count > 1 { format!(", against {base_rank_count} ranks") } else { String::new() };
+    let (layer, how) = (
+        layer_title(params).unwrap_or_default(),
+        params
+            .kernel
+            .map(|kernel| format!(", kernel {kernel}"))
+            .into_iter()
+            .chain(params.overlap_name().map(|name| format!(", overlap {name}")))
+            .join(""),
+    );
+    format!(
+        "{mode} scaling: {layer}{each}{how}{base}\n{}",
+        table(&series.points.iter().collect_vec(), columns)
+    )
 }
 
 /// The findings, then the skipped cases by reason.

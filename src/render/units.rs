@@ -11,7 +11,8 @@ pub fn digits(value: f64) -> String {
 }
 
 fn scaled(value: f64, units: &[(f64, &str)]) -> String {
-    let (scale, unit) = units.iter().find(|(scale, _)| value >= *scale).unwrap_or(&units[units.len() - 1]);
+    let (scale, unit) =
+        units.iter().find(|(scale, _)| value.abs() >= *scale).unwrap_or(&units[units.len() - 1]);
     format!("{} {unit}", digits(value / scale))
 }
 

@@ -3,6 +3,7 @@
 mod rank;
 mod record;
 mod run;
+mod step;
 mod store;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use serde_with::skip_serializing_none;
 pub use rank::*;
 pub use record::*;
 pub use run::*;
+pub use step::*;
 pub use store::{Store, write_atomically};
 
 use crate::terms::{DeviceKind, ScalingMode, words};
@@ -65,6 +67,9 @@ pub struct Point {
     /// Speed-up over the growth in ranks.
     pub efficiency: f64,
     pub communication_to_compute: Option<f64>,
+    pub tokens_per_second: Option<f64>,
+    pub exposed_communication_seconds: Option<f64>,
+    pub pop: Option<Pop>,
     pub labels: Vec<Label>,
 }
 

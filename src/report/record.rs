@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::{Pop, Timeline, Times, Trial};
 use crate::terms::{
-    BenchmarkName, DeviceKind, Dtype, IdSet, Kernel, LayerKind, Layout, Link, PairTest, Regime, ScalingMode,
-    StreamTest, Transport, words,
+    Activation, BenchmarkName, DeviceKind, Dtype, IdSet, Kernel, LayerKind, Layout, Link, Model, Overlap,
+    PairTest, Regime, ScalingMode, StreamTest, Transport, words,
 };
 
 words! {
@@ -31,6 +32,10 @@ words! {
         Drill = "drill",
         /// The data fits the last-level cache
         CacheResident = "cache_resident",
+        /// Host memory stood in for the other ranks
+        Emulated = "emulated",
+        /// A GPU's data went through host memory to reach MPI
+        Staged = "staged",
     }
 }
 
@@ -61,6 +66,14 @@ pub struct Record {
     /// The state of the median rank's GPU during the samples.
     pub telemetry: Option<Telemetry>,
     pub per_rank: PerRank,
+    /// A layer's raw times on each rank of the median group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub times: Vec<Times>,
+    /// Computed from `times`.
+    pub pop: Option<Pop>,
+    /// A layer's step on the first few ranks of the median group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub timeline: Vec<Timeline>,
 }
 
 impl Record {
@@ -83,6 +96,9 @@ impl Record {
             metrics: Metrics::default(),
             telemetry: None,
             per_rank: PerRank::default(),
+            times: Vec::new(),
+            pop: None,
+            timeline: Vec::new(),
         }
     }
 
@@ -114,6 +130,15 @@ pub struct Params {
     pub test: Option<Test>,
     pub mode: Option<ScalingMode>,
     pub layer: Option<LayerKind>,
+    /// The model that has these widths. In weak scaling they are one rank's.
+    pub model: Option<Model>,
+    pub activation: Option<Activation>,
+    pub sequence_parallel: Option<bool>,
+    pub overlap: Option<Overlap>,
+    pub chunks: Option<usize>,
+    pub comm_sms: Option<usize>,
+    pub comm: Option<Transport>,
+    pub emulate_ranks: Option<usize>,
     pub kernel: Option<Kernel>,
     pub dtype: Option<Dtype>,
     pub layout: Option<Layout>,
@@ -130,6 +155,28 @@ pub struct Params {
     pub link: Option<Link>,
 }
 
+impl Params {
+    /// As in `mlp-swiglu-sp`.
+    pub fn layer_name(&self) -> Option<String> {
+        let activation = self.activation.map(|activation| format!("-{activation}")).unwrap_or_default();
+        Some(format!(
+            "{}{activation}{}",
+            self.layer?,
+            if self.sequence_parallel == Some(true) { "-sp" } else { "" }
+        ))
+    }
+
+    /// As in `chunked4-sms16`.
+    pub fn overlap_name(&self) -> Option<String> {
+        Some(overlap_name(self.overlap?, self.chunks, self.comm_sms))
+    }
+}
+
+pub fn overlap_name(overlap: Overlap, chunks: Option<usize>, comm_sms: Option<usize>) -> String {
+    let chunks = chunks.map(|chunks| chunks.to_string()).unwrap_or_default();
+    format!("{overlap}{chunks}{}", comm_sms.map(|count| format!("-sms{count}")).unwrap_or_default())
+}
+
 /// What tpbench chose where the case left it open.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -142,6 +189,8 @@ pub struct Resolved {
     /// Blocks along M and N that share their loads.
     pub cluster: Option<String>,
     pub split_k: Option<usize>,
+    /// Whether the activation runs inside the GEMM.
+    pub fused_epilogue: Option<bool>,
     /// How many variants were timed to choose this one.
     pub candidates: Option<usize>,
     /// Registers a thread, as launched.
@@ -155,6 +204,15 @@ pub struct Resolved {
     /// Copies of the operands that the launches rotate through.
     pub buffer_sets: Option<usize>,
     pub comm: Option<Transport>,
+    /// The overlap that ran, with its settings.
+    pub overlap: Option<Overlap>,
+    pub chunks: Option<usize>,
+    pub comm_sms: Option<usize>,
+    /// What `best` tried.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<Trial>,
+    /// Products launched in a step. Fused, it is more than the layer has only if the kernel takes no flags.
+    pub gemm_launches: Option<usize>,
     /// The peer whose method the case follows.
     pub method: Option<String>,
 }
@@ -202,11 +260,24 @@ pub struct Metrics {
     pub ratio_to_cublas: Option<f64>,
     pub forward_seconds: Option<f64>,
     pub backward_seconds: Option<f64>,
-    /// Time in a step's kernels, averaged over the ranks.
+    /// Time in a step's products, averaged over the ranks of the median group.
     pub compute_seconds: Option<f64>,
-    /// Time in a step's collectives, waiting for other ranks included, averaged over the ranks.
+    /// Time in a step's transfers, waits for other ranks included, likewise.
     pub communication_seconds: Option<f64>,
     pub communication_to_compute: Option<f64>,
+    pub tokens_per_second: Option<f64>,
+    /// A step of the same products, unsplit and with no communication.
+    pub compute_only_seconds: Option<f64>,
+    /// A step with no overlap.
+    pub serial_seconds: Option<f64>,
+    /// The step minus `compute_only_seconds`.
+    pub exposed_communication_seconds: Option<f64>,
+    /// How much of what a step with no overlap exposes is no longer exposed. It can be negative.
+    pub hidden_share: Option<f64>,
+    /// `compute_seconds` over that of the products alone.
+    pub gemm_slowdown: Option<f64>,
+    /// The energy of one operation on one rank's GPU.
+    pub joules: Option<f64>,
 }
 
 words! {

@@ -179,6 +179,18 @@ words! {
     LayerKind {
         /// A linear layer whose output features are sharded
         Column = "column",
+        /// A linear layer whose input features are sharded
+        Row = "row",
+        /// A column layer, an activation and a row layer
+        Mlp = "mlp",
+    }
+}
+
+words! {
+    /// A half of a training step.
+    Phase {
+        Forward = "forward",
+        Backward = "backward",
     }
 }
 
@@ -197,6 +209,56 @@ words! {
     Transport {
         Mpi = "mpi",
         Nccl = "nccl",
+        /// Copy engines, into the peers' memory
+        #[value(skip)]
+        Ipc = "ipc",
+        /// Copy engines, to and from pinned host memory that stands for the peers
+        #[value(skip)]
+        Pinned = "pinned",
+    }
+}
+
+words! {
+    /// An operation that all ranks of a group take part in. A matrix's rows are one block a rank.
+    Collective {
+        /// Every rank gets the sum over the ranks
+        AllReduce = "all-reduce",
+        /// Each rank's block goes to every rank
+        AllGather = "all-gather",
+        /// Each rank gets its block of the sum over the ranks
+        ReduceScatter = "reduce-scatter",
+    }
+}
+
+words! {
+    /// The function between an MLP's two linear layers.
+    Activation {
+        Swiglu = "swiglu",
+        /// In its tanh form
+        Gelu = "gelu",
+    }
+}
+
+impl Activation {
+    /// The values that it takes for each one that it gives. They are neighbours in a row.
+    pub fn fold(self) -> usize {
+        if self == Self::Swiglu { 2 } else { 1 }
+    }
+}
+
+words! {
+    /// How a layer's communication is hidden behind its products.
+    Overlap {
+        /// One operation after another
+        None = "none",
+        /// The backward pass's collectives run beside products that do not need them
+        Backward = "backward",
+        /// The other collectives too, pipelined with their products in --chunks
+        Chunked = "chunked",
+        /// Copy engines move the shards while one unsplit product runs; inside a node, on GPUs
+        Fused = "fused",
+        /// Tries the others, and measures the fastest
+        Best = "best",
     }
 }
 

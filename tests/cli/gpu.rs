@@ -8,13 +8,14 @@ use serde_json::Value;
 use crate::{
     drills::{FAULTS, drill, wrong_in_layer},
     layer::check_layers,
+    overlap::{EVERY_LAYER, check_every_layer, check_pop},
     suite::{check_suite, check_summary},
     support::*,
 };
 
 fn quick_gpu(arguments: &str) -> Launch {
     let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0".to_owned());
-    tpbench(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 1"))
+    tpbench(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 0 --timeout 30"))
         .env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())
 }
 
@@ -48,7 +49,8 @@ fn suite_passes_on_a_shared_gpu(ranks: usize) {
     assert!(list(&report["ranks"]).iter().map(|rank| &rank["device"]["uuid"]).all_equal());
     for layer in layers(&report) {
         assert!(has_label(layer, "shared_gpu"), "{layer:#}");
-        assert!(layer["rank_count"] == 1 || layer["resolved"]["comm"] == "nccl", "{layer:#}");
+        assert!(layer["params"]["comm"] == "nccl", "{layer:#}");
+        check_pop(&layer["pop"]);
     }
 }
 
@@ -75,7 +77,9 @@ fn sharing_is_refused_without_the_flag() {
 #[test]
 #[ignore = "needs a GPU"]
 fn ragged_layers_are_right_on_three_ranks() {
-    let report = quick_gpu("tp --tokens 37 --hidden 75 --ffn 2,401 --share-gpu").on_ranks(3).passes();
+    let report = quick_gpu("tp --tokens 37 --hidden 75 --ffn 2,401 --overlap none,fused --share-gpu")
+        .on_ranks(3)
+        .passes();
     check_layers(&report, 3, &[2, 401]);
 }
 
@@ -94,8 +98,76 @@ fn gemm_fails_every_drill() {
 fn the_layer_fails_every_drill() {
     for fault in FAULTS {
         let rank = usize::from(fault == "drop");
-        let launch = quick_gpu("tp --layer column --tokens 128 --hidden 128 --ffn 256 --share-gpu");
+        let launch =
+            quick_gpu("tp --layer column --tokens 128 --hidden 128 --ffn 256 --overlap none --share-gpu");
         let wrong = |result: &Value| wrong_in_layer(fault, rank, result);
         drill(launch.on_ranks(rank + 1), &format!("{fault}:{rank}"), wrong);
+    }
+}
+
+const OVERLAPS: [&str; 4] = ["none", "backward", "chunked", "fused"];
+/// Parts of a fused product then end inside tiles.
+const UNEVEN: &str = "--tokens 600 --hidden 136 --ffn 301 --overlap none,backward,chunked,fused --chunks 2";
+
+fn every_layer_is_right_on_a_shared_gpu(ranks: usize) {
+    let report = quick_gpu(&format!("tp {EVERY_LAYER} {UNEVEN} --share-gpu")).on_ranks(ranks).passes();
+    check_every_layer(&report, ranks, &OVERLAPS);
+    for result in results_of(&report, "tp") {
+        let fused = result["params"]["overlap"] == "fused";
+        assert_eq!(result["resolved"]["comm"], if fused { "ipc" } else { "nccl" });
+        let products = if result["params"]["layer"] == "mlp" { 6 } else { 3 };
+        assert!(!fused || result["resolved"]["gemm_launches"] == products, "{result:#}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_layer_is_right_on_two_ranks() {
+    every_layer_is_right_on_a_shared_gpu(2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_layer_is_right_on_three_ranks() {
+    every_layer_is_right_on_a_shared_gpu(3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_layer_is_right_on_four_ranks() {
+    every_layer_is_right_on_a_shared_gpu(4);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_emulated_layer_is_right() {
+    check_every_layer(
+        &quick_gpu(&format!("tp {EVERY_LAYER} {UNEVEN} --emulate-ranks 3")).passes(),
+        3,
+        &OVERLAPS,
+    );
+}
+
+/// Large enough for several tiles a block, and for epilogues to be fused.
+#[test]
+#[ignore = "needs a GPU"]
+fn fused_overlap_is_right_on_every_kind_of_kernel() {
+    let layer = "tp --activation swiglu,gelu --sequence-parallel --tokens 4100 --hidden 1400 --ffn 6001 --overlap fused";
+    let emulated =
+        quick_gpu(&format!("{layer} --kernel best,mma,cublas --dtype bf16,tf32 --emulate-ranks 2"));
+    for report in [emulated.passes(), quick_gpu(&format!("{layer} --share-gpu")).on_ranks(2).passes()] {
+        results_of(&report, "tp")
+            .iter()
+            .for_each(|result| assert_eq!(result["status"], "passed", "{result:#}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpus_fall_back_to_mpi_and_say_so() {
+    let arguments = "tp --tokens 50 --hidden 40 --ffn 90 --sequence-parallel=false,true --dtype bf16,fp32 --overlap chunked";
+    let report = quick_gpu(&format!("{arguments} --comm mpi --share-gpu")).on_ranks(3).passes();
+    for result in results_of(&report, "tp") {
+        assert!(result["status"] == "passed" && has_label(result, "staged"), "{result:#}");
     }
 }

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::support::*;
+use crate::{overlap::check_pop, support::*};
 
 /// Benchmarks that the suite always has.
 pub const BENCHMARKS: [&str; 5] = ["gemm", "stream", "p2p", "tp", "scale"];
@@ -78,6 +78,8 @@ fn check_scaling(report: &Value, widths: &[usize]) {
             assert_close(&point["efficiency"], speedup / width as f64);
             let [communication, compute] =
                 ["communication_seconds", "compute_seconds"].map(|key| number(&result["metrics"][key]));
+            check_pop(&point["pop"]);
+            assert_keys(point, "pop/host/global");
             assert_eq!(communication > 0.0, width > 1, "{result:#}");
             assert_close(&point["communication_to_compute"], communication / compute);
         }

@@ -19,6 +19,9 @@ struct Finished {
   u32 words[CHUNKS][WORDS];
   int row, col;  // of the warp's first element
 
+  INLINE int row_of(int chunk) const { return row + chunk / CHUNKS_ACROSS * 64; }
+  INLINE int col_of(int chunk) const { return col + chunk % CHUNKS_ACROSS * CHUNK_COLS; }
+
   INLINE void take(const Sums& sums, int chunk) {
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) {
@@ -42,7 +45,11 @@ struct Staging {
     return offset ^ (offset >> 3 & (CHUNK_BYTES - 16));
   }
 
-  INLINE void store(const TensorMap& map, int row, int col, const u32 (&words)[Finished::WORDS]) {
+  // The buffer that was filled last.
+  INLINE u32 buffer() const { return base + turn; }
+
+  // Puts a chunk in the other buffer, for TMA or for any lane to read.
+  INLINE void fill(const u32 (&words)[Finished::WORDS]) {
     const u32 lane = threadIdx.x % 32, buffer = base + (turn ^= STAGING_BYTES / 2);
     tma_store_wait<1>();
     __syncwarp();
@@ -60,11 +67,6 @@ struct Staging {
     }
     fence_for_tma();
     __syncwarp();
-    if (elect_one()) tma_store<EVICT_C>(map, row, col, buffer);
-  }
-
-  INLINE void store(const TensorMap& map, const Finished& tile, int chunk) {
-    store(map, tile.row + chunk / CHUNKS_ACROSS * 64, tile.col + chunk % CHUNKS_ACROSS * CHUNK_COLS, tile.words[chunk]);
   }
 
   // Shared memory must outlive the stores that read it.

@@ -1,8 +1,10 @@
 //! The CPU as a device: pinned threads, SIMD and first touch.
 
+mod background;
 mod gemm;
 mod memory;
 mod reference;
+mod rows;
 mod stream;
 mod team;
 
@@ -10,24 +12,32 @@ use std::{any::Any, cell::Cell, rc::Rc, time::Instant};
 
 use anyhow::{Context, Result};
 
+pub use background::Background;
+
 use self::team::Team;
 use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work};
 use crate::{
     error::skip,
     report::{DeviceInfo, Resolved},
-    terms::Dtype,
+    terms::{Dtype, Shape},
 };
 
 /// A rank's cores.
 pub struct Cpu {
     info: DeviceInfo,
     team: Rc<Team>,
+    background: Rc<Background>,
 }
 
 impl Cpu {
     /// Starts `threads` threads, each of which first calls `pin` with its index.
     pub fn new(info: DeviceInfo, threads: usize, pin: &(dyn Fn(usize) + Sync)) -> Result<Self> {
-        Ok(Self { info, team: Rc::new(Team::new(threads, pin)?) })
+        Ok(Self { info, team: Rc::new(Team::new(threads, pin)?), background: Rc::default() })
+    }
+
+    /// What stands behind every queue but the main one.
+    pub fn background(&self) -> Rc<Background> {
+        Rc::clone(&self.background)
     }
 }
 
@@ -41,14 +51,39 @@ fn require_native(dtype: Dtype) -> Result<()> {
 
 struct Job {
     team: Rc<Team>,
+    background: Rc<Background>,
     work: Work,
+}
+
+impl Job {
+    /// While tasks are in the background, a product runs in panels of rows, and they advance in between.
+    fn multiply(&self, product: &Gemm) -> Result<()> {
+        const PANELS: usize = 8;
+        const SHORTEST_PANEL: usize = 64;
+        let Shape { m, n, .. } = product.shape();
+        let mut first = 0;
+        while first < m {
+            let height = if self.background.is_idle() {
+                m
+            } else {
+                m.div_ceil(PANELS).next_multiple_of(SHORTEST_PANEL)
+            };
+            gemm::run(&self.team, &product.part(first..m.min(first + height), 0..n))?;
+            self.background.advance();
+            first += height;
+        }
+        product.epilogue.iter().for_each(|epilogue| rows::epilogue(&self.team, &product.c, epilogue));
+        Ok(())
+    }
 }
 
 impl Launch for Job {
     fn run(&self, _: Queue) -> Result<()> {
         let team = &*self.team;
         match &self.work {
-            Work::Gemm(product) => gemm::run(team, product)?,
+            Work::Gemm(product) => self.multiply(product)?,
+            Work::Copy { from, to } => rows::copy(team, from, to),
+            Work::Sum { parts, target } => rows::sum(team, parts, target),
             Work::Stream { test, a, b, c } => stream::run(team, *test, a, b, c),
             Work::Fill { target, random, rows, cols } => reference::fill(team, target, *random, *rows, *cols),
             Work::Zero(target) => reference::set(team, target, 0.0),
@@ -67,21 +102,50 @@ impl Launch for Job {
     }
 }
 
-struct Moment(Cell<Instant>);
+struct Moment {
+    background: Rc<Background>,
+    /// `None` until the background comes to it.
+    time: Rc<Cell<Option<Instant>>>,
+}
+
+impl Moment {
+    fn wait(&self) -> Instant {
+        self.background.advance_until(|| self.time.get().is_some());
+        self.time.get().unwrap_or_else(Instant::now)
+    }
+}
 
 impl Event for Moment {
-    fn record(&self, _: Queue) -> Result<()> {
-        self.0.set(Instant::now());
+    fn record(&self, queue: Queue) -> Result<()> {
+        if queue == Queue::MAIN || self.background.is_idle() {
+            self.time.set(Some(Instant::now()));
+        } else {
+            self.time.set(None);
+            let time = Rc::clone(&self.time);
+            self.background.push(move || {
+                time.set(Some(Instant::now()));
+                true
+            });
+        }
         Ok(())
     }
 
-    fn hold(&self, _: Queue) -> Result<()> {
+    /// The background is in order already, and behind the main queue.
+    fn hold(&self, queue: Queue) -> Result<()> {
+        if queue == Queue::MAIN {
+            self.wait();
+        }
         Ok(())
+    }
+
+    fn is_reached(&self) -> Result<bool> {
+        self.background.advance();
+        Ok(self.time.get().is_some())
     }
 
     fn seconds_since(&self, earlier: &dyn Event) -> Result<f64> {
         let earlier: &Self = (earlier as &dyn Any).downcast_ref().context("not a CPU event")?;
-        Ok((self.0.get() - earlier.0.get()).as_secs_f64())
+        Ok((self.wait() - earlier.wait()).as_secs_f64())
     }
 }
 
@@ -108,12 +172,14 @@ impl Device for Cpu {
             Work::Gemm(product) => gemm::require(product)?,
             Work::Stream { a: first, .. }
             | Work::Fill { target: first, .. }
+            | Work::Copy { to: first, .. }
+            | Work::Sum { target: first, .. }
             | Work::Zero(first)
             | Work::Poison(first)
             | Work::Reference { a: first, .. }
             | Work::Pointwise { target: first, .. } => require_native(first.dtype())?,
         }
-        Ok(Rc::new(Job { team: Rc::clone(&self.team), work: work.clone() }))
+        Ok(Rc::new(Job { team: Rc::clone(&self.team), background: self.background(), work: work.clone() }))
     }
 
     fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>> {
@@ -121,10 +187,11 @@ impl Device for Cpu {
     }
 
     fn event(&self) -> Result<Box<dyn Event>> {
-        Ok(Box::new(Moment(Cell::new(Instant::now()))))
+        Ok(Box::new(Moment { background: self.background(), time: Rc::new(Cell::new(Some(Instant::now()))) }))
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.background.advance_until(|| self.background.is_idle());
         Ok(())
     }
 

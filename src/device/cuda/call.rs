@@ -1,6 +1,6 @@
 //! A kernel with its grid and arguments, ready to launch any number of times.
 
-use std::{any::Any, ffi::c_void, mem, ptr, rc::Rc};
+use std::{any::Any, cell::Cell, ffi::c_void, mem, ptr, rc::Rc};
 
 use anyhow::Result;
 use cudarc::driver::sys::{
@@ -79,6 +79,12 @@ impl Call {
         self.pointers
             .extend(self.owned.last().map(|boxed| ptr::from_ref::<dyn Any>(&**boxed).cast_mut().cast()));
         self
+    }
+
+    /// Passes whatever the cell holds at each launch.
+    pub fn changing<T: Copy + 'static>(mut self, value: &Rc<Cell<T>>) -> Self {
+        self.pointers.push(value.as_ptr().cast());
+        self.keep(Rc::clone(value))
     }
 
     /// Keeps memory that an argument points to alive.

@@ -1,4 +1,4 @@
-//! One GPU's context and what lives in it: streams, memory, events, modules and graphs.
+//! One GPU's context and what lives in it: streams, events, modules and graphs.
 
 use std::{
     any::Any,
@@ -16,15 +16,10 @@ use rayon::prelude::*;
 use super::{
     compiler::Source,
     driver::{self, Chip, Visible, cu},
+    memory::Memory,
 };
-use crate::{
-    device::{Allocation, Event, Launch, Queue},
-    error::skip,
-    terms::format_bytes,
-};
+use crate::device::{Allocation, Event, Launch, Queue};
 
-/// The main queue, and one for communication at a higher priority.
-const QUEUES: usize = 2;
 /// Room for the flags and counters of the largest grid.
 const FLAG_BYTES: usize = 64 << 10;
 
@@ -38,49 +33,10 @@ pub struct Context {
     flags: Memory,
 }
 
-/// Device memory.
-pub struct Memory {
-    address: sys::CUdeviceptr,
-    bytes: usize,
-}
-
-impl Memory {
-    pub fn new(bytes: usize) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live integer.
-        match unsafe { sys::cuMemAlloc_v2(&mut address, bytes) } {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                skip!("the GPU has no room for {} more", format_bytes(bytes))
-            }
-            status => driver::checked("cuMemAlloc", status).map(|()| Self { address, bytes }),
-        }
-    }
-}
-
-impl Allocation for Memory {
-    fn address(&self) -> usize {
-        self.address as usize
-    }
-
-    fn bytes(&self) -> usize {
-        self.bytes
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the allocation is ours, and no work that uses it is left once the context is idle.
-        unsafe {
-            sys::cuCtxSynchronize();
-            sys::cuMemFree_v2(self.address);
-        }
-    }
-}
-
 impl Context {
     pub fn open(gpu: &Visible) -> Result<Self> {
         let (mut context, mut lowest, mut highest) = (ptr::null_mut(), 0, 0);
-        let mut streams = vec![ptr::null_mut(); QUEUES];
+        let mut streams = vec![ptr::null_mut(); Queue::COUNT];
         // SAFETY: the handle came from the driver, and the pointers are to live values.
         unsafe {
             cu!(cuDevicePrimaryCtxRetain(&mut context, gpu.handle))?;
@@ -97,7 +53,7 @@ impl Context {
         }
         let flags = Memory::new(FLAG_BYTES)?;
         // SAFETY: the range is the allocation's.
-        unsafe { cu!(cuMemsetD8Async(flags.address, 0, flags.bytes, streams[0]))? };
+        unsafe { cu!(cuMemsetD8Async(flags.address() as u64, 0, flags.bytes(), streams[0]))? };
         let threads = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR;
         Ok(Self {
             chip: gpu.chip,
@@ -115,7 +71,7 @@ impl Context {
 
     /// Scratch memory that kernels share. They may, because they all run on the main queue.
     pub fn workspace(&self, bytes: usize) -> Result<Rc<Memory>> {
-        let current = self.workspace.borrow().upgrade().filter(|memory| memory.bytes >= bytes);
+        let current = self.workspace.borrow().upgrade().filter(|memory| memory.bytes() >= bytes);
         let memory = current.map_or_else(|| Memory::new(bytes.max(16)).map(Rc::new), Ok)?;
         self.workspace.replace(Rc::downgrade(&memory));
         Ok(memory)
@@ -157,6 +113,29 @@ impl Context {
         unsafe { cu!(cuCtxSynchronize()) }
     }
 
+    /// Sets a 32-bit flag, on this GPU or a peer, once the queue's earlier writes are visible there.
+    pub fn set_flag(&self, address: usize, value: u32, queue: Queue) -> Result<()> {
+        // SAFETY: the stream is live, and the driver checks the address.
+        unsafe { cu!(cuStreamWriteValue32_v2(self.stream(queue), address as u64, value, 0)) }
+    }
+
+    /// Holds a queue until a flag, which may wrap around, has reached `value`.
+    pub fn await_flag(&self, address: usize, value: u32, queue: Queue) -> Result<()> {
+        let reached = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        // SAFETY: the stream is live, and the driver checks the address.
+        unsafe { cu!(cuStreamWaitValue32_v2(self.stream(queue), address as u64, value, reached)) }
+    }
+
+    /// Copies `bytes` to the device, after what is on the main queue.
+    pub fn upload(&self, address: usize, bytes: &[u8]) -> Result<()> {
+        let stream = self.stream(Queue::MAIN);
+        // SAFETY: the driver checks the range, and the copy finishes before `bytes` can change.
+        unsafe {
+            cu!(cuMemcpyHtoDAsync_v2(address as u64, bytes.as_ptr().cast(), bytes.len(), stream))?;
+            cu!(cuStreamSynchronize(stream))
+        }
+    }
+
     /// Copies `bytes` from the device, once the main queue has drained.
     pub fn download(&self, address: usize, bytes: usize) -> Result<Vec<u8>> {
         let (mut host, stream) = (vec![0_u8; bytes], self.stream(Queue::MAIN));
@@ -193,6 +172,14 @@ impl Event for Mark {
     fn hold(&self, queue: Queue) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { cu!(cuStreamWaitEvent(self.context.stream(queue), self.event, 0)) }
+    }
+
+    fn is_reached(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        match unsafe { sys::cuEventQuery(self.event) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => driver::checked("cuEventQuery", status).map(|()| true),
+        }
     }
 
     fn seconds_since(&self, earlier: &dyn Event) -> Result<f64> {

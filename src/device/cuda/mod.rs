@@ -6,7 +6,9 @@ mod context;
 mod driver;
 mod gemm;
 pub mod library;
+mod memory;
 mod reference;
+mod rows;
 mod sensors;
 mod stream;
 #[cfg(test)]
@@ -17,14 +19,15 @@ use std::{ffi::c_void, rc::Rc};
 use anyhow::{Result, ensure};
 
 pub use driver::{Visible, is_installed, visible};
+pub use memory::Memory;
 
 use self::{
     compiler::Capability,
-    context::{Context, Graph, Mark, Memory},
+    context::{Context, Graph, Mark},
     driver::cu,
     gemm::Catalogue,
 };
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Sensors, Work};
+use super::{Allocation, Deviation, Device, Event, Flow, Gemm, Launch, Matrix, Parts, Queue, Sensors, Work};
 use crate::{
     error::skip,
     report::{DeviceInfo, Libraries},
@@ -58,6 +61,16 @@ impl Cuda {
     pub fn stream(&self, queue: Queue) -> *mut c_void {
         self.context.stream(queue).cast()
     }
+
+    /// Sets a 32-bit flag, on this GPU or a peer, once the queue's earlier writes are visible there.
+    pub fn set_flag(&self, address: usize, value: u32, queue: Queue) -> Result<()> {
+        self.context.set_flag(address, value, queue)
+    }
+
+    /// Holds a queue until a flag of this GPU has reached `value`.
+    pub fn await_flag(&self, address: usize, value: u32, queue: Queue) -> Result<()> {
+        self.context.await_flag(address, value, queue)
+    }
 }
 
 impl Device for Cuda {
@@ -88,6 +101,10 @@ impl Device for Cuda {
         Ok(Rc::new(Memory::new(bytes)?))
     }
 
+    fn allocate_pinned(&self, bytes: usize) -> Result<Rc<dyn Allocation>> {
+        Ok(Rc::new(Memory::pinned(bytes)?))
+    }
+
     fn variants(&self, product: &Gemm) -> Result<Vec<String>> {
         Ok(self.catalogue.variants(product)?.iter().map(|variant| variant.name()).collect())
     }
@@ -112,6 +129,8 @@ impl Device for Cuda {
                 gemm::require_dtype(context.chip, target.dtype())?;
                 reference::fill(context, target, *random, *rows, *cols)?
             }
+            Work::Copy { from, to } => return Ok(rows::copy(context, from, to)),
+            Work::Sum { parts, target } => rows::sum(context, parts, target)?,
             Work::Zero(target) => reference::set(context, target, 0.0)?,
             Work::Poison(target) => reference::set(context, target, f64::NAN)?,
             Work::Reference { layout, a, b, c } => reference::product(context, *layout, a, b, c)?,
@@ -119,6 +138,14 @@ impl Device for Cuda {
                 reference::pointwise(context, *function, arguments, target)?
             }
         }))
+    }
+
+    fn flow(&self, product: &Gemm, parts: &Parts) -> Result<Option<Rc<dyn Flow>>> {
+        self.catalogue.flow(product, parts)
+    }
+
+    fn abandon(&self) {
+        memory::abandon();
     }
 
     fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>> {
@@ -139,12 +166,7 @@ impl Device for Cuda {
 
     fn upload(&self, matrix: &Matrix, bytes: &[u8]) -> Result<()> {
         assert!(bytes.len() <= matrix.extent());
-        let (to, stream) = (matrix.raw().address as u64, self.context.stream(Queue::MAIN));
-        // SAFETY: the matrix has room, and the copy finishes before `bytes` can change.
-        unsafe {
-            cu!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream))?;
-            cu!(cuStreamSynchronize(stream))
-        }
+        self.context.upload(matrix.raw().address, bytes)
     }
 
     fn compare(&self, actual: &Matrix, expected: &Matrix, floor: f64) -> Result<Deviation> {

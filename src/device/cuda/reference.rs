@@ -50,6 +50,10 @@ pub fn pointwise(
     let (code, scalar): (u32, f64) = match function {
         Pointwise::Scale(s) => (0, s),
         Pointwise::AddScaled(s) => (1, s),
+        Pointwise::Gelu => (2, 0.0),
+        Pointwise::GeluGradient => (3, 0.0),
+        Pointwise::Swiglu => (4, 0.0),
+        Pointwise::SwigluGradient => (5, 0.0),
     };
     let call = over_elements(context, POINTWISE, "pointwise", target)?.arg(code).arg(scalar);
     Ok(arguments.iter().cycle().take(3).fold(call, Call::values))

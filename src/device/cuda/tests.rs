@@ -7,17 +7,18 @@ use rayon::prelude::*;
 use super::{
     compiler::{self, Source},
     driver::Chip,
-    gemm::{Problem, own_variants},
-    reference, stream,
+    gemm::{Ending, Problem, own_variants, with_ending},
+    reference, rows, stream,
 };
-use crate::terms::{Dtype, Kernel, Layout, Shape};
+use crate::terms::{Activation, Dtype, Kernel, Layout, Shape};
 
 /// The likeliest variant in every type and layout, and all variants of some shapes that differ widely.
 fn sources(chip: Chip) -> Vec<Source> {
     let kernels =
         || Kernel::value_variants().iter().filter(|kernel| ![Kernel::Best, Kernel::Cublas].contains(kernel));
     let of = |kernel: Kernel, dtype, layout, shape, most| {
-        let variants = own_variants(chip, kernel, Problem { dtype, layout, shape }).unwrap_or_default();
+        let variants =
+            own_variants(chip, kernel, Problem { dtype, layout, shape, spare: 0 }).unwrap_or_default();
         variants.iter().take(most).flat_map(|variant| variant.sources()).collect_vec()
     };
     let broad = iproduct!(kernels(), Dtype::value_variants(), Layout::value_variants())
@@ -26,7 +27,34 @@ fn sources(chip: Chip) -> Vec<Source> {
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    broad.chain(deep).chain(others).unique().collect()
+    broad.chain(deep).chain(others).chain(layer_sources(chip)).unique().collect()
+}
+
+/// The layer's epilogues, flows and sums.
+fn layer_sources(chip: Chip) -> Vec<Source> {
+    let ending = |(&activation, gradient)| Some(Ending { activation, gradient });
+    let endings =
+        iproduct!(Activation::value_variants(), [false, true]).map(ending).chain([None]).collect_vec();
+    let sources = iproduct!(
+        [(Dtype::Bf16, 3), (Dtype::Fp16, 1), (Dtype::Tf32, 1), (Dtype::Fp64, 1)],
+        endings
+    )
+    .map(|((dtype, most), ending)| {
+        let layout = if ending.is_some_and(|ending| ending.gradient) { Layout::Nn } else { Layout::Nt };
+        let problem = Problem { dtype, layout, shape: Shape::new(8192, 14336, 4096), spare: 0 };
+        let mut variants = own_variants(chip, Kernel::Best, problem).unwrap();
+        if let Some(ending) = ending {
+            variants = with_ending(chip, Kernel::Best, problem, ending, variants);
+        }
+        let chosen = || variants.iter().take(most).chain(variants.last());
+        let flows = chosen().filter_map(|variant| variant.flow_source());
+        chosen()
+            .flat_map(|variant| variant.sources())
+            .chain(flows)
+            .chain([rows::sum_source(dtype)])
+            .collect_vec()
+    });
+    sources.flatten().collect()
 }
 
 #[test]

@@ -215,3 +215,13 @@ fn prefetch(_first: *const u8, _bytes: usize) {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(_first.wrapping_add(offset).cast()) };
     }
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    /// Each instruction set is a feature of `pulp`, and without it the code falls back silently.
+    #[test]
+    fn a_processor_with_avx2_runs_simd_code() {
+        let has_simd = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        assert_eq!(!matches!(pulp::Arch::new(), pulp::Arch::Scalar), has_simd);
+    }
+}

@@ -7,11 +7,12 @@ use itertools::Itertools;
 
 use super::{
     Problem, Variant, Variants,
+    flow::{Flags, Flowing, Tiling},
     support::{Pipeline, scratch, sum_splits},
 };
 use crate::{
     device::{
-        Gemm, Launch, Raw,
+        Gemm, Launch, Parts, Raw,
         cuda::{call::Call, compiler::Source, context::Context, driver::Chip},
     },
     error::skip,
@@ -177,7 +178,7 @@ impl Blocked {
         }
     }
 
-    fn source(&self) -> Source {
+    fn source(&self, flow: bool) -> Source {
         let Form([bm, bn, bk], [warps_m, warps_n], resident) = self.form;
         let file = match self.kernel {
             Kernel::Naive => "gemm/naive.cu",
@@ -192,28 +193,25 @@ impl Blocked {
             .with("THREADS", self.threads())
             .with("RESIDENT", resident)
             .with("STAGES", self.stages)
-    }
-}
-
-impl Variant for Blocked {
-    fn name(&self) -> String {
-        let (tile, warps) = (self.form.0.iter().join("x"), self.form.1.iter().join("x"));
-        format!("{}-{tile}-warps{warps}-stages{}-split{}", self.kernel, self.stages, self.splits)
+            .with("FLOW", flow)
     }
 
-    fn sources(&self) -> Vec<Source> {
-        [self.source()]
-            .into_iter()
-            .chain((self.splits > 1 || self.peeled > 0).then(|| self.problem.sum_splits_source()))
-            .collect()
+    /// Only `mma` reads A past L1, which could hold rows from before they arrived.
+    fn can_flow(&self) -> bool {
+        self.kernel == Kernel::Mma && self.splits == 1
     }
 
-    fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>> {
+    fn launch(&self, context: &Rc<Context>, product: &Gemm, flags: Option<&Flags>) -> Result<Rc<dyn Launch>> {
         let Gemm { a, b, c, .. } = product;
         let rows = if self.splits > 1 { self.splits * c.rows() } else { 0 };
         let [partials] = scratch(context, [([rows, c.cols()], self.problem.dtype.accumulator())])?;
         let matrices = [a, b, c, &partials].map(Clone::clone);
-        let call = Call::new(context, &self.source(), &format!("gemm_{}", self.kernel), self.threads())?;
+        let call = Call::new(
+            context,
+            &self.source(flags.is_some()),
+            &format!("gemm_{}", self.kernel),
+            self.threads(),
+        )?;
         let blocks = self.tiles() * self.splits - self.remainder().tiles();
         let call = call.shared(self.shared_bytes())?.blocks(blocks)?.overlapped();
         let call =
@@ -225,7 +223,7 @@ impl Variant for Blocked {
             split_k: Some(self.splits),
             ..call.resolved()
         };
-        let mut steps: Vec<Rc<dyn Launch>> = vec![Rc::new(call)];
+        let mut steps: Vec<Rc<dyn Launch>> = vec![Rc::new(Flags::pass(flags, call))];
         if self.splits > 1 {
             steps.push(sum_splits(context, self.problem, &partials, c)?);
         }
@@ -233,6 +231,42 @@ impl Variant for Blocked {
             steps.push(remainder.prepare(context, &product.part(self.last_band(), self.peeled_cols()))?);
         }
         Ok(Rc::new(Pipeline { steps, resolved }))
+    }
+}
+
+impl Variant for Blocked {
+    fn name(&self) -> String {
+        let (tile, warps) = (self.form.0.iter().join("x"), self.form.1.iter().join("x"));
+        format!("{}-{tile}-warps{warps}-stages{}-split{}", self.kernel, self.stages, self.splits)
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        [self.source(false)]
+            .into_iter()
+            .chain((self.splits > 1 || self.peeled > 0).then(|| self.problem.sum_splits_source()))
+            .collect()
+    }
+
+    fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>> {
+        self.launch(context, product, None)
+    }
+
+    fn flow(&self, context: &Rc<Context>, product: &Gemm, parts: &Parts) -> Result<Option<Flowing>> {
+        if !self.can_flow() {
+            return Ok(None);
+        }
+        let (Shape { m, n, .. }, [bm, bn, _]) = (self.problem.shape, self.form.0);
+        let tiling = Tiling { rows: m, block_rows: bm, cluster: 1, counts: n.div_ceil(bn) };
+        let flags = Flags::new(context, parts, tiling, BAND_ROWS / bm)?;
+        Ok(Some(Flowing {
+            launch: Self { peeled: 0, ..*self }.launch(context, product, Some(&flags))?,
+            flags,
+        }))
+    }
+
+    #[cfg(test)]
+    fn flow_source(&self) -> Option<Source> {
+        self.can_flow().then(|| self.source(true))
     }
 }
 
@@ -244,7 +278,8 @@ mod tests {
     #[test]
     fn only_a_nearly_empty_wave_is_peeled() {
         let peeled = |m, n| {
-            let problem = Problem { dtype: Dtype::Fp64, layout: Layout::Nt, shape: Shape::new(m, n, 4096) };
+            let problem =
+                Problem { dtype: Dtype::Fp64, layout: Layout::Nt, shape: Shape::new(m, n, 4096), spare: 0 };
             let whole =
                 Blocked::fit(Chip::H100, Kernel::Mma, problem, forms(Kernel::Mma, Dtype::Fp64)[0]).unwrap();
             let peeled = whole.peel(Chip::H100);

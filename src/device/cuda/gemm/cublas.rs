@@ -129,16 +129,17 @@ impl Description {
         };
         let operation = Owned::new(create, lt.cublasLtMatmulDescDestroy)?;
         let [a_k_major, b_k_major] = problem.layout.k_major().map(|k_major| k_major || dtype == Dtype::Fp8);
-        for (setting, transposed) in [
-            (Setting::CUBLASLT_MATMUL_DESC_TRANSA, b_k_major),
-            (Setting::CUBLASLT_MATMUL_DESC_TRANSB, !a_k_major),
+        let multiprocessors = if problem.spare > 0 { problem.multiprocessors(chip) as i32 } else { 0 };
+        for (setting, value) in [
+            (Setting::CUBLASLT_MATMUL_DESC_TRANSA, b_k_major.into()),
+            (Setting::CUBLASLT_MATMUL_DESC_TRANSB, (!a_k_major).into()),
+            (Setting::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, multiprocessors),
         ] {
-            let value = i32::from(transposed);
-            // SAFETY: both settings are 32-bit, and 1 means transposed.
+            // SAFETY: the settings are 32-bit. 1 means transposed, and a target of 0 the whole GPU.
             let status = unsafe {
                 (lt.cublasLtMatmulDescSetAttribute)(operation.0, setting, (&raw const value).cast(), 4)
             };
-            checked("set a layout", status)?;
+            checked("take a setting", status)?;
         }
         let layout = |matrix: &Matrix, repacked: [usize; 2]| {
             let Raw { rows, cols, pitch, .. } = match repacked {

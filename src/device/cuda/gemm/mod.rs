@@ -2,6 +2,8 @@
 
 mod blocked;
 mod cublas;
+mod epilogue;
+mod flow;
 mod support;
 mod wgmma;
 
@@ -11,13 +13,15 @@ use anyhow::{Context as _, Result};
 
 pub use cublas::version as cublas_version;
 
+pub(super) use self::epilogue::Ending;
+use self::{epilogue::Unfused, flow::Flowing};
 use super::{
     compiler::{Capability, Source},
     context::Context,
     driver::Chip,
 };
 use crate::{
-    device::{Gemm, Launch},
+    device::{Flow, Gemm, Launch, Parts},
     error::skip,
     terms::{Dtype, Kernel, Layout, Shape},
 };
@@ -28,17 +32,24 @@ pub struct Problem {
     pub dtype: Dtype,
     pub layout: Layout,
     pub shape: Shape,
+    /// Multiprocessors to leave to communication.
+    pub spare: usize,
 }
 
 impl Problem {
     fn of(product: &Gemm) -> Self {
-        Self { dtype: product.dtype(), layout: product.layout, shape: product.shape() }
+        Self { dtype: product.dtype(), layout: product.layout, shape: product.shape(), spare: product.spare }
     }
 
     /// A kernel file with the macros that `common/gemm.cuh` asks for.
     fn source(self, file: &'static str) -> Source {
         let [a, b] = self.layout.k_major();
         Source::new(file).with_dtype(self.dtype).with("A_K_MAJOR", a).with("B_K_MAJOR", b)
+    }
+
+    /// The multiprocessors that the product may use.
+    fn multiprocessors(self, chip: Chip) -> usize {
+        chip.multiprocessors.saturating_sub(self.spare).max(2)
     }
 }
 
@@ -51,6 +62,17 @@ pub trait Variant {
     fn sources(&self) -> Vec<Source>;
 
     fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>>;
+
+    /// The same, following `parts`, if this variant can.
+    fn flow(&self, _context: &Rc<Context>, _product: &Gemm, _parts: &Parts) -> Result<Option<Flowing>> {
+        Ok(None)
+    }
+
+    /// What `flow` will compile beside the others.
+    #[cfg(test)]
+    fn flow_source(&self) -> Option<Source> {
+        None
+    }
 }
 
 pub type Variants = Vec<Box<dyn Variant>>;
@@ -78,13 +100,35 @@ pub fn own_variants(chip: Chip, kernel: Kernel, problem: Problem) -> Result<Vari
     require_dtype(chip, problem.dtype)?;
     match kernel {
         Kernel::Best => own_variants(chip, top_rung(chip, problem.dtype), problem),
-        Kernel::Wgmma => wgmma::variants(chip, problem),
+        Kernel::Wgmma => wgmma::variants(chip, problem, None),
         _ => blocked::variants(chip, kernel, problem),
     }
 }
 
+/// The variants for a product with an epilogue: those of `wgmma` that fuse it, then `plain` ones with a pass.
+pub fn with_ending(
+    chip: Chip,
+    kernel: Kernel,
+    problem: Problem,
+    ending: Ending,
+    mut plain: Variants,
+) -> Variants {
+    const OF_EACH: usize = 4;
+    let fuses = matches!(kernel, Kernel::Best | Kernel::Wgmma);
+    let mut fused =
+        fuses.then(|| wgmma::variants(chip, problem, Some(ending)).ok()).flatten().unwrap_or_default();
+    if !fused.is_empty() {
+        fused.truncate(OF_EACH);
+        plain.truncate(OF_EACH);
+    }
+    fused
+        .into_iter()
+        .chain(plain.into_iter().map(|variant| Box::new(Unfused { variant, problem, ending }) as _))
+        .collect()
+}
+
 /// What decides a product's variants; the last part is each matrix's pitch and alignment.
-type Key = (Kernel, Problem, [(usize, usize); 3]);
+type Key = (Kernel, Problem, Option<Ending>, [(usize, usize); 3]);
 
 /// Remembers each problem's variants, since every buffer set asks for them again.
 pub struct Catalogue {
@@ -100,18 +144,24 @@ impl Catalogue {
 
     pub fn variants(&self, product: &Gemm) -> Result<Rc<Variants>> {
         let (chip, problem) = (self.context.chip, Problem::of(product));
+        let ending = Ending::of(product);
         let key = (
             product.kernel,
             problem,
+            ending,
             [&product.a, &product.b, &product.c].map(|m| (m.raw().pitch, m.alignment())),
         );
         if let Some(variants) = self.known.borrow().get(&key) {
             return Ok(Rc::clone(variants));
         }
         require_dtype(chip, problem.dtype)?;
-        let variants = Rc::new(match product.kernel {
+        let plain = match product.kernel {
             Kernel::Cublas => self.cublas.variants(chip, product)?,
             kernel => own_variants(chip, kernel, problem)?,
+        };
+        let variants = Rc::new(match ending {
+            Some(ending) => with_ending(chip, product.kernel, problem, ending, plain),
+            None => plain,
         });
         self.known.borrow_mut().insert(key, Rc::clone(&variants));
         Ok(variants)
@@ -120,5 +170,19 @@ impl Catalogue {
     pub fn prepare(&self, product: &Gemm) -> Result<Rc<dyn Launch>> {
         let variants = self.variants(product)?;
         variants.get(product.variant).context("no such GEMM variant")?.prepare(&self.context, product)
+    }
+
+    pub fn flow(&self, product: &Gemm, parts: &Parts) -> Result<Option<Rc<dyn Flow>>> {
+        // A count covers C alone.
+        if parts.awaited && product.epilogue.is_some() {
+            return Ok(None);
+        }
+        let variants = self.variants(product)?;
+        let mut flows = variants
+            .get(product.variant)
+            .into_iter()
+            .chain(&*variants)
+            .map(|variant| variant.flow(&self.context, product, parts));
+        Ok(flows.find_map(Result::transpose).transpose()?.map(|flow| Rc::new(flow) as _))
     }
 }

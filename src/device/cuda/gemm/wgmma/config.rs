@@ -1,7 +1,11 @@
 //! The settings of `kernels/gemm/wgmma.cu`, and the schedule and resources that follow from them.
 
 use crate::{
-    device::cuda::{compiler::Source, driver::Chip, gemm::Problem},
+    device::cuda::{
+        compiler::Source,
+        driver::Chip,
+        gemm::{Ending, Problem},
+    },
     terms::{Dtype, Shape},
 };
 
@@ -29,6 +33,9 @@ pub struct Config {
     pub stages: usize,
     pub splits: usize,
     pub shared_tail: bool,
+    /// The epilogue that it fuses.
+    pub ending: Option<Ending>,
+    pub flow: bool,
 }
 
 /// Laid out as `Schedule` in `kernels/gemm/wgmma/schedule.cuh`.
@@ -43,6 +50,7 @@ pub struct Schedule {
     pub tail_tiles: u32,
     pub tail_parts: u32,
     pub tail_depth: u32,
+    pub leaves_room: u32,
 }
 
 /// A schedule with the grid that it is for.
@@ -80,6 +88,16 @@ impl Config {
             / self.chunk_bytes()
     }
 
+    /// The stages behind which a finished tile leaves. See `kernels/gemm/wgmma/departure.cuh`.
+    fn beats(&self) -> usize {
+        let stores = match self.ending {
+            None => self.chunks(),
+            Some(Ending { gradient: false, .. }) => 2 * self.chunks(),
+            Some(Ending { activation, .. }) => 2 * activation.fold() * self.chunks() + 1,
+        };
+        stores + 2 * usize::from(self.flow)
+    }
+
     /// Registers that a consumer thread keeps its sums in. fp8 has a second set for one fragment.
     fn sum_registers(&self) -> usize {
         let Tile { m, n, consumers } = self.tile;
@@ -98,10 +116,7 @@ impl Config {
     /// Whether a finished tile waits in registers and is stored during the next.
     pub fn late_store(&self) -> bool {
         let halves = matches!(self.problem.dtype, Dtype::Bf16 | Dtype::Fp16);
-        halves
-            && self.splits == 1
-            && self.depth() >= self.chunks()
-            && self.holds(self.sum_registers() * 3 / 2)
+        halves && self.splits == 1 && self.depth() >= self.beats() && self.holds(self.sum_registers() * 3 / 2)
     }
 
     /// What consumers raise their registers to, or 0 where an even share is enough.
@@ -133,7 +148,12 @@ impl Config {
         let countable = rows * cols * self.splits < 1 << 31;
         // tf32's stores need their sums in other registers.
         let spare = if self.problem.dtype == Dtype::Tf32 { 16 } else { 0 };
+        // An epilogue pays only behind the next tile.
+        let hidden = self.ending.is_none()
+            || (self.late_store() && self.chunk_bytes() == 128 && self.tile.consumers <= 2);
         self.stages >= 3
+            && hidden
+            && (!self.flow || self.splits == 1)
             && whole_boxes
             && countable
             && self.holds(self.sum_registers() + spare)
@@ -153,7 +173,7 @@ impl Config {
 
     /// How many clusters fit, if the GPU's layout wastes no multiprocessor.
     pub fn clusters_on(&self, chip: Chip) -> usize {
-        chip.multiprocessors / self.cluster_size()
+        self.problem.multiprocessors(chip) / self.cluster_size()
     }
 
     /// Spreads the tiles over at most `most` clusters.
@@ -177,6 +197,7 @@ impl Config {
             tail_tiles: tail.map_or(0, |_| tasks % most) as u32,
             tail_parts: tail_parts as u32,
             tail_depth: tail_depth as u32,
+            leaves_room: (self.problem.spare > 0).into(),
         };
         let stages =
             waves * depth.div_ceil(self.splits) - tail_parts * tail_depth + tail_parts * HANDOVER_STAGES;
@@ -194,7 +215,7 @@ impl Config {
             (parts, self.depth().saturating_sub(turns * HANDOVER_STAGES) / (turns + parts))
         });
         options
-            .filter(|&(_, depth)| depth > HANDOVER_STAGES && (!self.late_store() || depth >= self.chunks()))
+            .filter(|&(_, depth)| depth > HANDOVER_STAGES && (!self.late_store() || depth >= self.beats()))
             .max_by_key(|&(parts, depth)| parts * (depth - HANDOVER_STAGES))
     }
 
@@ -206,7 +227,9 @@ impl Config {
 
     pub fn source(&self) -> Source {
         let Shape { m, n, .. } = self.problem.shape;
-        (self.operand_problem().source("gemm/wgmma.cu"))
+        Ending::define(self.ending, self.operand_problem().source("gemm/wgmma.cu"))
+            .with("FLOW", self.flow)
+            .with("BEATS", self.beats())
             .with("BM", self.tile.m)
             .with("BN", self.tile.n)
             .with("CONSUMERS", self.tile.consumers)

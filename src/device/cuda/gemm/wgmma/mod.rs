@@ -11,14 +11,15 @@ use cudarc::driver::sys::{
     CUtensorMapSwizzle as Swizzle,
 };
 
-use self::config::Config;
+use self::config::{Config, Schedule};
 use super::{
-    Problem, Variant, Variants,
+    Ending, Problem, Variant, Variants, epilogue,
+    flow::{Flags, Flowing, Tiling},
     support::{Pipeline, repack, scratch, sum_splits},
 };
 use crate::{
     device::{
-        Gemm, Launch, Matrix,
+        Gemm, Launch, Matrix, Parts,
         cuda::{
             call::Call,
             compiler::{Capability, Source},
@@ -31,14 +32,14 @@ use crate::{
     terms::{Dtype, Kernel, Layout},
 };
 
-pub fn variants(chip: Chip, problem: Problem) -> Result<Variants> {
+pub fn variants(chip: Chip, problem: Problem, ending: Option<Ending>) -> Result<Variants> {
     if chip.capability != Capability::HOPPER {
         skip!("wgmma needs compute capability 9.0, and this GPU has {}", chip.capability);
     }
     if matches!(problem.dtype, Dtype::Fp32 | Dtype::Fp64) {
         skip!("wgmma has no {} form", problem.dtype);
     }
-    Ok(search::shortlist(chip, problem)
+    Ok(search::shortlist(chip, problem, ending)
         .into_iter()
         .map(|config| Box::new(config) as Box<dyn Variant>)
         .collect())
@@ -110,24 +111,14 @@ impl Config {
     fn repacks(&self) -> bool {
         self.problem.layout != Layout::Nt && self.operand_problem().layout == Layout::Nt
     }
-}
 
-impl Variant for Config {
-    fn name(&self) -> String {
-        let ([along_m, along_n], tail) = (self.cluster, if self.shared_tail { "-tail" } else { "" });
-        format!(
-            "wgmma-{}x{}-cluster{along_m}x{along_n}-stages{}-split{}{tail}",
-            self.tile.m, self.tile.n, self.stages, self.splits
-        )
+    /// The same as a flow, unless K is split, or repacking would read A before it has arrived.
+    fn flowing(&self) -> Option<Self> {
+        Some(Self { flow: true, ..*self })
+            .filter(|flowing| flowing.is_valid() && self.problem.layout != Layout::Tn)
     }
 
-    fn sources(&self) -> Vec<Source> {
-        let summing = (self.splits > 1).then(|| self.problem.sum_splits_source());
-        let repacking = self.repacks().then(|| self.problem.transpose_source());
-        [Some(self.source()), summing, repacking].into_iter().flatten().collect()
-    }
-
-    fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>> {
+    fn launch(&self, context: &Rc<Context>, product: &Gemm, flags: Option<&Flags>) -> Result<Rc<dyn Launch>> {
         let (problem, size, c) = (self.problem, self.cluster_size(), &product.c);
         let call =
             Call::new(context, &self.source(), "gemm_wgmma", self.threads())?.shared(self.shared_bytes())?;
@@ -147,8 +138,10 @@ impl Variant for Config {
         let b = repack(context, problem, &product.b, for_b, &mut steps)?;
         let call = self.maps([&a, &b, c])?.into_iter().fold(call, Call::arg).keep([a, b, c.clone()]);
         let partials = if self.splits > 1 { sums.part(0..c.rows(), 0..c.cols()) } else { sums.clone() };
+        let schedule = Schedule { group: flags.map_or(plan.schedule.group, Flags::band), ..plan.schedule };
         let call =
-            call.arg(plan.schedule).matrix(&partials).arg(context.flags(handovers * 4 * self.tile.consumers));
+            call.arg(schedule).matrix(&partials).arg(context.flags(handovers * 4 * self.tile.consumers));
+        let call = Flags::pass(flags, epilogue::matrices(product).into_iter().fold(call, Call::matrix));
         let call = call.overlapped().blocks(plan.clusters * size)?;
         let resolved = Resolved {
             kernel: Some(Kernel::Wgmma),
@@ -156,6 +149,7 @@ impl Variant for Config {
             stages: Some(self.stages),
             cluster: Some(format!("{}x{}", self.cluster[0], self.cluster[1])),
             split_k: Some(self.splits),
+            fused_epilogue: self.ending.map(|_| true),
             ..call.resolved()
         };
         steps.push(Rc::new(call));
@@ -163,5 +157,46 @@ impl Variant for Config {
             steps.push(sum_splits(context, problem, &sums, c)?);
         }
         Ok(Rc::new(Pipeline { steps, resolved }))
+    }
+}
+
+impl Variant for Config {
+    fn name(&self) -> String {
+        let ([along_m, along_n], tail) = (self.cluster, if self.shared_tail { "-tail" } else { "" });
+        let fused = if self.ending.is_some() { "-fused" } else { "" };
+        format!(
+            "wgmma-{}x{}-cluster{along_m}x{along_n}-stages{}-split{}{tail}{fused}",
+            self.tile.m, self.tile.n, self.stages, self.splits
+        )
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        let summing = (self.splits > 1).then(|| self.problem.sum_splits_source());
+        let repacking = self.repacks().then(|| self.problem.transpose_source());
+        [Some(self.source()), summing, repacking].into_iter().flatten().collect()
+    }
+
+    fn prepare(&self, context: &Rc<Context>, product: &Gemm) -> Result<Rc<dyn Launch>> {
+        self.launch(context, product, None)
+    }
+
+    fn flow(&self, context: &Rc<Context>, product: &Gemm, parts: &Parts) -> Result<Option<Flowing>> {
+        let Some(config) = self.flowing() else { return Ok(None) };
+        // Each consumer warp counts for itself.
+        let counts = self.tiles()[1] * self.cluster[1] * 4 * self.tile.consumers;
+        let tiling =
+            Tiling { rows: self.problem.shape.m, block_rows: self.tile.m, cluster: self.cluster[0], counts };
+        let flags = Flags::new(
+            context,
+            parts,
+            tiling,
+            config.plan(config.clusters_on(context.chip)).schedule.group as usize,
+        )?;
+        Ok(Some(Flowing { launch: config.launch(context, product, Some(&flags))?, flags }))
+    }
+
+    #[cfg(test)]
+    fn flow_source(&self) -> Option<Source> {
+        self.flowing().map(|config| config.source())
     }
 }

@@ -4,7 +4,10 @@ use itertools::{Itertools, iproduct};
 
 use super::config::{Config, Tile};
 use crate::{
-    device::cuda::{driver::Chip, gemm::Problem},
+    device::cuda::{
+        driver::Chip,
+        gemm::{Ending, Problem},
+    },
     terms::{Dtype, Shape},
 };
 
@@ -79,18 +82,18 @@ fn divisions(plain: Config, chip: Chip) -> Vec<Config> {
 }
 
 /// The configurations to time, likeliest first.
-pub fn shortlist(chip: Chip, problem: Problem) -> Vec<Config> {
+pub fn shortlist(chip: Chip, problem: Problem, ending: Option<Ending>) -> Vec<Config> {
     let Shape { m, n, .. } = problem.shape;
     let plain = iproduct!(TILES, [[2, 1], [1, 2], [1, 1]])
         .filter(|&([bm, bn, _], [along_m, along_n])| (along_m == 1 || m > bm) && (along_n == 1 || n > bn))
         .map(|([m, n, consumers], cluster)| {
             let tile = Tile { m, n, consumers };
-            Config { problem, tile, cluster, stages: 0, splits: 1, shared_tail: false }
+            Config { problem, tile, cluster, stages: 0, splits: 1, shared_tail: false, ending, flow: false }
                 .within(chip.shared_bytes)
         })
         .filter(Config::is_valid);
     let by_cost = |a: &Config, b: &Config| clocks(a, chip).total_cmp(&clocks(b, chip));
-    let ranked = plain.flat_map(|plain| divisions(plain, chip)).sorted_by(by_cost);
+    let ranked = plain.flat_map(|plain| divisions(plain, chip)).filter(Config::is_valid).sorted_by(by_cost);
     let mut chosen: Vec<Config> = Vec::new();
     for config in ranked {
         // No tile fills the list with its own variations.

@@ -1,0 +1,15 @@
+// The activation or its gradient as a pass of its own, after a GEMM that does not fuse it.
+//
+// A thread takes 16 bytes of Z. Matrices are whole rows, so a row's last vector ends in its padding.
+#include "common/activation.cuh"
+
+// GRADIENT: target = dZ, from Z and c = dH. Otherwise: target = H, from Z.
+extern "C" __global__ void activation(Matrix z, Matrix c, Matrix target) {
+  const u64 across = (z.cols + Wide::SIZE - 1) / Wide::SIZE, index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 row = index / across, col = index % across * Wide::SIZE;
+  await_previous_kernel();
+  if (row >= z.rows) return;
+  const Wide wide = load_once<Wide>(z.at<Out>(row, col));
+  if constexpr (GRADIENT) store_once(target.at<Out>(row, col), gradient(wide, load_once<Narrow>(c.at<Out>(row, col / FOLD))));
+  else store_once(target.at<Out>(row, col / FOLD), activate(wide));
+}

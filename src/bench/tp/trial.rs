@@ -1,0 +1,180 @@
+//! Timing a layer: the candidates of `best` briefly, then one overlap beside its two baselines.
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{LayerRun, case::Choice, figures::Account};
+use crate::{
+    bench::{Case, Session, collect::Measured, session::Teams},
+    check::{compounded_limit, product_limit},
+    comm::Peers,
+    error::catch_skipped,
+    execute::{Arena, Buffers, Links, Setting, Step},
+    layer::{Action, Layer, Schedule},
+    measure::{Batch, Policy, Subject, is_cache_resident, measure, median},
+    report::{Label, Resolved, Trial},
+    terms::{DeviceKind, LayerKind, Overlap, Regime, Transport},
+    trace::span,
+};
+
+/// What all overlaps of one case run on.
+struct Bench<'a> {
+    run: &'a LayerRun,
+    session: &'a Session<'a>,
+    teams: &'a Teams,
+    setting: Setting<'a>,
+    peers: Option<&'a Peers>,
+}
+
+impl LayerRun {
+    pub(super) fn measure<'a>(&self, session: &Session, teams: &'a Teams) -> Result<Measured<'a, Account>> {
+        let (device, dtype, outlines) = (&*session.device, self.layer.dtype, self.outlines());
+        let bytes = Arena::bytes(&outlines, dtype);
+        teams.active.agree_to_run(session.require_memory(DeviceKind::Cpu, bytes[1]))?;
+        let arena = teams.active.agree_to_run(Arena::new(device, bytes))?;
+
+        let (mut candidates, messages) =
+            (self.candidates().to_vec(), outlines.iter().map(Schedule::messages).max());
+        let connect = |messages| {
+            Peers::connect(&session.device, [&teams.active, &teams.own], arena.on_device(), messages)
+        };
+        let mut peers = messages.filter(|&messages| messages > 0).map(connect).transpose();
+        if self.overlap == Overlap::Best {
+            peers = Ok(catch_skipped(peers)?.unwrap_or_else(|reason| {
+                tracing::debug!("  not trying fused: {reason}");
+                candidates.retain(|choice| choice.overlap != Overlap::Fused);
+                None
+            }));
+        }
+        let (peers, setting) =
+            (peers?, Setting { device, arena: &arena, kernel: self.kernel, dtype, fault: session.fault() });
+        let bench = Bench { run: self, session, teams, setting, peers: peers.as_ref() };
+        let measured = catch_skipped(
+            bench.choose(&candidates).and_then(|(choice, trials)| bench.finish(choice, trials)),
+        )?;
+        peers.into_iter().for_each(|peers| peers.close(&teams.own));
+        let Measured { timing, verdict, resolved, cache_resident, extra, .. } =
+            measured.map_err(crate::error::Skipped)?;
+        Ok(Measured { group: Some(&teams.own), timing, verdict, resolved, cache_resident, extra })
+    }
+}
+
+impl<'a> Bench<'a> {
+    fn generations(&self, choice: Choice) -> [Schedule; 2] {
+        let plan = self.run.plan(choice, self.teams.own.rank());
+        [0, 1].map(|generation| self.run.whole_layer().schedule(plan, self.session.settings.seed, generation))
+    }
+
+    fn step<'b>(&self, schedule: &'b Schedule, buffers: &'b Buffers<'b>, choice: Choice) -> Result<Step<'b>>
+    where
+        'a: 'b,
+    {
+        let (Self { run, session, teams, .. }, spare) = (self, choice.comm_sms.unwrap_or(0));
+        let communicator = |queue: usize, multiprocessors: usize| {
+            let needed = schedule
+                .operations
+                .iter()
+                .any(|op| op.queue == queue && matches!(op.action, Action::Collective(..)));
+            needed.then(|| session.communicator(teams, run.comm, multiprocessors)).transpose()
+        };
+        let links = Links {
+            rank: teams.own.rank(),
+            ranks: run.width,
+            communicators: [communicator(0, 0)?, communicator(1, spare)?],
+            spare,
+            peers: self.peers,
+            shares_gpu: session.labels.contains(&Label::SharedGpu),
+            patience: session.patience(run.whole_layer().flops() / run.width as f64),
+        };
+        Step::new(schedule, buffers, links, &session.tuner(teams, run.regime))
+    }
+
+    /// The fastest candidate on the slowest rank, and every candidate's time.
+    fn choose(&self, candidates: &[Choice]) -> Result<(Choice, Vec<Trial>)> {
+        if let [only] = candidates {
+            return Ok((*only, Vec::new()));
+        }
+        let (active, usual) = (&self.teams.active, self.session.policy(self.run.regime));
+        let policy = match self.run.regime {
+            Regime::Sustained => {
+                Policy { heating: 0.3, batch: Batch::Seconds(0.1), samples: Some(3), warmup: 1, ..usual }
+            }
+            Regime::Burst => Policy { samples: Some(usual.samples.unwrap_or(5).min(5)), ..usual },
+        };
+        let try_out = |&choice: &Choice| {
+            let Choice { overlap, chunks, comm_sms } = choice;
+            let _span = span!(WarmUp, "try {overlap}");
+            let generations = self.generations(choice);
+            let buffers = active.agree_to_run(Buffers::new(self.setting, &generations))?;
+            let mut step = self.step(&generations[0], &buffers, choice)?;
+            buffers.load()?;
+            let seconds =
+                median(&active.max_each(&measure(Some(active), &mut [&mut step], &policy)?[0].samples));
+            tracing::debug!("  {:.3} ms: {choice:?}", 1e3 * seconds);
+            anyhow::Ok(Trial { overlap, chunks, comm_sms, seconds })
+        };
+        let trials: Vec<Trial> = candidates.iter().map(try_out).try_collect()?;
+        Ok((
+            candidates[trials.iter().position_min_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap_or(0)],
+            trials,
+        ))
+    }
+
+    /// Times an overlap in turn with the products alone and with no overlap. All three use one set of
+    /// buffers, and the overlap runs last, so its results are the ones to check.
+    fn finish(&self, choice: Choice, trials: Vec<Trial>) -> Result<Measured<'static, Account>> {
+        let (Self { run, session, teams, .. }, setup) = (self, span!(Setup, "set-up"));
+        let (layer, generations) = (run.whole_layer(), self.generations(choice));
+        let buffers = teams.active.agree_to_run(Buffers::new(self.setting, &generations))?;
+        let serial = layer.schedule(run.plan(choice, teams.own.rank()).serial(), session.settings.seed, 0);
+        let products = serial.clone().without_communication();
+        let schedules = [
+            (run.width > 1).then_some(&products),
+            (choice.overlap != Overlap::None).then_some(&serial),
+            Some(&generations[0]),
+        ];
+        let mut steps: Vec<Step> = schedules
+            .into_iter()
+            .flatten()
+            .map(|schedule| self.step(schedule, &buffers, choice))
+            .try_collect()?;
+        buffers.load()?;
+        drop(setup);
+
+        let mut rivals: Vec<&mut dyn Subject> = steps.iter_mut().map(|step| step as _).collect();
+        let mut timings = measure(
+            Some(&teams.active),
+            &mut rivals,
+            &Policy { in_step: true, ..session.policy(run.regime) },
+        )?;
+        let comm = match choice.overlap {
+            Overlap::Fused if !run.is_emulated() => Transport::Ipc,
+            _ => run.comm,
+        };
+        Ok(Measured {
+            group: None,
+            extra: Account::new(&teams.own, &steps, &timings),
+            timing: timings.pop().unwrap_or_default(),
+            verdict: teams.active.agree_to_run(buffers.verify(limit(&layer, run.width)))?,
+            resolved: Resolved {
+                comm: (run.width > 1).then_some(comm),
+                overlap: Some(choice.overlap),
+                chunks: choice.chunks,
+                comm_sms: choice.comm_sms,
+                trials,
+                ..steps.last().map(Step::resolved).unwrap_or_default()
+            },
+            cache_resident: is_cache_resident(self.setting.device, run.bytes()),
+        })
+    }
+}
+
+/// A reduction rounds once more for each rank, and the MLP's results have been through three products
+/// and an activation.
+fn limit(layer: &Layer, ranks: usize) -> f64 {
+    let longest = layer.tokens.max(layer.hidden).max(layer.activation.fold() * layer.ffn);
+    compounded_limit(
+        product_limit(layer.dtype, longest),
+        ranks + if layer.kind == LayerKind::Mlp { 4 } else { 0 },
+    )
+}

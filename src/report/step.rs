@@ -1,0 +1,112 @@
+//! Where a layer's step spent its time.
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::terms::{Overlap, Phase};
+
+/// One operation of a step, in seconds from the step's start on that rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interval {
+    pub name: String,
+    pub phase: Phase,
+    /// Queue 0 has the products.
+    pub queue: usize,
+    pub communicates: bool,
+    pub start: f64,
+    pub end: f64,
+}
+
+/// One rank's typical step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub rank: usize,
+    pub overlapped: Vec<Interval>,
+    /// The same step with no overlap, where that differs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub serial: Vec<Interval>,
+}
+
+/// One candidate of `--overlap best`, with its step in a short trial.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub overlap: Overlap,
+    pub chunks: Option<usize>,
+    pub comm_sms: Option<usize>,
+    pub seconds: f64,
+}
+
+/// One rank's seconds a step, as POP counts them.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Times {
+    pub rank: usize,
+    /// On the host's clock.
+    pub elapsed: f64,
+    pub mpi: f64,
+    pub gpu: Option<GpuTimes>,
+}
+
+/// The same for the rank's GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuTimes {
+    /// The host's time in CUDA's and NCCL's calls, waits included.
+    pub runtime: f64,
+    /// On the GPU's clock.
+    pub elapsed: f64,
+    /// While a product ran.
+    pub useful: f64,
+    /// While a product or a transfer ran.
+    pub active: f64,
+}
+
+/// The efficiency trees of the POP Centre of Excellence, as TALP defines them.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pop {
+    pub host: HostPop,
+    pub device: Option<DevicePop>,
+}
+
+/// What both trees have. Times are of one step, and averaged over the ranks.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Efficiencies {
+    /// Useful over elapsed time: the product of all other factors of the tree.
+    pub parallel: f64,
+    pub communication: f64,
+    pub load_balance: f64,
+    /// On scaling points: the base's useful time for a piece of work, over this point's.
+    pub computation_scalability: Option<f64>,
+    /// On scaling points: parallel efficiency times computation scalability.
+    pub global: Option<f64>,
+    pub elapsed_seconds: f64,
+    pub useful_seconds: f64,
+}
+
+/// parallel = communication × load_balance × offload, and load_balance = in × out.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostPop {
+    #[serde(flatten)]
+    pub common: Efficiencies,
+    /// Inside the nodes.
+    pub load_balance_in: f64,
+    /// Between the nodes.
+    pub load_balance_out: f64,
+    /// With a GPU: useful time over that and the time in the GPU's runtime.
+    pub offload: Option<f64>,
+    pub mpi_seconds: f64,
+    pub gpu_runtime_seconds: Option<f64>,
+}
+
+/// parallel = communication × load_balance × orchestration.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DevicePop {
+    #[serde(flatten)]
+    pub common: Efficiencies,
+    /// The busiest GPU's active time over the elapsed time.
+    pub orchestration: f64,
+    pub active_seconds: f64,
+}
