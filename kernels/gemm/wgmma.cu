@@ -131,11 +131,14 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
       int k = 0;
       if constexpr (LATE_STORE) {
         // The host sets LATE_STORE only where every task is at least BEATS stages deep.
-#pragma unroll
-        for (; k < BEATS; ++k) {
-          multiply(sums, pipeline, consumer_row * 128, k == 0);
-          if (waiting) departure.play(k);
-        }
+        // All blocks finish their tiles together, so an epilogue's traffic is spread over the whole task.
+        const int stride = ENDING ? task.depth / BEATS : 1;
+        const auto stages = [&](bool first) {
+          if (first) multiply(sums, pipeline, consumer_row * 128, true), ++k;
+#pragma unroll 1
+          for (int left = first ? 0 : stride; left > 0; --left, ++k) multiply(sums, pipeline, consumer_row * 128, false);
+        };
+        departure.run(waiting, stages, [](int) {});
       }
 #pragma unroll 1
       for (; k < task.depth; ++k) multiply(sums, pipeline, consumer_row * 128, k == 0);
@@ -156,13 +159,7 @@ gemm_wgmma(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMa
         }
         finished.row = row, finished.col = col;
         waiting = LATE_STORE && done.role != HELPER && task.role != DONE;
-        if (done.role != HELPER && !waiting) {
-#pragma unroll
-          for (int beat = 0; beat < BEATS; ++beat) {
-            if (departure.starts_chunk(beat)) finished.take(sums, beat / BEATS_A_CHUNK);
-            departure.play(beat);
-          }
-        }
+        if (done.role != HELPER && !waiting) departure.run(true, [](bool) {}, [&](int chunk) { finished.take(sums, chunk); });
 #pragma unroll
         for (int chunk = 0; LATE_STORE && chunk < CHUNKS; ++chunk) finished.take(sums, chunk);
       }

@@ -92,7 +92,7 @@ fn multiply<T: Lane>(team: &Team, product: &Gemm) -> Result<()> {
             _ if block.rows.is_empty() || block.cols.is_empty() => {}
             Kernel::Naive => block.naive(),
             Kernel::Tiled => block.tiled(),
-            _ if m.min(n) < THIN => block.thin(),
+            _ if m.min(n) < THIN || !packed::is_suited() => block.by_library(),
             _ => packed::multiply(block)?,
         }
         Ok(())
@@ -145,8 +145,8 @@ impl<T: Float + 'static> Block<'_, T> {
         }
     }
 
-    /// The `gemm` crate, which has kernels for thin shapes that skip the packing.
-    fn thin(&mut self) {
+    /// The `gemm` crate, which has kernels for thin shapes and for processors with 16 vector registers.
+    fn by_library(&mut self) {
         let (a, b, first_row, first_col) = (self.a, self.b, self.rows.start, self.cols.start);
         // SAFETY: the sizes and strides describe this block of C and the operands' parts for it.
         unsafe {

@@ -13,7 +13,7 @@ use pulp::{Simd, WithSimd};
 use super::{Block, Operand, pieces};
 use crate::device::cpu::memory::map;
 
-/// For an L2 of 1 MiB, which processors with 32 vector registers have. Others use half.
+/// For an L2 of 1 MiB, which processors with 32 vector registers have.
 const B_BLOCK_BYTES: usize = 600 << 10;
 /// Rows of A that are packed at once. B is packed again for each such band.
 const BAND: usize = 4096;
@@ -58,6 +58,18 @@ thread_local! {
     static PACKS: RefCell<Option<MmapMut>> = const { RefCell::new(None) };
 }
 
+/// Whether the processor has the 32 vector registers that the tile needs, as AVX-512 and Grace do.
+pub fn is_suited() -> bool {
+    struct Registers;
+    impl WithSimd for Registers {
+        type Output = usize;
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::REGISTER_COUNT
+        }
+    }
+    pulp::Arch::new().dispatch(Registers) >= 32
+}
+
 pub fn multiply<T: Lane>(block: Block<T>) -> io::Result<()> {
     let a_bytes = (BAND.min(block.rows.len()) + 8) * T::A_PITCH * size_of::<T>();
     let bytes = (B_BLOCK_BYTES + a_bytes).next_multiple_of(HUGE_PAGE);
@@ -81,7 +93,7 @@ impl<T: Lane> WithSimd for Packed<'_, T> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        if S::REGISTER_COUNT >= 32 { self.run::<S, 8, 3>(simd) } else { self.run::<S, 6, 2>(simd) }
+        self.run::<S, 8, 3>(simd);
     }
 }
 
@@ -91,7 +103,7 @@ impl<T: Lane> Packed<'_, T> {
     fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(self, simd: S) {
         let Self { mut block, a_pack, b_pack } = self;
         let width = VECTORS * size_of::<T::Vector<S>>() / size_of::<T>();
-        let b_room = if S::REGISTER_COUNT >= 32 { b_pack.len() } else { b_pack.len() / 2 };
+        let b_room = b_pack.len();
         let depth = block.k.div_ceil(block.k.div_ceil(T::DEPTH));
         for band in pieces(block.rows.clone(), BAND) {
             for terms in pieces(0..block.k, depth) {

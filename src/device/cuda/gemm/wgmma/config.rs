@@ -90,12 +90,9 @@ impl Config {
 
     /// The stages behind which a finished tile leaves. See `kernels/gemm/wgmma/departure.cuh`.
     fn beats(&self) -> usize {
-        let stores = match self.ending {
-            None => self.chunks(),
-            Some(Ending { gradient: false, .. }) => 2 * self.chunks(),
-            Some(Ending { activation, .. }) => 2 * activation.fold() * self.chunks() + 1,
-        };
-        stores + 2 * usize::from(self.flow)
+        let passes =
+            self.ending.map_or(0, |ending| if ending.gradient { 2 * ending.activation.fold() } else { 2 });
+        self.chunks() * (1 + passes) + 2 * usize::from(self.flow)
     }
 
     /// Registers that a consumer thread keeps its sums in. fp8 has a second set for one fragment.
