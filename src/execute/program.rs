@@ -12,7 +12,6 @@ use crate::{
     device::{Device, Event, Flow, Gemm, Launch, Parts, Queue, Work},
     layer::{Action, Message, Operation, Product, Schedule},
     measure::Tuner,
-    terms::Regime,
     trace::{Kind, prepared_span},
 };
 
@@ -91,11 +90,9 @@ impl<'a> Program<'a, '_> {
         self.buffers.setting.device
     }
 
-    /// Products that only some overlaps have are many, so they are tuned in short bursts.
-    fn tuned(&self, product: &Product, in_passing: bool) -> Result<Gemm> {
+    fn tuned(&self, product: &Product) -> Result<Gemm> {
         let mut sets = [self.buffers.gemm(product, self.links.spare)];
-        let regime = if in_passing { Regime::Burst } else { self.tuner.regime };
-        Tuner { regime, ..*self.tuner }.tune(&mut sets)?;
+        self.tuner.tune(&mut sets)?;
         Ok(sets[0].clone())
     }
 
@@ -155,7 +152,7 @@ impl<'a> Program<'a, '_> {
             awaited: self.dependencies.iter().flatten().any(|earlier| own.contains(earlier)),
             patience: 2.0 * self.links.patience,
         };
-        let Some(flow) = self.device().flow(&self.tuned(&first.whole(blocks.len()), false)?, &parts)? else {
+        let Some(flow) = self.device().flow(&self.tuned(&first.whole(blocks.len()))?, &parts)? else {
             return Ok(false);
         };
         for (part, opener) in gated {
@@ -176,11 +173,7 @@ impl<'a> Program<'a, '_> {
         let (device, links, view) = (self.device(), self.links, |slice| self.buffers.view(slice));
         let peers = || links.peers.context("a message needs peers");
         match &operation.action {
-            Action::Gemm(product) => {
-                let in_passing = product.crowded
-                    || product.a.rows.len() < self.buffers.schedule().buffers[product.a.buffer].size[0];
-                device.prepare(&Work::Gemm(self.tuned(product, in_passing)?))
-            }
+            Action::Gemm(product) => device.prepare(&Work::Gemm(self.tuned(product)?)),
             Action::Collective(collective, data) => {
                 let communicator = links.communicators[operation.queue]
                     .as_ref()

@@ -23,7 +23,6 @@ const FINALISTS: usize = 4;
 pub struct Choices(RefCell<HashMap<Vec<String>, usize>>);
 
 /// The ranks that take one choice from the first of them.
-#[derive(Clone, Copy)]
 pub struct Tuner<'a> {
     pub device: &'a dyn Device,
     /// Ranks with this model of device.

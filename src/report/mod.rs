@@ -15,7 +15,7 @@ pub use run::*;
 pub use step::*;
 pub use store::{Store, write_atomically};
 
-use crate::terms::{DeviceKind, ScalingMode, words};
+use crate::terms::{BenchmarkName, DeviceKind, ScalingMode, words};
 
 /// The format version that this release writes.
 const SCHEMA: u32 = 1;
@@ -38,6 +38,14 @@ impl Report {
     pub fn new(run: Run, ranks: Vec<Rank>) -> Self {
         let (results, scaling, findings) = Default::default();
         Self { schema: SCHEMA, run, ranks, results, scaling, findings }
+    }
+
+    /// A benchmark's results that have times.
+    pub fn measured(&self, benchmark: BenchmarkName) -> Vec<&Record> {
+        self.results
+            .iter()
+            .filter(|record| record.benchmark == benchmark && record.seconds.is_some())
+            .collect()
     }
 }
 

@@ -86,7 +86,8 @@ impl<'a> Bench<'a> {
             shares_gpu: session.labels.contains(&Label::SharedGpu),
             patience: session.patience(run.whole_layer().flops() / run.width as f64),
         };
-        Step::new(schedule, buffers, links, &session.tuner(teams, run.regime))
+        // A layer has many products, and a short race under load is slow and mostly noise.
+        Step::new(schedule, buffers, links, &session.tuner(teams, Regime::Burst))
     }
 
     /// The fastest candidate on the slowest rank, and every candidate's time.

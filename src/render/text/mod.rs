@@ -1,43 +1,39 @@
 //! The summary for people.
 
+mod layer;
+mod links;
+mod memory;
+
 use itertools::Itertools;
 
 use super::{
     table::{Column, left, right, table},
-    units::{byte_rate, flop_rate, percent, ratio, seconds},
+    units::{flop_rate, percent, ratio, seconds},
 };
 use crate::{
-    report::{
-        Efficiencies, Label, Outcome, Params, Point, Rank, Record, Report, Series, Status, overlap_name,
-    },
-    terms::{BenchmarkName, IdSet, Overlap, ScalingMode, format_bytes},
+    report::{Label, Outcome, Rank, Record, Report, Status},
+    terms::{BenchmarkName, IdSet, format_bytes},
 };
 
 /// Longer lists are cut, so the summary fits a screen at any number of ranks.
 const MOST_LINES: usize = 8;
 
 pub fn summary(report: &Report) -> String {
-    let ran = |benchmark: BenchmarkName| {
-        report
-            .results
-            .iter()
-            .filter(|record| record.benchmark == benchmark && record.seconds.is_some())
-            .collect_vec()
-    };
     // Labels that every figure has are said once, in the heading.
     let measured = report.results.iter().filter(|record| record.seconds.is_some());
     let common = measured.map(|record| record.labels.clone()).reduce(|a, b| &a & &b).unwrap_or_default();
     let common = &common.into_iter().collect_vec();
     let sections = [
         heading(report, common) + &ranks(&report.ranks[..report.ranks.len().min(MOST_LINES / 2)]),
-        results(&ran(BenchmarkName::Gemm), gemm_columns(), common),
-        results(&ran(BenchmarkName::Stream), stream_columns(), common),
-        results(&ran(BenchmarkName::P2p), p2p_columns(), common),
-        layers(&ran(BenchmarkName::Tp), common),
-        report.scaling.iter().map(|series| scaling(series, common)).join("\n"),
-        remarks(report),
+        results(&report.measured(BenchmarkName::Gemm), gemm_columns(), common),
     ];
-    sections.iter().filter(|section| !section.is_empty()).join("\n")
+    let sections = (sections.into_iter())
+        .chain(memory::sections(report, common))
+        .chain(links::sections(report, common))
+        .chain([layer::layers(&report.measured(BenchmarkName::Tp), common)])
+        .chain(report.scaling.iter().map(|series| layer::scaling(series, common)))
+        .chain([remarks(report)]);
+    sections.filter(|section| !section.is_empty()).join("\n")
 }
 
 fn plural(count: usize, noun: &str) -> String {
@@ -135,111 +131,6 @@ fn gemm_columns() -> Columns {
         right("rate", |r: &Record| r.metrics.flops_per_second.map(flop_rate)),
         right("/cuBLAS", |r: &Record| r.metrics.ratio_to_cublas.map(ratio)),
     ]
-}
-
-fn stream_columns() -> Columns {
-    vec![
-        left("stream", |r: &Record| r.params.test),
-        left("type", |r: &Record| r.params.dtype),
-        right("array", |r: &Record| r.params.bytes.map(format_bytes)),
-        time("time"),
-        right("rate", |r: &Record| r.metrics.bytes_per_second.map(byte_rate)),
-    ]
-}
-
-fn p2p_columns() -> Columns {
-    vec![
-        left("p2p", |r: &Record| r.params.test),
-        left("link", |r: &Record| r.params.link),
-        left("ranks", |r: &Record| Some(r.members.iter().join(","))),
-        right("message", |r: &Record| r.params.bytes.map(format_bytes)),
-        time("time"),
-        right("rate", |r: &Record| r.metrics.bytes_per_second.map(byte_rate)),
-    ]
-}
-
-/// What the rows of a layer's table share: all but the kernel and the overlap.
-fn layer_title(params: &Params) -> Option<String> {
-    let model = params.model.map(|model| format!("{model} ")).unwrap_or_default();
-    Some(format!(
-        "{model}{} {} {}x{}x{}",
-        params.layer_name()?,
-        params.dtype?,
-        params.tokens?,
-        params.hidden?,
-        params.ffn?
-    ))
-}
-
-/// A table for each layer, under its title.
-fn layers(records: &[&Record], common: &[Label]) -> String {
-    let of_one_layer = records.chunk_by(|a, b| layer_title(&a.params) == layer_title(&b.params));
-    let titled = |records: &[&Record]| {
-        format!(
-            "tp: {}\n{}",
-            layer_title(&records[0].params).unwrap_or_default(),
-            results(records, layer_columns(), common)
-        )
-    };
-    of_one_layer.map(titled).join("\n")
-}
-
-fn layer_columns() -> Columns {
-    fn shared<T>(record: &Record, figure: Option<T>) -> Option<T> {
-        figure.filter(|_| record.rank_count > 1)
-    }
-    vec![
-        left("kernel", |r: &Record| r.params.kernel),
-        left("overlap", |r: &Record| {
-            let ran = overlap_name(shared(r, r.resolved.overlap)?, r.resolved.chunks, r.resolved.comm_sms);
-            Some(if r.params.overlap == Some(Overlap::Best) { format!("best ({ran})") } else { ran })
-        }),
-        right("ranks", |r: &Record| Some(r.rank_count)),
-        time("step"),
-        right("forward", |r: &Record| r.metrics.forward_seconds.filter(|_| r.rank_count == 1).map(seconds)),
-        right("comm/compute", |r: &Record| shared(r, r.metrics.communication_to_compute).map(ratio)),
-        right("exposed", |r: &Record| shared(r, r.metrics.exposed_communication_seconds).map(seconds)),
-        right("hidden", |r: &Record| r.metrics.hidden_share.map(percent)),
-        right("rate a rank", |r: &Record| r.metrics.flops_per_second.map(flop_rate)),
-    ]
-}
-
-/// A table for each series, under its title. POP's factors are the GPU's where there is one.
-fn scaling(series: &Series, common: &[Label]) -> String {
-    fn factor(heading: &'static str, part: fn(&Efficiencies) -> Option<f64>) -> Column<'static, Point> {
-        right(heading, move |point: &Point| {
-            let pop = point.pop.as_ref()?;
-            part(pop.device.as_ref().map_or(&pop.host.common, |device| &device.common)).map(percent)
-        })
-    }
-    let columns = vec![
-        right("ranks", |point: &Point| Some(point.rank_count)),
-        right("step", |point: &Point| Some(seconds(point.seconds))),
-        right("speed-up", |point: &Point| Some(ratio(point.speedup))),
-        right("efficiency", |point: &Point| Some(percent(point.efficiency))),
-        right("comm/compute", |point: &Point| point.communication_to_compute.map(ratio)),
-        factor("POP: compute", |tree| tree.computation_scalability),
-        factor("balance", |tree| Some(tree.load_balance)),
-        factor("comm", |tree| Some(tree.communication)),
-        left("", |point: &Point| Some(other_labels(&point.labels, common))),
-    ];
-    let Series { mode, params, base_rank_count, .. } = series;
-    let each = if *mode == ScalingMode::Weak { " a rank" } else { "" };
-    let base =
-        if *base_rank_count > 1 { format!(", against {base_rank_count} ranks") } else { String::new() };
-    let (layer, how) = (
-        layer_title(params).unwrap_or_default(),
-        params
-            .kernel
-            .map(|kernel| format!(", kernel {kernel}"))
-            .into_iter()
-            .chain(params.overlap_name().map(|name| format!(", overlap {name}")))
-            .join(""),
-    );
-    format!(
-        "{mode} scaling: {layer}{each}{how}{base}\n{}",
-        table(&series.points.iter().collect_vec(), columns)
-    )
 }
 
 /// The findings, then the skipped cases by reason.
