@@ -1,6 +1,8 @@
 //! The benchmarks. Each file lists its cases from its flags, runs one, checks it and returns records.
 
+mod burn;
 mod collect;
+mod copy;
 mod gemm;
 mod p2p;
 mod scale;
@@ -41,12 +43,16 @@ pub enum Command {
     Gemm(gemm::Options),
     /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
     Stream(stream::Options),
+    /// Copies between host and GPU and between GPUs, by copy engine and by kernel
+    Copy(copy::Options),
     /// OSU-style bandwidth and latency between two ranks' host buffers
     P2p(p2p::Options),
     /// A tensor-parallel layer, forward and backward
     Tp(tp::Options),
     /// The layer on groups of growing width: strong and weak scaling
     Scale(scale::Options),
+    /// The GPU and the CPU under load at once, checked throughout
+    Burn(burn::Options),
 }
 
 impl Command {
@@ -54,9 +60,11 @@ impl Command {
         let benchmark: &dyn Benchmark = match self {
             Self::Gemm(options) => options,
             Self::Stream(options) => options,
+            Self::Copy(options) => options,
             Self::P2p(options) => options,
             Self::Tp(options) => options,
             Self::Scale(options) => options,
+            Self::Burn(options) => options,
         };
         benchmark.cases(session)
     }
@@ -66,10 +74,12 @@ impl Command {
 pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
     match name {
         BenchmarkName::Gemm => gemm::suite(session),
-        BenchmarkName::Stream => stream::Options::default().cases(session),
+        BenchmarkName::Stream => stream::suite(session),
+        BenchmarkName::Copy => copy::suite(session),
         BenchmarkName::P2p => p2p::suite(session),
         BenchmarkName::Tp => tp::suite(session),
         BenchmarkName::Scale => scale::Options::default().cases(session),
+        BenchmarkName::Burn => Ok(Vec::new()),
     }
 }
 

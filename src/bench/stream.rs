@@ -191,3 +191,6 @@ impl Case for Arrays {
         Ok(records)
     }
 }
+pub fn suite(session: &Session) -> Result<Cases> {
+    Options::default().cases(session)
+}

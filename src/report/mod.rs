@@ -1,5 +1,6 @@
 //! The JSON report: one document a run, in base units, with undefined figures left out.
 
+mod power;
 mod rank;
 mod record;
 mod run;
@@ -9,6 +10,7 @@ mod store;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+pub use power::*;
 pub use rank::*;
 pub use record::*;
 pub use run::*;

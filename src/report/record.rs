@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Pop, Timeline, Times, Trial};
+use super::{Burn, Energy, Pop, Timeline, Times, Trial};
 use crate::terms::{
-    Activation, BenchmarkName, DeviceKind, Dtype, IdSet, Kernel, LayerKind, Layout, Link, Model, Overlap,
-    PairTest, Regime, ScalingMode, StreamTest, Transport, words,
+    Activation, BenchmarkName, Company, CopyTest, DeviceKind, Dtype, Engine, IdSet, Kernel, LayerKind,
+    Layout, Link, Load, Memory, Model, Overlap, PairTest, Regime, ScalingMode, StreamTest, Transport, words,
 };
 
 words! {
@@ -65,7 +65,13 @@ pub struct Record {
     pub metrics: Metrics,
     /// The state of the median rank's GPU during the samples.
     pub telemetry: Option<Telemetry>,
+    /// Where the case ran for long enough without a rest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub energy: Vec<Energy>,
     pub per_rank: PerRank,
+    /// A burn-in on each member.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub burn: Vec<Burn>,
     /// A layer's raw times on each rank of the median group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub times: Vec<Times>,
@@ -96,6 +102,8 @@ impl Record {
             metrics: Metrics::default(),
             telemetry: None,
             per_rank: PerRank::default(),
+            energy: Vec::new(),
+            burn: Vec::new(),
             times: Vec::new(),
             pop: None,
             timeline: Vec::new(),
@@ -121,6 +129,8 @@ pub enum Test {
     Stream(StreamTest),
     #[strum(transparent)]
     Pair(PairTest),
+    #[strum(transparent)]
+    Copy(CopyTest),
 }
 
 /// A case with its defaults filled in, keyed by the flags' names.
@@ -151,6 +161,15 @@ pub struct Params {
     pub regime: Option<Regime>,
     /// The size of an array or a message, as really used.
     pub bytes: Option<usize>,
+    pub memory: Option<Memory>,
+    pub threads: Option<usize>,
+    pub engine: Option<Engine>,
+    pub company: Option<Company>,
+    /// How many ranks further on in its node a copy's target is.
+    pub peer: Option<usize>,
+    /// What the GPU and the CPU do in a burn-in.
+    pub gpu: Option<Load>,
+    pub cpu: Option<Load>,
     pub window: Option<usize>,
     pub link: Option<Link>,
 }
@@ -201,6 +220,8 @@ pub struct Resolved {
     pub occupancy: Option<f64>,
     /// Threads of a CPU kernel.
     pub threads: Option<usize>,
+    /// Whether a CPU kernel stores past the caches.
+    pub streaming_stores: Option<bool>,
     /// Copies of the operands that the launches rotate through.
     pub buffer_sets: Option<usize>,
     pub comm: Option<Transport>,
@@ -276,8 +297,10 @@ pub struct Metrics {
     pub hidden_share: Option<f64>,
     /// `compute_seconds` over that of the products alone.
     pub gemm_slowdown: Option<f64>,
-    /// The energy of one operation on one rank's GPU.
+    /// The energy of one operation on one rank's device, from `energy`.
     pub joules: Option<f64>,
+    pub flops_per_joule: Option<f64>,
+    pub bytes_per_joule: Option<f64>,
 }
 
 words! {

@@ -1,11 +1,13 @@
 //! The vocabulary that flags, devices and reports share.
 
 mod id_set;
+mod memory;
 mod model;
 mod sizes;
 mod words;
 
 pub use id_set::IdSet;
+pub use memory::*;
 pub use model::Model;
 pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_seconds};
 pub use words::*;

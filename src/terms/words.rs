@@ -267,8 +267,12 @@ words! {
     BenchmarkName {
         Gemm = "gemm",
         Stream = "stream",
+        Copy = "copy",
         P2p = "p2p",
         Tp = "tp",
         Scale = "scale",
+        /// It is not in the suite
+        #[value(skip)]
+        Burn = "burn",
     }
 }

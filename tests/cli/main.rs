@@ -7,6 +7,7 @@ mod failures;
 mod flags;
 mod gpu;
 mod layer;
+mod memory;
 mod overlap;
 mod placement;
 mod slurm;

@@ -1,0 +1,1 @@
+//! Memory, copies and burn-in.
