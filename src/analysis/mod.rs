@@ -1,5 +1,6 @@
 //! Pure functions of a report's results and ranks.
 
+mod energy;
 mod findings;
 mod pop;
 mod scaling;
@@ -9,6 +10,7 @@ use crate::report::Report;
 /// Recomputes everything in a report that is derived.
 pub fn analyse(report: &mut Report) {
     for record in &mut report.results {
+        energy::complete(record);
         record.pop = pop::trees(&report.ranks, &record.times);
     }
     report.scaling = scaling::series(&report.results);

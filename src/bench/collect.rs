@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::Session;
 use crate::{
     check::Verdict,
-    measure::{Timing, median, summarise},
-    report::{Check, Label, PerRank, Record, Resolved, Seconds, Status, Telemetry, Worst},
+    measure::{Draw, Timing, median, summarise},
+    report::{Check, Energy, Label, PerRank, Record, Resolved, Seconds, Status, Telemetry, Worst},
     terms::DeviceKind,
     world::Group,
 };
@@ -34,6 +34,7 @@ struct Share<Extra> {
     /// Of the group's slowest rank in each sample.
     seconds: Seconds,
     telemetry: Option<Telemetry>,
+    draws: Vec<Draw>,
     verdict: Verdict,
     labels: BTreeSet<Label>,
     extra: Extra,
@@ -61,6 +62,7 @@ impl Session<'_> {
                 own_median: median(samples),
                 seconds: summarise(&group.map_or_else(|| samples.clone(), |group| group.max_each(samples))),
                 telemetry: timing.telemetry(),
+                draws: timing.draws(self.device.info().uuid.as_ref()),
                 verdict,
                 labels: labels.chain(cache_resident.then_some(Label::CacheResident)).collect(),
                 extra,
@@ -74,6 +76,21 @@ impl Session<'_> {
         let typical = shares.into_iter().filter(|(_, share)| share.leader == leader);
         Some((record, typical.map(|(rank, share)| (rank, share.extra)).collect()))
     }
+}
+
+/// The power of all distinct counters of each kind, divided among the ranks.
+fn energy<Extra>(shares: &[(usize, Share<Extra>)], seconds: f64) -> Vec<Energy> {
+    let distinct = shares.iter().flat_map(|(_, share)| &share.draws).unique_by(|draw| &draw.counter);
+    let by_meter = distinct
+        .map(|draw| (draw.meter, draw.watts))
+        .into_group_map()
+        .into_iter()
+        .sorted_by_key(|(meter, _)| *meter);
+    let of_meter = |(meter, each): (_, Vec<f64>)| {
+        let watts = each.iter().sum::<f64>() / shares.len() as f64;
+        Energy { meter, counters: each.len(), watts, joules: watts * seconds }
+    };
+    by_meter.map(of_meter).collect()
 }
 
 /// The record, and the leader of the median group.
@@ -101,6 +118,7 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<(Re
         }),
         seconds: Some(typical.seconds),
         telemetry: typical.telemetry.clone(),
+        energy: energy(shares, typical.seconds.median),
         worst: (groups.len() > 1).then(|| Worst {
             members: ranks_where(&|share| share.leader == slowest.leader).into_iter().collect(),
             seconds: slowest.seconds.median,
@@ -121,7 +139,10 @@ fn reduce<Extra>(record: Record, shares: &[(usize, Share<Extra>)]) -> Option<(Re
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{report::Params, terms::BenchmarkName};
+    use crate::{
+        report::Params,
+        terms::{BenchmarkName, Meter},
+    };
 
     #[test]
     fn the_median_group_is_reported_with_the_worst_beside_it() {
@@ -136,6 +157,11 @@ mod tests {
                     seconds,
                     verdict,
                     telemetry: None,
+                    draws: vec![Draw {
+                        meter: Meter::RaplPackage,
+                        counter: format!("socket {}", rank / 3),
+                        watts: 120.0,
+                    }],
                     labels: [].into(),
                     extra: (),
                 },
@@ -155,6 +181,11 @@ mod tests {
                 .0;
         assert_eq!(record.seconds.unwrap().median, 2.0);
         assert_eq!(record.worst, Some(Worst { members: "0-1".parse().unwrap(), seconds: 9.0 }));
+        // Six ranks read two counters.
+        assert_eq!(
+            record.energy,
+            [Energy { meter: Meter::RaplPackage, counters: 2, watts: 40.0, joules: 80.0 }]
+        );
         assert_eq!(record.per_rank.seconds, [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
         assert_eq!((record.status, record.check.unwrap().failed_ranks), (Status::Failed, vec![3]));
     }

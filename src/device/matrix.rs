@@ -77,6 +77,10 @@ impl Matrix {
         ))
     }
 
+    pub fn allocation(&self) -> &Rc<dyn Allocation> {
+        &self.allocation
+    }
+
     pub fn raw(&self) -> Raw {
         self.raw
     }

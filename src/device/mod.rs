@@ -3,6 +3,7 @@
 pub mod cpu;
 pub mod cuda;
 mod matrix;
+pub mod pages;
 #[cfg(test)]
 pub mod testing;
 mod work;
@@ -14,7 +15,10 @@ use anyhow::Result;
 pub use matrix::{Allocation, Matrix, Raw};
 pub use work::{Gemm, Parts, STREAM_SCALAR, Work};
 
-use crate::report::{DeviceInfo, Libraries, Resolved, Telemetry};
+use crate::{
+    report::{DeviceInfo, Libraries, Resolved, Telemetry},
+    terms::Memory,
+};
 
 /// Elements of a row whose error [`Device::compare`] takes together.
 pub const STRIP: usize = 32;
@@ -118,6 +122,14 @@ pub trait Device: Any {
         self.allocate(bytes)
     }
 
+    /// The same in any memory. One that the device cannot reach is a `Skip`.
+    fn allocate_in(&self, memory: Memory, bytes: usize) -> Result<Rc<dyn Allocation>>;
+
+    /// A CPU's threads.
+    fn cores(&self) -> Option<cpu::Cores> {
+        None
+    }
+
     /// A name for each way of running a product, likeliest winner first, for `Gemm::variant`.
     ///
     /// A kernel or type that the device lacks is a `Skip`.
@@ -164,5 +176,19 @@ impl dyn Device {
     /// Prepares work and puts it on the main queue.
     pub fn run(&self, work: &Work) -> Result<()> {
         self.prepare(work)?.run(Queue::MAIN)
+    }
+
+    /// Two launches side by side, as one. The first runs on the last queue.
+    pub fn at_once(&self, first: Rc<dyn Launch>, second: Rc<dyn Launch>) -> Result<Rc<dyn Launch>> {
+        const TWIN: Queue = Queue(Queue::COUNT - 1);
+        let (fork, join) = (self.event()?, self.event()?);
+        Ok(Rc::new(move |queue: Queue| {
+            fork.record(queue)?;
+            fork.hold(TWIN)?;
+            first.run(TWIN)?;
+            second.run(queue)?;
+            join.record(TWIN)?;
+            join.hold(queue)
+        }))
     }
 }

@@ -93,6 +93,8 @@ pub enum Work {
         a: Matrix,
         b: Matrix,
         c: Matrix,
+        /// On x86-64, c is written without first being read into the caches.
+        streaming: bool,
     },
     /// Copies whole rows, with a copy engine where the device has one.
     Copy {

@@ -9,14 +9,11 @@ use tracing::Span;
 use super::Buffers;
 use crate::{
     comm::{self, Communicator, Peers},
-    device::{Device, Event, Flow, Gemm, Launch, Parts, Queue, Work},
+    device::{Device, Event, Flow, Gemm, Launch, Parts, Work},
     layer::{Action, Message, Operation, Product, Schedule},
     measure::Tuner,
     trace::{Kind, prepared_span},
 };
-
-/// The queue of an exchange's outgoing copy. Emulated schedules leave it free.
-const TWIN: Queue = Queue(2);
 
 /// How a rank reaches the others of its group.
 #[derive(Clone, Default)]
@@ -192,27 +189,11 @@ impl<'a> Program<'a, '_> {
                 let [outgoing, incoming] = copies
                     .each_ref()
                     .map(|[from, to]| device.prepare(&Work::Copy { from: view(from), to: view(to) }));
-                both_at_once(device, outgoing?, incoming?)
+                device.at_once(outgoing?, incoming?)
             }
             Action::Sum { parts, target } => {
                 device.prepare(&Work::Sum { parts: parts.iter().map(view).collect(), target: view(target) })
             }
         }
     }
-}
-
-fn both_at_once(
-    device: &dyn Device,
-    first: Rc<dyn Launch>,
-    second: Rc<dyn Launch>,
-) -> Result<Rc<dyn Launch>> {
-    let (fork, join) = (device.event()?, device.event()?);
-    Ok(Rc::new(move |queue: Queue| {
-        fork.record(queue)?;
-        fork.hold(TWIN)?;
-        first.run(TWIN)?;
-        second.run(queue)?;
-        join.record(TWIN)?;
-        join.hold(queue)
-    }))
 }

@@ -1,5 +1,6 @@
 //! The one timing loop. Every figure that tpbench reports comes out of [`measure`].
 
+mod energy;
 mod rotation;
 mod statistics;
 mod tune;
@@ -11,16 +12,26 @@ use std::{
 
 use anyhow::Result;
 
+pub use energy::Draw;
 pub use rotation::{Rotation, buffer_sets, is_cache_resident};
 pub use statistics::{median, summarise};
 pub use tune::{Choices, Tuner};
 
-use crate::{device::Sensors, report::Telemetry, terms::Regime, trace::span, world::Group};
+use self::energy::Tally;
+use crate::{
+    device::Sensors,
+    report::Telemetry,
+    terms::{Meter, Regime},
+    trace::span,
+    world::{Group, launcher},
+};
 
 /// A GPU's clocks swing for about this long after load begins.
 const HEATING_SECONDS: f64 = 3.0;
 const FEWEST_SAMPLES: usize = 3;
 const LONGEST_REST: f64 = 0.1;
+/// Energy counters change about ten times a second.
+const SHORTEST_METERED: f64 = 0.3;
 /// More operations than this in a sample would mean that the clock is not advancing.
 const LARGEST_BATCH: usize = 1 << 22;
 
@@ -43,21 +54,43 @@ pub trait Subject {
 pub struct Timing {
     /// Seconds an operation.
     pub samples: Vec<f64>,
-    readings: Vec<Telemetry>,
+    /// Operations a sample.
+    pub batch: usize,
+    /// One for each sample, where there are sensors.
+    pub readings: Vec<Telemetry>,
+    /// Seconds of samples with no rests between them.
+    metered: f64,
+    tally: Tally,
+}
+
+/// The medians of some readings, with every reason to throttle that they saw.
+pub fn typical(readings: &[Telemetry]) -> Option<Telemetry> {
+    let of = |part: fn(&Telemetry) -> Option<f64>| {
+        let values: Vec<f64> = readings.iter().filter_map(part).collect();
+        (!values.is_empty()).then(|| median(&values))
+    };
+    (!readings.is_empty()).then(|| Telemetry {
+        clock_hertz: of(|reading| reading.clock_hertz),
+        watts: of(|reading| reading.watts),
+        celsius: of(|reading| reading.celsius),
+        throttle: readings.iter().flat_map(|reading| reading.throttle.iter().copied()).collect(),
+    })
 }
 
 impl Timing {
     pub fn telemetry(&self) -> Option<Telemetry> {
-        let typical = |part: fn(&Telemetry) -> Option<f64>| {
-            let values: Vec<f64> = self.readings.iter().filter_map(part).collect();
-            (!values.is_empty()).then(|| median(&values))
-        };
-        (!self.readings.is_empty()).then(|| Telemetry {
-            clock_hertz: typical(|reading| reading.clock_hertz),
-            watts: typical(|reading| reading.watts),
-            celsius: typical(|reading| reading.celsius),
-            throttle: self.readings.iter().flat_map(|reading| reading.throttle.iter().copied()).collect(),
-        })
+        typical(&self.readings)
+    }
+
+    /// The power on each counter, if the samples were long enough. `gpu` names the one behind the sensors.
+    pub fn draws(&self, gpu: Option<&String>) -> Vec<Draw> {
+        if self.metered < SHORTEST_METERED {
+            return Vec::new();
+        }
+        let watts = self.telemetry().and_then(|typical| typical.watts);
+        let nvml =
+            gpu.zip(watts).map(|(gpu, watts)| Draw { meter: Meter::Nvml, counter: gpu.clone(), watts });
+        nvml.into_iter().chain(self.tally.draws(&launcher::host())).collect()
     }
 }
 
@@ -140,7 +173,10 @@ pub fn measure(
         for &index in &order {
             team.inspect(|team| team.barrier());
             let started = Instant::now();
-            let seconds = rivals[index].run(batches[index])?;
+            let Timing { tally, batch, metered, .. } = &mut timings[index];
+            let seconds = tally.during(|| rivals[index].run(batches[index]))?;
+            *batch = batches[index];
+            *metered += if policy.rest > 0.0 { 0.0 } else { started.elapsed().as_secs_f64() };
             timings[index].samples.push(seconds);
             timings[index].readings.extend(rivals[index].sensors().map(Sensors::read));
             if policy.rest > 0.0 {
@@ -163,6 +199,20 @@ pub fn measure(
         }
     }
     Ok(timings)
+}
+
+/// Times a subject on one rank of `node` after another, while the others sleep.
+pub fn measure_alone(node: &Group, subject: &mut dyn Subject, policy: &Policy) -> Result<Timing> {
+    let mut timing = Timing::default();
+    for turn in 0..node.size() {
+        node.rest();
+        if turn == node.rank() {
+            timing = measure(None, &mut [&mut *subject], policy)?.remove(0);
+        }
+    }
+    node.rest();
+    // The node's counters would be divided among ranks that slept.
+    Ok(Timing { tally: Tally::default(), ..timing })
 }
 
 /// Warms a subject up, and returns the operations in one of its samples.

@@ -26,11 +26,11 @@ pub fn is_cache_resident(device: &dyn Device, bytes: usize) -> bool {
     device.info().cache_bytes.is_some_and(|cache| bytes < 2 * cache)
 }
 
-/// One launch and one output for each set, run in turn.
+/// One launch and its outputs for each set, run in turn.
 pub struct Rotation<'a> {
     device: &'a dyn Device,
     name: String,
-    sets: Vec<(Rc<dyn Launch>, Matrix)>,
+    sets: Vec<(Rc<dyn Launch>, Vec<Matrix>)>,
     /// Launches since the outputs were poisoned. They start at the first set.
     launched: usize,
     /// A whole number of turns as one launch, and its length.
@@ -47,17 +47,45 @@ impl<'a> Rotation<'a> {
         sets: Vec<(Work, Matrix)>,
         fault: Option<Fault>,
     ) -> Result<Self> {
-        let sets = sets.into_iter().map(|(work, output)| Ok((device.prepare(&work)?, output)));
-        let (sets, events) = (sets.collect::<Result<_>>()?, [device.event()?, device.event()?]);
-        Ok(Self { device, name, sets, launched: 0, lap: None, events, fault })
+        let sets = sets.into_iter().map(|(work, output)| Ok((device.prepare(&work)?, vec![output])));
+        Self::of_sets(device, name, sets.collect::<Result<_>>()?, fault)
+    }
+
+    /// One set, of any launch.
+    pub fn of_launch(
+        device: &'a dyn Device,
+        name: String,
+        launch: Rc<dyn Launch>,
+        outputs: Vec<Matrix>,
+        fault: Option<Fault>,
+    ) -> Result<Self> {
+        Self::of_sets(device, name, vec![(launch, outputs)], fault)
+    }
+
+    fn of_sets(
+        device: &'a dyn Device,
+        name: String,
+        sets: Vec<(Rc<dyn Launch>, Vec<Matrix>)>,
+        fault: Option<Fault>,
+    ) -> Result<Self> {
+        Ok(Self {
+            device,
+            name,
+            sets,
+            launched: 0,
+            lap: None,
+            events: [device.event()?, device.event()?],
+            fault,
+        })
     }
 
     /// The outputs that the timed launches wrote, after a drill has had its way with them.
     pub fn results(&self) -> Result<Vec<Matrix>> {
-        let written = self.sets.iter().take(self.launched.max(1)).map(|(_, output)| {
-            self.fault.map_or(Ok(()), |fault| fault.spoil_result(self.device, output))?;
-            Ok(output.clone())
-        });
+        let written =
+            self.sets.iter().take(self.launched.max(1)).flat_map(|(_, outputs)| outputs).map(|output| {
+                self.fault.map_or(Ok(()), |fault| fault.spoil_result(self.device, output))?;
+                Ok(output.clone())
+            });
         written.collect()
     }
 
@@ -105,7 +133,10 @@ impl Subject for Rotation<'_> {
 
     fn arm(&mut self) -> Result<()> {
         self.launched = 0;
-        self.sets.iter().try_for_each(|(_, output)| self.device.run(&Work::Poison(output.clone())))?;
+        self.sets
+            .iter()
+            .flat_map(|(_, outputs)| outputs)
+            .try_for_each(|output| self.device.run(&Work::Poison(output.clone())))?;
         self.device.synchronize()
     }
 }

@@ -6,18 +6,18 @@ type Cell<'a, Row> = dyn Fn(&Row) -> Option<String> + 'a;
 
 /// One column: its heading, and each row's cell.
 pub struct Column<'a, Row> {
-    heading: &'static str,
+    heading: String,
     alignment: CellAlignment,
     cell: Box<Cell<'a, Row>>,
 }
 
 /// A column of words.
 pub fn left<'a, Row, T: ToString>(
-    heading: &'static str,
+    heading: impl ToString,
     cell: impl Fn(&Row) -> Option<T> + 'a,
 ) -> Column<'a, Row> {
     Column {
-        heading,
+        heading: heading.to_string(),
         alignment: CellAlignment::Left,
         cell: Box::new(move |row| cell(row).map(|value| value.to_string())),
     }
@@ -25,7 +25,7 @@ pub fn left<'a, Row, T: ToString>(
 
 /// A column of figures.
 pub fn right<'a, Row, T: ToString>(
-    heading: &'static str,
+    heading: impl ToString,
     cell: impl Fn(&Row) -> Option<T> + 'a,
 ) -> Column<'a, Row> {
     Column { alignment: CellAlignment::Right, ..left(heading, cell) }
@@ -38,7 +38,7 @@ pub fn table<Row>(rows: &[&Row], mut columns: Vec<Column<Row>>) -> String {
         return String::new();
     }
     let mut table = comfy_table::Table::new();
-    table.load_style(presets::NOTHING).set_header(columns.iter().map(|column| column.heading));
+    table.load_style(presets::NOTHING).set_header(columns.iter().map(|column| &column.heading));
     table
         .add_rows(rows.iter().map(|row| columns.iter().map(|column| (column.cell)(row).unwrap_or_default())));
     for (drawn, column) in table.column_iter_mut().zip(&columns) {

@@ -13,7 +13,7 @@ use crate::{
     support::*,
 };
 
-fn quick_gpu(arguments: &str) -> Launch {
+pub fn quick_gpu(arguments: &str) -> Launch {
     let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0".to_owned());
     tpbench(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 0 --timeout 30"))
         .env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())

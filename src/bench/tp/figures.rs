@@ -9,7 +9,7 @@ use crate::{
     execute::{Profile, Step},
     measure::{Timing, median},
     report::{GpuTimes, Interval, Label, Metrics, Record, Timeline, Times},
-    terms::{DeviceKind, Regime, Transport},
+    terms::{DeviceKind, Transport},
     world::Group,
 };
 
@@ -130,9 +130,6 @@ impl LayerRun {
         );
         let rate = record.per_second(self.whole_layer().flops() / self.width as f64);
         let peak = session.device.info().peak_flops_per_second.get(&self.layer.dtype);
-        // Between bursts the GPU rests, so a reading then is not the step's.
-        let watts =
-            record.telemetry.as_ref().and_then(|gpu| gpu.watts).filter(|_| self.regime == Regime::Sustained);
         record.metrics = Metrics {
             flops_per_second: rate,
             share_of_peak: rate.zip(peak).map(|(rate, peak)| rate / peak),
@@ -147,7 +144,7 @@ impl LayerRun {
             exposed_communication_seconds: Some(step - products),
             hidden_share: over(serial - step, serial - products),
             gemm_slowdown: over(compute, mean(|rank| rank.products().compute)),
-            joules: watts.map(|watts| watts * step),
+
             ..Metrics::default()
         };
         let staged = self.device == DeviceKind::Cuda && self.comm == Transport::Mpi && self.width > 1;

@@ -8,7 +8,7 @@ use crate::{
     bench::{Case, Session, collect::Measured, session::Teams},
     check::{compounded_limit, product_limit},
     comm::Peers,
-    error::catch_skipped,
+    error::{Skipped, catch_skipped},
     execute::{Arena, Buffers, Links, Setting, Step},
     layer::{Action, Layer, Schedule},
     measure::{Batch, Policy, Subject, is_cache_resident, measure, median},
@@ -53,8 +53,7 @@ impl LayerRun {
             bench.choose(&candidates).and_then(|(choice, trials)| bench.finish(choice, trials)),
         )?;
         peers.into_iter().for_each(|peers| peers.close(&teams.own));
-        let Measured { timing, verdict, resolved, cache_resident, extra, .. } =
-            measured.map_err(crate::error::Skipped)?;
+        let Measured { timing, verdict, resolved, cache_resident, extra, .. } = measured.map_err(Skipped)?;
         Ok(Measured { group: Some(&teams.own), timing, verdict, resolved, cache_resident, extra })
     }
 }

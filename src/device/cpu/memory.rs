@@ -1,49 +1,8 @@
-//! Host memory, and typed access to the matrices in it.
+//! Typed access to matrices in host memory.
 
-use std::{io, ops::Range, rc::Rc, slice};
+use std::{ops::Range, slice};
 
-use anyhow::Result;
-use memmap2::{Advice, MmapMut, MmapRaw};
-use sysinfo::System;
-
-use crate::{
-    device::{Allocation, Matrix, Raw},
-    error::skip,
-    terms::format_bytes,
-};
-
-impl Allocation for MmapRaw {
-    fn address(&self) -> usize {
-        self.as_mut_ptr() as usize
-    }
-
-    fn bytes(&self) -> usize {
-        self.len()
-    }
-}
-
-/// Maps fresh pages. Each lands on the NUMA node of the thread that first writes it.
-pub fn map(bytes: usize) -> io::Result<MmapMut> {
-    let pages = MmapMut::map_anon(bytes)?;
-    // Without huge pages the memory still works, so a refusal is no error.
-    let _ = pages.advise(Advice::HugePage);
-    Ok(pages)
-}
-
-pub fn allocate(bytes: usize) -> Result<Rc<dyn Allocation>> {
-    match map(bytes) {
-        Ok(pages) => Ok(Rc::new(MmapRaw::from(pages))),
-        Err(error) => skip!("cannot allocate {} of host memory: {error}", format_bytes(bytes)),
-    }
-}
-
-/// Host memory that the node's ranks can take between them.
-pub fn free_host_bytes() -> usize {
-    let mut system = System::new();
-    system.refresh_memory();
-    let limit = system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
-    system.available_memory().min(limit.unwrap_or(u64::MAX)) as usize
-}
+use crate::device::{Matrix, Raw};
 
 pub fn bytes_of(matrix: &Matrix) -> Vec<u8> {
     // SAFETY: a view lies inside its mapping, which it keeps alive, and no kernel is running.

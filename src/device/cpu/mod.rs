@@ -15,11 +15,11 @@ use anyhow::{Context, Result};
 pub use background::Background;
 
 use self::team::Team;
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work};
+use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, pages};
 use crate::{
     error::skip,
     report::{DeviceInfo, Resolved},
-    terms::{Dtype, Shape},
+    terms::{Dtype, Memory, Shape},
 };
 
 /// A rank's cores.
@@ -38,6 +38,29 @@ impl Cpu {
     /// What stands behind every queue but the main one.
     pub fn background(&self) -> Rc<Background> {
         Rc::clone(&self.background)
+    }
+}
+
+/// Some of a rank's threads, which any thread can make a device of.
+pub struct Cores {
+    info: DeviceInfo,
+    team: Team,
+}
+
+impl Cores {
+    pub fn count(&self) -> usize {
+        self.team.size()
+    }
+
+    pub fn only(&self, threads: usize) -> Result<Self> {
+        if threads > self.count() {
+            skip!("the rank has {} core(s): use fewer --threads, or give it more", self.count());
+        }
+        Ok(Self { info: self.info.clone(), team: self.team.only(threads) })
+    }
+
+    pub fn device(self) -> Rc<dyn Device> {
+        Rc::new(Cpu { info: self.info, team: Rc::new(self.team), background: Rc::default() })
     }
 }
 
@@ -84,7 +107,7 @@ impl Launch for Job {
             Work::Gemm(product) => self.multiply(product)?,
             Work::Copy { from, to } => rows::copy(team, from, to),
             Work::Sum { parts, target } => rows::sum(team, parts, target),
-            Work::Stream { test, a, b, c } => stream::run(team, *test, a, b, c),
+            Work::Stream { test, a, b, c, streaming } => stream::run(team, *test, [a, b, c], *streaming),
             Work::Fill { target, random, rows, cols } => reference::fill(team, target, *random, *rows, *cols),
             Work::Zero(target) => reference::set(team, target, 0.0),
             Work::Poison(target) => reference::set(team, target, f64::NAN),
@@ -98,7 +121,9 @@ impl Launch for Job {
 
     fn resolved(&self) -> Resolved {
         let kernel = if let Work::Gemm(product) = &self.work { Some(product.kernel) } else { None };
-        Resolved { kernel, threads: Some(self.team.size()), ..Resolved::default() }
+        let streaming_stores =
+            if let Work::Stream { streaming, .. } = self.work { Some(streaming) } else { None };
+        Resolved { kernel, streaming_stores, threads: Some(self.team.size()), ..Resolved::default() }
     }
 }
 
@@ -155,11 +180,23 @@ impl Device for Cpu {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        Ok(memory::free_host_bytes())
+        Ok(pages::free())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Rc<dyn Allocation>> {
-        memory::allocate(bytes)
+        self.allocate_in(Memory::System, bytes)
+    }
+
+    fn allocate_in(&self, memory: Memory, bytes: usize) -> Result<Rc<dyn Allocation>> {
+        Ok(Rc::new(match memory {
+            Memory::System => pages::allocate(bytes, None)?,
+            Memory::Numa(node) => pages::allocate(bytes, Some(node))?,
+            _ => skip!("{memory} memory needs a GPU: the CPU has system and numa:N"),
+        }))
+    }
+
+    fn cores(&self) -> Option<Cores> {
+        Some(Cores { info: self.info.clone(), team: Team::clone(&self.team) })
     }
 
     fn variants(&self, product: &Gemm) -> Result<Vec<String>> {

@@ -40,10 +40,12 @@ fn for_each_row<T>(
 }
 
 pub fn copy(team: &Team, from: &Matrix, to: &Matrix) {
-    match to.dtype() {
-        Dtype::Fp64 => for_each_row::<f64>(team, to, &[from], |to, from| to.copy_from_slice(from[0])),
-        _ => for_each_row::<f32>(team, to, &[from], |to, from| to.copy_from_slice(from[0])),
-    }
+    assert_eq!(from.padded_bytes(), to.padded_bytes());
+    let [from, to] = [from, to].map(|matrix| Raw { rows: 1, cols: matrix.padded_bytes(), ..matrix.raw() });
+    // SAFETY: the matrices lie apart and cover these bytes, and each thread has its own.
+    team.split([1, to.cols], |_, bytes| unsafe {
+        row_mut::<u8>(to, 0, bytes.clone()).copy_from_slice(row(from, 0, bytes))
+    });
 }
 
 pub fn sum(team: &Team, parts: &[Matrix], target: &Matrix) {

@@ -11,16 +11,16 @@ use crate::{
     terms::{Dtype, StreamTest},
 };
 
-pub fn run(team: &Team, test: StreamTest, a: &Matrix, b: &Matrix, c: &Matrix) {
-    match a.dtype() {
-        Dtype::Fp64 => stream(team, test, [a, b, c], STREAM_SCALAR),
-        _ => stream(team, test, [a, b, c], STREAM_SCALAR as f32),
+pub fn run(team: &Team, test: StreamTest, arrays: [&Matrix; 3], streaming: bool) {
+    match arrays[0].dtype() {
+        Dtype::Fp64 => stream(team, test, arrays, STREAM_SCALAR, streaming),
+        _ => stream(team, test, arrays, STREAM_SCALAR as f32, streaming),
     }
 }
 
-fn stream<T>(team: &Team, test: StreamTest, arrays: [&Matrix; 3], scalar: T)
+fn stream<T>(team: &Team, test: StreamTest, arrays: [&Matrix; 3], scalar: T, streaming: bool)
 where
-    T: Float + AsPrimitive<f64> + Sync,
+    T: bytemuck::Pod + Float + AsPrimitive<f64> + Sync,
 {
     let [a, b, c] = arrays.map(Matrix::raw);
     let sums = team.split([1, a.cols], |_, cols| {
@@ -29,10 +29,10 @@ where
         // SAFETY: except in dot, which does not call this, c holds `T`; each thread has its own columns.
         let c = || unsafe { row_mut::<T>(c, 0, cols.clone()) };
         match test {
-            StreamTest::Copy => map(a, b, c(), |a, _| a),
-            StreamTest::Scale => map(a, b, c(), |a, _| scalar * a),
-            StreamTest::Add => map(a, b, c(), |a, b| a + b),
-            StreamTest::Triad => map(a, b, c(), |a, b| a + scalar * b),
+            StreamTest::Copy => map(a, b, c(), streaming, |a, _| a),
+            StreamTest::Scale => map(a, b, c(), streaming, |a, _| scalar * a),
+            StreamTest::Add => map(a, b, c(), streaming, |a, b| a + b),
+            StreamTest::Triad => map(a, b, c(), streaming, |a, b| a + scalar * b),
             StreamTest::Dot => return dot(a, b),
         }
         0.0
@@ -43,10 +43,48 @@ where
     }
 }
 
-fn map<T: Copy>(a: &[T], b: &[T], c: &mut [T], function: impl Fn(T, T) -> T) {
-    pulp::Arch::new().dispatch(|| {
-        c.iter_mut().zip(a).zip(b).for_each(|((c, &a), &b)| *c = function(a, b));
-    });
+fn map<T: bytemuck::Pod>(a: &[T], b: &[T], c: &mut [T], streaming: bool, function: impl Fn(T, T) -> T) {
+    /// A whole number of cache lines in either type.
+    const RUN: usize = 16;
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            let whole = if streaming && c.as_ptr().align_offset(64) == 0 { c.len() / RUN * RUN } else { 0 };
+            let (lines, rest) = c.split_at_mut(whole);
+            for ((c, a), b) in lines
+                .as_chunks_mut::<RUN>()
+                .0
+                .iter_mut()
+                .zip(a.as_chunks::<RUN>().0)
+                .zip(b.as_chunks::<RUN>().0)
+            {
+                let mut run = *a;
+                run.iter_mut().zip(b).for_each(|(value, &b)| *value = function(*value, b));
+                store_past_cache(bytemuck::cast_slice_mut(c), bytemuck::cast_slice(&run));
+            }
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: every x86-64 has the instruction.
+            unsafe {
+                std::arch::x86_64::_mm_sfence()
+            };
+            rest.iter_mut().zip(&a[whole..]).zip(&b[whole..]).for_each(|((c, &a), &b)| *c = function(a, b));
+        },
+    );
+}
+
+/// An ordinary store first reads its line from memory, which is a third of triad's traffic. Arm's cores
+/// leave that read out by themselves.
+#[inline(always)]
+fn store_past_cache(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for (to, from) in bytemuck::cast_slice_mut(to).iter_mut().zip(from.chunks_exact(16)) {
+        // SAFETY: the reference is aligned, and the caller fences before anything reads the line.
+        unsafe {
+            std::arch::x86_64::_mm_stream_si128(std::ptr::from_mut(to), bytemuck::pod_read_unaligned(from))
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    to.copy_from_slice(from);
 }
 
 /// Sums short runs in `T`, lane by lane, and the runs in fp64, so fp32 stays accurate at any length.

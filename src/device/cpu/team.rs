@@ -1,13 +1,15 @@
 //! A rank's compute threads, with work divided the same way every time so that first touch holds.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use anyhow::Result;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-/// One thread a core. A team of one is the calling thread.
+/// One thread a core. A rank with one core uses the calling thread.
+#[derive(Clone)]
 pub struct Team {
-    pool: Option<ThreadPool>,
+    pool: Option<Arc<ThreadPool>>,
+    size: usize,
 }
 
 /// Part `index` of `parts` near-equal parts of `0..length`, cut at multiples of `unit`.
@@ -19,22 +21,33 @@ pub fn share(length: usize, unit: usize, index: usize, parts: usize) -> Range<us
 impl Team {
     pub fn new(threads: usize, pin: &(dyn Fn(usize) + Sync)) -> Result<Self> {
         if threads <= 1 {
-            return Ok(Self { pool: None });
+            return Ok(Self { pool: None, size: 1 });
         }
         let name = |index: usize| format!("tpbench-{index}");
         let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(name).build()?;
         pool.broadcast(|thread| pin(thread.index()));
-        Ok(Self { pool: Some(pool) })
+        Ok(Self { pool: Some(Arc::new(pool)), size: threads })
     }
 
     pub fn size(&self) -> usize {
-        self.pool.as_ref().map_or(1, ThreadPool::current_num_threads)
+        self.size
+    }
+
+    /// So many of its threads, spread evenly over all.
+    pub fn only(&self, size: usize) -> Self {
+        Self { size, ..self.clone() }
     }
 
     /// Runs `task` once on every thread, with that thread's index.
     pub fn each<T: Send>(&self, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         match &self.pool {
-            Some(pool) => pool.broadcast(|thread| task(thread.index())),
+            Some(pool) => {
+                let outcomes = pool.broadcast(|thread| {
+                    let (scaled, all) = (thread.index() * self.size, thread.num_threads());
+                    (scaled % all < self.size).then(|| task(scaled / all))
+                });
+                outcomes.into_iter().flatten().collect()
+            }
             None => vec![task(0)],
         }
     }

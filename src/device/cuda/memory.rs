@@ -8,6 +8,8 @@ use std::{
 use anyhow::Result;
 use cudarc::driver::sys::{self, CUdeviceptr, CUipcMemHandle, CUresult};
 
+use memmap2::MmapRaw;
+
 use super::driver::{self, cu};
 use crate::{
     device::Allocation,
@@ -25,6 +27,10 @@ pub fn abandon() {
 enum Place {
     Device,
     Pinned,
+    /// Ordinary pages, pinned until they are unmapped.
+    Registered {
+        _pages: MmapRaw,
+    },
     Peer,
 }
 
@@ -58,6 +64,28 @@ impl Memory {
         // SAFETY: the pointer is to a live pointer.
         let status = unsafe { sys::cuMemHostAlloc(&mut address, bytes, 0) };
         Self { address: address as u64, bytes, place: Place::Pinned }.checked("cuMemHostAlloc", status)
+    }
+
+    /// Memory that moves to whichever processor uses it. More than the GPU has free can hang it.
+    pub fn managed(bytes: usize, free: usize) -> Result<Self> {
+        if bytes > free {
+            skip!("the GPU has no room for {} more", format_bytes(bytes));
+        }
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        let status = unsafe {
+            sys::cuMemAllocManaged(&mut address, bytes, sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32)
+        };
+        Self { address, bytes, place: Place::Device }.checked("cuMemAllocManaged", status)
+    }
+
+    /// Pins pages where they are, for a GPU that cannot reach pageable memory.
+    pub fn registered(pages: MmapRaw) -> Result<Self> {
+        let (address, bytes) = (pages.as_mut_ptr(), pages.len());
+        // SAFETY: the range is the mapping, which lives until it is unregistered.
+        unsafe { cu!(cuMemHostRegister_v2(address.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }
+            .map_err(|error| Skip(error.to_string()))?;
+        Ok(Self { address: address as u64, bytes, place: Place::Registered { _pages: pages } })
     }
 
     /// What another process of this host needs to [`import`](Self::import) the GPU's own memory.
@@ -108,6 +136,7 @@ impl Drop for Memory {
             match self.place {
                 Place::Device => sys::cuMemFree_v2(self.address),
                 Place::Pinned => sys::cuMemFreeHost(self.address as *mut _),
+                Place::Registered { .. } => sys::cuMemHostUnregister(self.address as *mut _),
                 Place::Peer => sys::cuIpcCloseMemHandle(self.address),
             };
         }

@@ -27,11 +27,13 @@ use self::{
     driver::cu,
     gemm::Catalogue,
 };
-use super::{Allocation, Deviation, Device, Event, Flow, Gemm, Launch, Matrix, Parts, Queue, Sensors, Work};
+use super::{
+    Allocation, Deviation, Device, Event, Flow, Gemm, Launch, Matrix, Parts, Queue, Sensors, Work, pages,
+};
 use crate::{
     error::skip,
     report::{DeviceInfo, Libraries},
-    terms::Dtype,
+    terms::{self, Dtype},
 };
 
 /// One GPU.
@@ -40,6 +42,8 @@ pub struct Cuda {
     context: Rc<Context>,
     catalogue: Catalogue,
     sensors: Option<nvml_wrapper::Device<'static>>,
+    /// Whether its kernels can use any host memory, as a GH200's can.
+    reaches_pageable: bool,
 }
 
 impl Cuda {
@@ -54,7 +58,16 @@ impl Cuda {
         let context = Rc::new(Context::open(gpu)?);
         context.load(&reference::sources())?;
         let sensors = gpu.info.uuid.as_deref().and_then(sensors::open);
-        Ok(Self { info: gpu.info.clone(), sensors, catalogue: Catalogue::new(&context), context })
+        let reaches_pageable = gpu
+            .attribute(cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)?
+            != 0;
+        Ok(Self {
+            info: gpu.info.clone(),
+            sensors,
+            reaches_pageable,
+            catalogue: Catalogue::new(&context),
+            context,
+        })
     }
 
     /// The stream behind a queue, for libraries that take one.
@@ -105,6 +118,21 @@ impl Device for Cuda {
         Ok(Rc::new(Memory::pinned(bytes)?))
     }
 
+    fn allocate_in(&self, memory: terms::Memory, bytes: usize) -> Result<Rc<dyn Allocation>> {
+        use terms::Memory::*;
+        Ok(match memory {
+            Device => self.allocate(bytes)?,
+            Pinned => self.allocate_pinned(bytes)?,
+            Managed => Rc::new(Memory::managed(bytes, self.free_bytes()?)?),
+            Numa(node) if self.reaches_pageable => Rc::new(pages::allocate(bytes, Some(node))?),
+            Numa(node) => Rc::new(Memory::registered(pages::allocate(bytes, Some(node))?)?),
+            System | SystemGpu if self.reaches_pageable => Rc::new(pages::allocate(bytes, None)?),
+            System | SystemGpu => {
+                skip!("this GPU cannot reach pageable memory, as a GH200 can: use --memory pinned")
+            }
+        })
+    }
+
     fn variants(&self, product: &Gemm) -> Result<Vec<String>> {
         Ok(self.catalogue.variants(product)?.iter().map(|variant| variant.name()).collect())
     }
@@ -124,7 +152,7 @@ impl Device for Cuda {
             Work::Stream { a, .. } if !matches!(a.dtype(), Dtype::Fp32 | Dtype::Fp64) => {
                 skip!("stream runs fp32 and fp64, not {}", a.dtype())
             }
-            Work::Stream { test, a, b, c } => stream::prepare(context, *test, [a, b, c])?,
+            Work::Stream { test, a, b, c, .. } => stream::prepare(context, *test, [a, b, c])?,
             Work::Fill { target, random, rows, cols } => {
                 gemm::require_dtype(context.chip, target.dtype())?;
                 reference::fill(context, target, *random, *rows, *cols)?

@@ -11,7 +11,7 @@ use num_traits::Float;
 use pulp::{Simd, WithSimd};
 
 use super::{Block, Operand, pieces};
-use crate::device::cpu::memory::map;
+use crate::device::pages::map;
 
 /// For an L2 of 1 MiB, which processors with 32 vector registers have.
 const B_BLOCK_BYTES: usize = 600 << 10;
