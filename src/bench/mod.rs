@@ -2,6 +2,7 @@
 
 mod burn;
 mod collect;
+mod collective;
 mod copy;
 mod gemm;
 mod p2p;
@@ -29,6 +30,9 @@ pub trait Case {
     fn run(&self, session: &Session) -> Result<Vec<Record>>;
 }
 
+/// Why a job of one rank measures no link.
+const NEEDS_TWO_RANKS: &str = "needs two ranks: use srun -n2 or mpirun -n 2";
+
 type Cases = Vec<Box<dyn Case>>;
 
 /// A benchmark's flags.
@@ -45,8 +49,10 @@ pub enum Command {
     Stream(stream::Options),
     /// Copies between host and GPU and between GPUs, by copy engine and by kernel
     Copy(copy::Options),
-    /// OSU-style bandwidth and latency between two ranks' host buffers
+    /// OSU-style bandwidth and latency between pairs of ranks, over MPI or NCCL
     P2p(p2p::Options),
+    /// Collectives over MPI and NCCL side by side, with algorithm and bus bandwidth
+    Collective(collective::Options),
     /// A tensor-parallel layer, forward and backward
     Tp(tp::Options),
     /// The layer on groups of growing width: strong and weak scaling
@@ -56,12 +62,26 @@ pub enum Command {
 }
 
 impl Command {
+    pub fn name(&self) -> BenchmarkName {
+        match self {
+            Self::Gemm(_) => BenchmarkName::Gemm,
+            Self::Stream(_) => BenchmarkName::Stream,
+            Self::Copy(_) => BenchmarkName::Copy,
+            Self::P2p(_) => BenchmarkName::P2p,
+            Self::Collective(_) => BenchmarkName::Collective,
+            Self::Tp(_) => BenchmarkName::Tp,
+            Self::Scale(_) => BenchmarkName::Scale,
+            Self::Burn(_) => BenchmarkName::Burn,
+        }
+    }
+
     pub fn cases(&self, session: &Session) -> Result<Cases> {
         let benchmark: &dyn Benchmark = match self {
             Self::Gemm(options) => options,
             Self::Stream(options) => options,
             Self::Copy(options) => options,
             Self::P2p(options) => options,
+            Self::Collective(options) => options,
             Self::Tp(options) => options,
             Self::Scale(options) => options,
             Self::Burn(options) => options,
@@ -77,6 +97,7 @@ pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
         BenchmarkName::Stream => stream::suite(session),
         BenchmarkName::Copy => copy::suite(session),
         BenchmarkName::P2p => p2p::suite(session),
+        BenchmarkName::Collective => collective::suite(session),
         BenchmarkName::Tp => tp::suite(session),
         BenchmarkName::Scale => scale::Options::default().cases(session),
         BenchmarkName::Burn => Ok(Vec::new()),

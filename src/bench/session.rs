@@ -16,7 +16,7 @@ use crate::{
     error::{Skipped, catch_skipped, skip},
     measure::{Choices, Policy, Tuner},
     report::{Label, Record},
-    terms::{DeviceKind, Regime, Transport, format_bytes},
+    terms::{DeviceKind, Method, Regime, Transport, format_bytes},
     world::{Group, World},
 };
 
@@ -35,6 +35,10 @@ pub struct Settings {
     pub timeout: Option<f64>,
     pub seed: u64,
     pub drill: Option<Drill>,
+    /// Whether MPI takes GPU buffers. `None` asks the library.
+    pub cuda_aware: Option<bool>,
+    /// The tool whose output is to be printed.
+    pub method: Option<Method>,
 }
 
 /// How large a default problem should be. It is the same on all ranks.
@@ -70,6 +74,8 @@ pub struct Session<'a> {
     pub scale: Scale,
     /// All ranks, node by node, each with the first rank of its node.
     pub by_node: Vec<(usize, usize)>,
+    /// Whether MPI takes GPU buffers on all ranks.
+    pub cuda_aware: bool,
     /// What applies to every figure of this rank.
     pub(super) labels: BTreeSet<Label>,
     gpu_sharers: usize,
@@ -102,6 +108,8 @@ impl<'a> Session<'a> {
             (false, false, true) => Scale::SmallCpu,
             (false, false, false) => Scale::LargeCpu,
         };
+        let cuda_aware =
+            !world.all.any(!on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware));
         let node: usize = world.node.broadcast(Some(world.all.rank()));
         let mut by_node: Vec<(usize, usize)> = world.all.all_gather(&node).into_iter().enumerate().collect();
         by_node.sort_by_key(|&(rank, node)| (node, rank));
@@ -113,6 +121,7 @@ impl<'a> Session<'a> {
             settings,
             scale,
             by_node,
+            cuda_aware,
             labels,
             gpu_sharers,
             teams: RefCell::default(),

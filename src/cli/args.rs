@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
+use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
 
 use crate::{
     bench::{self, Settings},
@@ -112,6 +112,9 @@ pub struct Shared {
     /// Let several ranks use one GPU. Results are checked, but their times mean little
     #[arg(long, global = true)]
     pub share_gpu: bool,
+    /// Whether p2p and collective hand GPU buffers straight to MPI [default: ask the library]
+    #[arg(long, global = true, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub cuda_aware: Option<bool>,
     /// Keep the launcher's CPU and memory binding
     #[arg(long, global = true)]
     pub no_pin: bool,
@@ -139,6 +142,8 @@ impl Shared {
             timeout,
             seed,
             drill,
+            cuda_aware: self.cuda_aware,
+            method: self.format.method(),
         }
     }
 }

@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use itertools::Itertools;
 use tracing::Level;
 
 use self::args::{Cli, Command, Suite, Topo};
@@ -33,8 +34,8 @@ pub fn main() -> ExitCode {
             .map_err(|error| Usage(error.to_string().trim_start_matches("error: ").trim_end().to_owned())),
     };
     let outcome = match &parsed {
-        Ok(Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
-            topo::plan_for(path, ranks.map(usize::from), shared)
+        Ok(cli @ Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
+            require_fitting_format(cli).and_then(|()| topo::plan_for(path, ranks.map(usize::from), shared))
         }
         _ => run_job(parsed),
     };
@@ -103,5 +104,16 @@ fn validate(cli: Cli, world: &World) -> Result<Cli> {
     if let Some(drill) = cli.shared.inject.filter(|drill| drill.rank >= world.all.size()) {
         usage!("--inject names rank {}, but the ranks are 0 to {}", drill.rank, world.all.size() - 1);
     }
+    require_fitting_format(&cli)?;
     Ok(cli)
+}
+
+fn require_fitting_format(cli: &Cli) -> Result<()> {
+    let format = cli.shared.format;
+    let Some(fitting) = format.benchmarks() else { return Ok(()) };
+    if !matches!(&cli.command, Some(Command::Benchmark(command)) if fitting.contains(&command.name())) {
+        let commands = fitting.iter().map(|name| format!("`tpbench {name}`")).join(" or ");
+        usage!("--format {format} prints only {commands}: run that, or use --format text or json");
+    }
+    Ok(())
 }

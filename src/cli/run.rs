@@ -82,11 +82,11 @@ fn list(cases: &[Box<dyn Case>], format: Format) -> String {
         .flat_map(|case| case.planned().into_iter().map(|record| (record.case, case.bytes())))
         .collect_vec();
     match format {
-        Format::Text => render::plan(&planned),
         Format::Json => {
             let cases = planned.iter().map(|(case, bytes)| serde_json::json!({"case": case, "bytes": bytes}));
             format!("{:#}\n", serde_json::json!({"cases": cases.collect_vec()}))
         }
+        _ => render::plan(&planned),
     }
 }
 
@@ -141,6 +141,14 @@ impl Keeper {
         (self.report.run.outcome, self.report.run.complete) = (outcome, true);
         let saved = self.add(Vec::new());
         print(&format.render(&self.report)?)?;
+        if format.benchmarks().is_some() {
+            // Another tool's format has no place for them.
+            for record in self.report.results.iter().unique_by(|record| &record.reason) {
+                if let Some(reason) = &record.reason {
+                    tracing::warn!("{} {}: {reason}", record.status, record.case);
+                }
+            }
+        }
         saved?;
         tracing::info!("report: {}", self.store.path().display());
         Ok(exit)

@@ -1,4 +1,4 @@
-//! Collectives on host memory through MPI, at any size.
+//! Collectives through MPI, at any size, on memory that it can reach.
 
 use std::{
     cell::Cell,
@@ -19,7 +19,7 @@ use mpi::{
     traits::{AsRaw, Equivalence},
 };
 
-use super::Communicator;
+use super::{Communicator, Route, elements, pair::Pair};
 use crate::{
     device::{Launch, Matrix, Queue, cpu::Background},
     error::skip,
@@ -80,6 +80,10 @@ impl Communicator for Mpi {
             Ok(())
         }))
     }
+
+    fn messages(&self, route: Route) -> Result<Rc<dyn Launch>> {
+        Ok(Rc::new(Pair::new(&self.group, route, None)))
+    }
 }
 
 fn timed<T>(call: impl FnOnce() -> T) -> T {
@@ -112,7 +116,9 @@ struct Exchange {
     from: Matrix,
     to: Matrix,
     in_place: bool,
-    /// One rank's block.
+    /// What a rank receives.
+    elements: usize,
+    /// One rank's block, or in a broadcast the whole buffer.
     block: Bytes,
     element: ffi::MPI_Datatype,
     own_sum: Option<UnsafeUserOperation>,
@@ -120,7 +126,9 @@ struct Exchange {
 
 impl Exchange {
     fn new(group: &Rc<Group>, collective: Collective, from: &Matrix, to: &Matrix) -> Result<Self> {
-        if collective == Collective::ReduceScatter && Count::try_from(to.padded_elements()).is_err() {
+        let [read, written] = elements([from, to]);
+        let blocks = if collective.has_blocks() { group.size() } else { 1 };
+        if collective == Collective::ReduceScatter && Count::try_from(written).is_err() {
             skip!("MPI cannot scatter blocks of 2^31 elements: use a smaller size");
         }
         // SAFETY: addition commutes, and each function is given elements of its own type.
@@ -142,7 +150,8 @@ impl Exchange {
             group: Rc::clone(group),
             collective,
             in_place: source < target + to.padded_bytes() && target < source + from.padded_bytes(),
-            block: Bytes::new(from.padded_bytes().max(to.padded_bytes()) / group.size()),
+            elements: written,
+            block: Bytes::new(read.max(written) / blocks * to.dtype().bytes()),
             from: from.clone(),
             to: to.clone(),
             element: element.as_raw(),
@@ -158,7 +167,7 @@ impl Exchange {
         };
         let source =
             |first: usize| if self.in_place { in_place() } else { at(&self.from, first).cast_const() };
-        let elements = self.to.padded_elements();
+        let elements = self.elements;
         // SAFETY: MPI can reach the matrices, which cover the counts and live as long as any request.
         unsafe {
             let sum = self.own_sum.as_ref().map_or(ffi::RSMPI_SUM, AsRaw::as_raw);
@@ -184,6 +193,20 @@ impl Exchange {
                     *count,
                     *datatype
                 ),
+                Collective::AllToAll => call!(
+                    MPI_Alltoall,
+                    MPI_Ialltoall,
+                    source(0),
+                    *count,
+                    *datatype,
+                    at(&self.to, 0),
+                    *count,
+                    *datatype
+                ),
+                Collective::Broadcast => {
+                    let buffer = at(if self.group.is_root() { &self.from } else { &self.to }, 0);
+                    call!(MPI_Bcast, MPI_Ibcast, buffer, *count, *datatype, 0);
+                }
                 Collective::AllReduce => {
                     for first in (0..elements).step_by(PIECE) {
                         let count = PIECE.min(elements - first) as Count;

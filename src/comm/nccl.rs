@@ -1,4 +1,4 @@
-//! Collectives between GPUs through NCCL.
+//! Collectives and messages between GPUs through NCCL.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail};
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t as DataType, ncclRedOp_t as Reduction, ncclUniqueId};
 
-use super::Communicator;
+use super::{Communicator, Route, elements};
 use crate::{
     device::{
         Device, Launch, Matrix, Queue,
@@ -19,7 +19,7 @@ use crate::{
         },
     },
     error::{Skip, skip},
-    terms::{Collective, Dtype},
+    terms::{Collective, Dtype, PairTest},
     world::{Group, launcher},
 };
 
@@ -33,6 +33,11 @@ bind! {
     fn ncclCommDestroy(ncclComm_t) -> c_int;
     fn ncclAllGather(usize, usize, usize, DataType, ncclComm_t, *mut c_void) -> c_int;
     fn ncclReduceScatter(usize, usize, usize, DataType, Reduction, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclBroadcast(usize, usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclSend(usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclRecv(usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclGroupStart() -> c_int;
+    fn ncclGroupEnd() -> c_int;
     fn ncclAllReduce(usize, usize, usize, DataType, Reduction, ncclComm_t, *mut c_void) -> c_int;
 }
 
@@ -104,6 +109,38 @@ struct Connection {
     api: &'static Api,
     comm: ncclComm_t,
     gpu: Rc<Cuda>,
+    ranks: usize,
+}
+
+/// Bytes of this GPU's memory that go to a peer or come from it.
+#[derive(Clone, Copy)]
+struct Message {
+    outgoing: bool,
+    peer: usize,
+    address: usize,
+    bytes: usize,
+}
+
+impl Connection {
+    /// Queues messages that progress together.
+    ///
+    /// # Safety
+    /// Their memory is on this GPU, and lives until they are done.
+    unsafe fn transfer(&self, messages: impl IntoIterator<Item = Message>, queue: Queue) -> Result<()> {
+        let (Self { api, comm, .. }, stream) = (self, self.gpu.stream(queue));
+        // SAFETY: the communicator is live, the group is closed on every path, and the caller answers for the memory.
+        unsafe {
+            api.checked("open a group", (api.ncclGroupStart)())?;
+            let queued = messages.into_iter().try_for_each(|Message { outgoing, peer, address, bytes }| {
+                let call = if outgoing { api.ncclSend } else { api.ncclRecv };
+                api.checked(
+                    "queue a message",
+                    call(address, bytes, DataType::ncclUint8, peer as c_int, *comm, stream),
+                )
+            });
+            queued.and(api.checked("start its messages", (api.ncclGroupEnd)()))
+        }
+    }
 }
 
 /// One rank's NCCL communicator.
@@ -123,7 +160,7 @@ impl Nccl {
             (group.rank() as c_int, group.size() as c_int, Config::new(multiprocessors));
         // SAFETY: the pointers are to live values, and the GPU's context is current.
         api.checked("connect", unsafe { (api.ncclCommInitRankConfig)(&mut comm, ranks, id, rank, &config) })?;
-        Ok(Self(Rc::new(Connection { api, comm, gpu })))
+        Ok(Self(Rc::new(Connection { api, comm, gpu, ranks: group.size() })))
     }
 }
 
@@ -136,7 +173,7 @@ impl Communicator for Nccl {
     }
 
     fn close(&self) -> Result<()> {
-        let Connection { api, comm, gpu } = &*self.0;
+        let Connection { api, comm, gpu, .. } = &*self.0;
         gpu.synchronize()?;
         // SAFETY: the communicator is ours and idle, and the caller does not use it again.
         api.checked("close", unsafe { (api.ncclCommDestroy)(*comm) })
@@ -151,14 +188,30 @@ impl Communicator for Nccl {
             Dtype::Fp8 => skip!("collectives do not run in fp8"),
         };
         let (connection, from, to) = (Rc::clone(&self.0), from.clone(), to.clone());
-        let (elements, sum) = (from.padded_elements().min(to.padded_elements()), Reduction::ncclSum);
+        let [read, written] = elements([&from, &to]);
+        let (elements, sum) = (read.min(written), Reduction::ncclSum);
+        let block = elements / connection.ranks * to.dtype().bytes();
         Ok(Rc::new(move |queue: Queue| {
-            let Connection { api, comm, gpu } = &*connection;
+            let Connection { api, comm, gpu, ranks } = &*connection;
             let (from, to, stream) = (from.raw().address, to.raw().address, gpu.stream(queue));
             // SAFETY: the matrices are on this GPU, are kept alive here, and cover the counts.
             let status = unsafe {
                 match collective {
                     Collective::AllGather => (api.ncclAllGather)(from, to, elements, datatype, *comm, stream),
+                    Collective::Broadcast => {
+                        (api.ncclBroadcast)(from, to, elements, datatype, 0, *comm, stream)
+                    }
+                    Collective::AllToAll => {
+                        let both_ways = |peer: usize| {
+                            [(true, from), (false, to)].map(|(outgoing, first)| Message {
+                                outgoing,
+                                peer,
+                                address: first + peer * block,
+                                bytes: block,
+                            })
+                        };
+                        return connection.transfer((0..*ranks).flat_map(both_ways), queue);
+                    }
                     Collective::AllReduce => {
                         (api.ncclAllReduce)(from, to, elements, datatype, sum, *comm, stream)
                     }
@@ -168,6 +221,28 @@ impl Communicator for Nccl {
                 }
             };
             api.checked("start a collective", status)
+        }))
+    }
+
+    fn messages(&self, route: Route) -> Result<Rc<dyn Launch>> {
+        route.assert_fits();
+        let Route { peer, leads, window, bytes, .. } = route;
+        let message = |outgoing: bool| {
+            let address = if outgoing { &route.sent } else { &route.received }.raw().address;
+            Message { outgoing, peer, address, bytes }
+        };
+        let groups = match route.test {
+            PairTest::Bandwidth | PairTest::MessageRate => {
+                vec![vec![message(leads); window], vec![Message { bytes: 1, ..message(!leads) }]]
+            }
+            PairTest::BothWays => vec![[message(true), message(false)].repeat(window)],
+            PairTest::Latency => vec![vec![message(leads)], vec![message(!leads)]],
+        };
+        let (connection, buffers) = (Rc::clone(&self.0), [route.sent, route.received]);
+        Ok(Rc::new(move |queue: Queue| {
+            let _alive = &buffers;
+            // SAFETY: the buffers are on this GPU, are kept alive here, and cover the messages.
+            groups.iter().try_for_each(|group| unsafe { connection.transfer(group.iter().copied(), queue) })
         }))
     }
 }

@@ -1,58 +1,151 @@
-//! Messages between two ranks' host buffers, exchanged as the OSU Micro-Benchmarks do.
+//! Messages between two ranks through MPI, exchanged as the OSU Micro-Benchmarks do.
 
+use std::{
+    cell::RefCell,
+    ffi::{c_int, c_void},
+    rc::Rc,
+};
+
+use anyhow::Result;
 use mpi::ffi;
 
 use super::mpi::Bytes;
-use crate::{device::Matrix, world::Group};
+use crate::{
+    device::{Device, Launch, Matrix, Queue},
+    terms::PairTest,
+    world::Group,
+};
 
-const DATA_TAG: i32 = 100;
-const ACKNOWLEDGEMENT_TAG: i32 = 101;
+const DATA_TAG: c_int = 100;
+const ACKNOWLEDGEMENT_TAG: c_int = 101;
 
-/// One end of a group of two, with its one buffer for sending and its one for receiving.
-pub struct Pair<'a> {
-    group: &'a Group,
-    message: Bytes,
-    buffers: [Matrix; 2],
-    requests: Vec<ffi::MPI_Request>,
+/// One end of an exchange. As in OSU, all its messages leave from one buffer and arrive in another.
+pub struct Route {
+    pub test: PairTest,
+    /// The other end's rank in the communicator.
+    pub peer: usize,
+    /// Whether this end sends first.
+    pub leads: bool,
+    pub bytes: usize,
+    /// Messages in flight each way.
+    pub window: usize,
+    pub sent: Matrix,
+    pub received: Matrix,
 }
 
-impl<'a> Pair<'a> {
-    /// `buffers` are host matrices of at least `bytes` each. `window` is for [`Pair::stream`].
-    pub fn new(group: &'a Group, buffers: [Matrix; 2], bytes: usize, window: usize) -> Self {
-        assert!(group.size() == 2 && buffers.iter().all(|buffer| buffer.extent() >= bytes));
+impl Route {
+    /// Panics unless each buffer holds a message or, where none goes its way, an acknowledgement.
+    pub(super) fn assert_fits(&self) {
+        for (buffer, forward) in [(&self.sent, self.leads), (&self.received, !self.leads)] {
+            let used = forward || !self.test.is_one_way();
+            assert!(buffer.extent() >= if used { self.bytes } else { 1 });
+        }
+    }
+}
+
+/// The copies between a GPU's buffers and the pinned ones that MPI is given.
+pub struct Staging {
+    pub gpu: Rc<dyn Device>,
+    pub down: Rc<dyn Launch>,
+    pub up: Rc<dyn Launch>,
+}
+
+/// One iteration of a route. MPI aborts the job on any error, so no status is left to check.
+pub struct Pair {
+    group: Rc<Group>,
+    route: Route,
+    message: Bytes,
+    staging: Option<Staging>,
+    /// For a window of sends and one of receives.
+    requests: RefCell<[Vec<ffi::MPI_Request>; 2]>,
+}
+
+impl Pair {
+    /// MPI must be able to reach the route's buffers.
+    pub fn new(group: &Rc<Group>, route: Route, staging: Option<Staging>) -> Self {
+        route.assert_fits();
         // SAFETY: the constant is set when the library is loaded.
-        let requests = vec![unsafe { ffi::RSMPI_REQUEST_NULL }; window];
-        Self { group, message: Bytes::new(bytes), buffers, requests }
+        let requests = vec![unsafe { ffi::RSMPI_REQUEST_NULL }; route.window];
+        Self {
+            group: Rc::clone(group),
+            message: Bytes::new(route.bytes),
+            requests: RefCell::new([requests.clone(), requests]),
+            route,
+            staging,
+        }
     }
 
-    fn ends(&self) -> (i32, [*mut std::ffi::c_void; 2]) {
-        (1 - self.group.rank() as i32, self.buffers.each_ref().map(|buffer| buffer.raw().address as *mut _))
+    /// Copies one message out of the GPU or into it, if messages are staged.
+    fn stage(&self, outgoing: bool) -> Result<()> {
+        let Some(Staging { gpu, down, up }) = &self.staging else { return Ok(()) };
+        if outgoing { down } else { up }.run(Queue::MAIN)?;
+        gpu.synchronize()
     }
 
-    /// The first rank sends a window of messages at once, and the second acknowledges it with a byte.
-    pub fn stream(&mut self) {
-        let (peer, [send, receive]) = self.ends();
-        let (comm, Bytes { count, datatype, .. }) = (self.group.raw(), &self.message);
-        let mut acknowledgement = 0_u8;
-        let acknowledgement = (&raw mut acknowledgement).cast();
-        // SAFETY: the buffers cover the message and outlive the requests, which all complete here.
-        // The receives overlap, as OSU's do; they all carry the same bytes.
-        unsafe {
-            for request in &mut self.requests {
-                if self.group.is_root() {
-                    ffi::MPI_Isend(send, *count, *datatype, peer, DATA_TAG, comm, request);
+    fn buffer(&self, outgoing: bool) -> *mut c_void {
+        if outgoing { &self.route.sent } else { &self.route.received }.raw().address as *mut c_void
+    }
+
+    /// Starts a window of messages.
+    fn begin(&self, outgoing: bool, requests: &mut [ffi::MPI_Request]) -> Result<()> {
+        let (comm, peer, buffer) = (self.group.raw(), self.route.peer as c_int, self.buffer(outgoing));
+        let Bytes { count, datatype, .. } = self.message;
+        for request in requests {
+            // SAFETY: the buffer covers the message, and `run` completes the request unless the job is ending.
+            // The messages overlap, as OSU's do; they all carry the same bytes.
+            unsafe {
+                if outgoing {
+                    self.stage(outgoing)?;
+                    ffi::MPI_Isend(buffer, count, datatype, peer, DATA_TAG, comm, request);
                 } else {
-                    ffi::MPI_Irecv(receive, *count, *datatype, peer, DATA_TAG, comm, request);
+                    ffi::MPI_Irecv(buffer, count, datatype, peer, DATA_TAG, comm, request);
                 }
             }
-            ffi::MPI_Waitall(
-                self.requests.len() as i32,
-                self.requests.as_mut_ptr(),
-                ffi::RSMPI_STATUSES_IGNORE,
-            );
-            if self.group.is_root() {
+        }
+        Ok(())
+    }
+
+    /// Waits for a window. Staged messages go on to the GPU one by one as they arrive.
+    fn complete(&self, outgoing: bool, requests: &mut [ffi::MPI_Request]) -> Result<()> {
+        let at_once = if self.staging.is_some() && !outgoing { 1 } else { requests.len() };
+        for requests in requests.chunks_mut(at_once) {
+            // SAFETY: `begin` has started the requests.
+            unsafe {
+                ffi::MPI_Waitall(requests.len() as c_int, requests.as_mut_ptr(), ffi::RSMPI_STATUSES_IGNORE)
+            };
+            if !outgoing {
+                self.stage(outgoing)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends or receives one message, and waits for it.
+    fn pass(&self, outgoing: bool) -> Result<()> {
+        let (comm, peer, buffer) = (self.group.raw(), self.route.peer as c_int, self.buffer(outgoing));
+        let Bytes { count, datatype, .. } = self.message;
+        // SAFETY: the buffer covers the message, and both calls block until they are done with it.
+        unsafe {
+            if outgoing {
+                self.stage(outgoing)?;
+                ffi::MPI_Send(buffer, count, datatype, peer, DATA_TAG, comm);
+            } else {
+                ffi::MPI_Recv(buffer, count, datatype, peer, DATA_TAG, comm, ffi::RSMPI_STATUS_IGNORE);
+                self.stage(outgoing)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One byte from the receiver of a window to its sender.
+    fn acknowledge(&self) {
+        let (comm, peer, mut byte) = (self.group.raw(), self.route.peer as c_int, 0_u8);
+        let byte = (&raw mut byte).cast();
+        // SAFETY: the pointer is to a live byte, and both calls block until they are done with it.
+        unsafe {
+            if self.route.leads {
                 ffi::MPI_Recv(
-                    acknowledgement,
+                    byte,
                     1,
                     ffi::RSMPI_UINT8_T,
                     peer,
@@ -61,25 +154,29 @@ impl<'a> Pair<'a> {
                     ffi::RSMPI_STATUS_IGNORE,
                 );
             } else {
-                ffi::MPI_Send(acknowledgement, 1, ffi::RSMPI_UINT8_T, peer, ACKNOWLEDGEMENT_TAG, comm);
+                ffi::MPI_Send(byte, 1, ffi::RSMPI_UINT8_T, peer, ACKNOWLEDGEMENT_TAG, comm);
             }
         }
     }
+}
 
-    /// One message there and one back.
-    pub fn ping_pong(&mut self) {
-        let (peer, [send, receive]) = self.ends();
-        let (comm, Bytes { count, datatype, .. }) = (self.group.raw(), &self.message);
-        let first = self.group.is_root();
-        for sending in [first, !first] {
-            // SAFETY: the buffers cover the message, and both calls block until they are done with them.
-            unsafe {
-                if sending {
-                    ffi::MPI_Send(send, *count, *datatype, peer, DATA_TAG, comm);
-                } else {
-                    ffi::MPI_Recv(receive, *count, *datatype, peer, DATA_TAG, comm, ffi::RSMPI_STATUS_IGNORE);
-                }
+impl Launch for Pair {
+    fn run(&self, _: Queue) -> Result<()> {
+        let (leads, [first, second]) = (self.route.leads, &mut *self.requests.borrow_mut());
+        match self.route.test {
+            PairTest::Bandwidth | PairTest::MessageRate => {
+                self.begin(leads, first)?;
+                self.complete(leads, first)?;
+                self.acknowledge();
+                Ok(())
             }
+            PairTest::BothWays => {
+                self.begin(false, first)?;
+                self.begin(true, second)?;
+                self.complete(true, second)?;
+                self.complete(false, first)
+            }
+            PairTest::Latency => self.pass(leads).and_then(|()| self.pass(!leads)),
         }
     }
 }

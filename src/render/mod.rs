@@ -1,14 +1,22 @@
 //! A report in each output format.
 
+mod babelstream;
+mod nccl_tests;
+mod node_burn;
+mod osu;
 mod table;
 mod text;
 mod units;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 pub use text::{plan, ranks};
 
-use crate::{report::Report, terms::words};
+use crate::{
+    report::{Record, Report},
+    terms::{BenchmarkName, Method, words},
+};
 
 words! {
     /// What goes to standard output.
@@ -17,14 +25,64 @@ words! {
         Text = "text",
         /// The whole report
         Json = "json",
+        /// As the OSU Micro-Benchmarks print; for p2p and collective
+        Osu = "osu",
+        /// As nccl-tests prints; for collective
+        NcclTests = "nccl-tests",
+        /// As BabelStream prints; for stream
+        Babelstream = "babelstream",
+        /// As node-burn prints; for burn
+        NodeBurn = "node-burn",
     }
 }
 
 impl Format {
+    /// The only commands that it can print, if it is another tool's format.
+    pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
+        match self {
+            Self::Text | Self::Json => None,
+            Self::Osu => Some(&[BenchmarkName::P2p, BenchmarkName::Collective]),
+            Self::NcclTests => Some(&[BenchmarkName::Collective]),
+            Self::Babelstream => Some(&[BenchmarkName::Stream]),
+            Self::NodeBurn => Some(&[BenchmarkName::Burn]),
+        }
+    }
+
+    /// How collectives must be timed for it.
+    pub fn method(self) -> Option<Method> {
+        match self {
+            Self::Osu => Some(Method::Osu),
+            Self::NcclTests => Some(Method::NcclTests),
+            _ => None,
+        }
+    }
+
     pub fn render(self, report: &Report) -> Result<String> {
         Ok(match self {
             Self::Text => text::summary(report),
             Self::Json => serde_json::to_string_pretty(report)? + "\n",
+            Self::Osu => osu::render(report),
+            Self::NcclTests => nccl_tests::render(report),
+            Self::Babelstream => babelstream::render(report),
+            Self::NodeBurn => node_burn::render(report),
         })
     }
+}
+
+/// The records in groups that share a key, in the order in which the keys first appear.
+fn grouped<'a, Key: PartialEq>(records: &[&'a Record], key: impl Fn(&Record) -> Key) -> Vec<Vec<&'a Record>> {
+    let mut groups: Vec<Vec<&Record>> = Vec::new();
+    for &record in records {
+        match groups.iter_mut().find(|group| key(group[0]) == key(record)) {
+            Some(group) => group.push(record),
+            None => groups.push(vec![record]),
+        }
+    }
+    groups
+}
+
+/// A comment line with the labels of any of the records, or nothing.
+fn label_comment(records: &[&Record]) -> String {
+    let labels = records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ");
+    if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
 }

@@ -7,8 +7,9 @@ use serde_with::skip_serializing_none;
 
 use super::{Burn, Energy, Pop, Timeline, Times, Trial};
 use crate::terms::{
-    Activation, BenchmarkName, Company, CopyTest, DeviceKind, Dtype, Engine, IdSet, Kernel, LayerKind,
-    Layout, Link, Load, Memory, Model, Overlap, PairTest, Regime, ScalingMode, StreamTest, Transport, words,
+    Activation, BenchmarkName, Buffers, Collective, Company, CopyTest, DeviceKind, Dtype, Engine, IdSet,
+    Kernel, LayerKind, Layout, Link, Load, Memory, Model, Overlap, PairTest, Pairing, Regime, ScalingMode,
+    StreamTest, Transport, words,
 };
 
 words! {
@@ -69,6 +70,9 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub energy: Vec<Energy>,
     pub per_rank: PerRank,
+    /// Every pair of ranks that a point-to-point case measured: the link matrix.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pairs: Vec<PairTime>,
     /// A burn-in on each member.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub burn: Vec<Burn>,
@@ -103,6 +107,7 @@ impl Record {
             telemetry: None,
             per_rank: PerRank::default(),
             energy: Vec::new(),
+            pairs: Vec::new(),
             burn: Vec::new(),
             times: Vec::new(),
             pop: None,
@@ -172,6 +177,9 @@ pub struct Params {
     pub cpu: Option<Load>,
     pub window: Option<usize>,
     pub link: Option<Link>,
+    pub buffers: Option<Buffers>,
+    pub pairs: Option<Pairing>,
+    pub op: Option<Collective>,
 }
 
 impl Params {
@@ -236,6 +244,10 @@ pub struct Resolved {
     pub gemm_launches: Option<usize>,
     /// The peer whose method the case follows.
     pub method: Option<String>,
+    /// Rounds of disjoint pairs.
+    pub rounds: Option<usize>,
+    /// The pairs measured, over all the job's pairs on this kind of link.
+    pub share_of_pairs: Option<f64>,
 }
 
 /// The comparison with an independent reference, on the rank that came out worst.
@@ -269,12 +281,29 @@ pub struct Worst {
     pub seconds: f64,
 }
 
+/// One link of a point-to-point case.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PairTime {
+    /// Where messages go one way, the sender is first.
+    pub ranks: [usize; 2],
+    pub link: Link,
+    /// The median time of one message.
+    pub seconds: f64,
+}
+
 /// Figures derived from the times. Rates are per rank, from the median, without padding.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Metrics {
     pub flops_per_second: Option<f64>,
     pub bytes_per_second: Option<f64>,
+    /// A collective's rate as the load on one rank's link. One rank has none.
+    pub bus_bytes_per_second: Option<f64>,
+    /// The sums over pairs that send at once.
+    pub total_bytes_per_second: Option<f64>,
+    pub total_messages_per_second: Option<f64>,
+    /// One operation as OSU and nccl-tests quote it: each rank's mean, averaged over the ranks that time it.
+    pub rank_mean_seconds: Option<f64>,
     /// The rate over the device's derived peak.
     pub share_of_peak: Option<f64>,
     /// The rate over that of cuBLAS, from samples taken in turn with this case's.

@@ -1,12 +1,14 @@
 //! The vocabulary that flags, devices and reports share.
 
 mod id_set;
+mod links;
 mod memory;
 mod model;
 mod sizes;
 mod words;
 
 pub use id_set::IdSet;
+pub use links::*;
 pub use memory::*;
 pub use model::Model;
 pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_seconds};

@@ -157,24 +157,6 @@ words! {
 }
 
 words! {
-    /// An OSU-style exchange between two ranks.
-    PairTest {
-        /// A window of messages one way, then an acknowledgement
-        Bandwidth = "bw",
-        /// Half of a round trip
-        Latency = "latency",
-    }
-}
-
-words! {
-    /// What lies between two ranks.
-    Link {
-        IntraNode = "intra-node",
-        InterNode = "inter-node",
-    }
-}
-
-words! {
     /// A tensor-parallel layer.
     LayerKind {
         /// A linear layer whose output features are sharded
@@ -201,32 +183,6 @@ words! {
         Strong = "strong",
         /// Each rank's shard
         Weak = "weak",
-    }
-}
-
-words! {
-    /// What moves data between ranks.
-    Transport {
-        Mpi = "mpi",
-        Nccl = "nccl",
-        /// Copy engines, into the peers' memory
-        #[value(skip)]
-        Ipc = "ipc",
-        /// Copy engines, to and from pinned host memory that stands for the peers
-        #[value(skip)]
-        Pinned = "pinned",
-    }
-}
-
-words! {
-    /// An operation that all ranks of a group take part in. A matrix's rows are one block a rank.
-    Collective {
-        /// Every rank gets the sum over the ranks
-        AllReduce = "all-reduce",
-        /// Each rank's block goes to every rank
-        AllGather = "all-gather",
-        /// Each rank gets its block of the sum over the ranks
-        ReduceScatter = "reduce-scatter",
     }
 }
 
@@ -269,6 +225,7 @@ words! {
         Stream = "stream",
         Copy = "copy",
         P2p = "p2p",
+        Collective = "collective",
         Tp = "tp",
         Scale = "scale",
         /// It is not in the suite

@@ -62,17 +62,41 @@ fn every_stream_kernel_fails() {
 
 /// Rank 0 sends and rank 1 receives, so a fault of either shows on rank 1.
 #[test]
-fn both_p2p_tests_fail() {
+fn every_p2p_test_fails() {
     for inject in ["corrupt:1", "nan:1", "swap:1", "drop:0"] {
-        let launch = quick_cpu("p2p --test bw,latency --bytes 8,64K").on_ranks(2);
-        assert_eq!(values_of(&drill(launch, inject, |_| vec![1]), "test"), ["bw", "latency"]);
+        let launch = quick_cpu("p2p --test bw,bibw,latency,mbw-mr --bytes 8,64K").on_ranks(2);
+        assert_eq!(
+            values_of(&drill(launch, inject, |_| vec![1]), "test"),
+            ["bw", "bibw", "latency", "mbw-mr"]
+        );
     }
 }
 
 #[test]
-fn latency_checks_the_way_back_too() {
+fn the_way_back_is_checked_too() {
     for inject in ["corrupt:0", "drop:1"] {
-        drill(quick_cpu("p2p --test latency --bytes 8").on_ranks(2), inject, |_| vec![0]);
+        drill(quick_cpu("p2p --test latency,bibw --bytes 8").on_ranks(2), inject, |_| vec![0]);
+    }
+}
+
+#[test]
+fn a_fault_in_any_round_of_pairs_fails() {
+    drill(quick_cpu("p2p --test bw --bytes 1K --pairs all").on_ranks(4), "drop:1", |_| vec![2, 3]);
+}
+
+/// A damaged result is wrong on its own rank. A dropped rank spoils all that it sends to.
+pub fn wrong_in_collective(fault: &str, rank: usize, result: &Value) -> Vec<usize> {
+    let only_receives = result["params"]["op"] == "broadcast" && rank > 0;
+    if only_receives { vec![rank] } else { wrong_in_layer(fault, rank, result) }
+}
+
+#[test]
+fn every_collective_fails_at_every_size() {
+    for (fault, rank) in FAULTS.into_iter().cartesian_product([0, 2]) {
+        let launch = quick_cpu("collective --bytes 8,100K --dtype fp32").on_ranks(3);
+        let results =
+            drill(launch, &format!("{fault}:{rank}"), |result| wrong_in_collective(fault, rank, result));
+        assert_eq!((values_of(&results, "op").len(), results.len()), (5, 10));
     }
 }
 

@@ -28,11 +28,60 @@ fn bad_usage_is_one_message_under_mpirun() {
         ("--inject corrupt:3", "0 to 2"),
         ("tp --ranks 4", "--ranks 4"),
         ("--only gemm --skip gemm", "--skip"),
+        ("collective --dtype fp8", "--dtype"),
+        ("gemm --format osu", "`tpbench p2p` or `tpbench collective`"),
     ];
     for (arguments, named) in cases {
         let ran = quick_cpu(arguments).on_ranks(3).exits(2);
         ran.says_once(&[named]);
         assert!(ran.stdout.is_empty() && ran.saved().is_empty(), "{ran}");
+    }
+}
+
+/// The drill would panic in the first case.
+#[test]
+fn a_format_that_does_not_fit_the_command_is_refused_before_measuring() {
+    let cases = [
+        ("--format osu", "p2p"),
+        ("topo --format osu", "p2p"),
+        ("topo --topology node.xml --format osu", "p2p"),
+        ("p2p --format nccl-tests", "collective"),
+        ("collective --format babelstream", "stream"),
+        ("stream --format node-burn", "burn"),
+    ];
+    for (arguments, fitting) in cases {
+        let ran = quick_cpu(&format!("{arguments} --inject panic:0")).exits(2);
+        ran.says_once(&["--format", &format!("`tpbench {fitting}`")]);
+        assert!(ran.stdout.is_empty() && ran.saved().is_empty(), "{ran}");
+    }
+}
+
+#[test]
+fn bad_sizes_are_refused_with_their_cause() {
+    let cases = [
+        ("2X", "not a size"),
+        ("-1", "not a size"),
+        ("", "not a size"),
+        ("99999999999G", "too large"),
+        ("1:8:x1", "never advances"),
+        ("1:8:+0", "never advances"),
+        ("8:1", "above its end"),
+    ];
+    for (size, cause) in cases {
+        for command in ["p2p", "collective", "stream"] {
+            let ran = quick_cpu(&format!("{command} --bytes={size}")).exits(2);
+            assert!(ran.stderr.contains("--bytes") && ran.stderr.contains(cause), "{ran}");
+            assert!(ran.stdout.is_empty() && ran.saved().is_empty(), "{ran}");
+        }
+    }
+}
+
+#[test]
+fn a_transfer_that_memory_cannot_hold_is_refused_with_the_bytes_needed_and_free() {
+    for command in ["p2p --test bibw", "collective --op all-reduce"] {
+        let ran = quick_cpu(&format!("{command} --bytes 16T")).on_ranks(2).exits(3);
+        assert!(ran.stdout.contains("needs 64.0 TiB of host memory for 2 rank(s)"), "{ran}");
+        assert!(ran.stdout.contains("is free"), "{ran}");
     }
 }
 

@@ -60,6 +60,19 @@ fn lists_multiply_into_cases_with_stable_names() {
 }
 
 #[test]
+fn a_range_of_sizes_gives_one_case_for_each() {
+    let cases: [(&str, &[usize]); 3] = [
+        ("64M:70M:+2M", &[64 << 20, 66 << 20, 68 << 20, 70 << 20]),
+        ("4294967296", &[1 << 32]),
+        ("0:4", &[0, 1, 2, 4]),
+    ];
+    for (range, sizes) in cases {
+        let expected = sizes.iter().map(|size| format!("p2p/cpu/latency/hh/intra-node/{size}")).collect_vec();
+        assert_eq!(planned(&format!("p2p --test latency --bytes {range}")), expected);
+    }
+}
+
+#[test]
 fn tags_and_settings_are_reported_but_no_other_variables() {
     let launch = quick_cpu("gemm --size 32 --tag site=alps --tag flags=a=b --seed 7")
         .env("NCCL_PROTO", "Simple")

@@ -2,6 +2,7 @@
 //!
 //! `TPBENCH_BINARY` names another binary to test, and `TPBENCH_TEST_DATA` a folder of other machines' files.
 
+mod collective;
 mod drills;
 mod failures;
 mod flags;
@@ -9,6 +10,7 @@ mod gpu;
 mod layer;
 mod memory;
 mod overlap;
+mod p2p;
 mod placement;
 mod slurm;
 mod suite;

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::{overlap::check_pop, support::*};
 
 /// Benchmarks that the suite always has.
-pub const BENCHMARKS: [&str; 5] = ["gemm", "stream", "p2p", "tp", "scale"];
+pub const BENCHMARKS: [&str; 6] = ["gemm", "stream", "p2p", "collective", "tp", "scale"];
 
 #[track_caller]
 fn assert_keys(object: &Value, keys: &str) {
@@ -95,7 +95,7 @@ pub fn check_suite(ran: &Ran, ranks: usize, device: &str) -> Value {
     results.iter().for_each(|result| check_result(result, ranks));
     for benchmark in BENCHMARKS {
         let passed = results_of(&report, benchmark).iter().any(|result| result["status"] == "passed");
-        assert_eq!(passed, benchmark != "p2p" || ranks > 1, "{benchmark}: {ran}");
+        assert_eq!(passed, !["p2p", "collective"].contains(&benchmark) || ranks > 1, "{benchmark}: {ran}");
     }
     let widths = [1, 2, 4].into_iter().filter(|&width| width < ranks).chain([ranks]).collect_vec();
     check_scaling(&report, &widths);
@@ -105,7 +105,7 @@ pub fn check_suite(ran: &Ran, ranks: usize, device: &str) -> Value {
 /// The summary is printed once, and fits a screen.
 pub fn check_summary(ran: &Ran) {
     assert_eq!(ran.stdout.matches("PASSED").count(), 1, "{ran}");
-    assert!(ran.stdout.lines().count() <= 50, "the summary is too long: {ran}");
+    assert!(ran.stdout.lines().count() <= 70, "the summary is too long: {ran}");
     assert!(ran.stdout.lines().all(|line| line.chars().count() <= 120), "the summary is too wide: {ran}");
 }
 

@@ -1,0 +1,100 @@
+//! What each rank puts into a collective, and what it must get out.
+//!
+//! In a sum, rank r gives X(r) - X(r + 1) and the last rank gives X(r), for independent random rows X. The sum is
+//! X(0) on any number of ranks, so a check costs no more on thousands, and a missing term is as large as the result.
+
+use anyhow::{Context, Result};
+
+use crate::{
+    check::{Expectation, Verdict},
+    device::{Device, Matrix, Work},
+    math::{Formula, Pointwise, Random, Span},
+    terms::{Collective, Dtype},
+};
+
+/// The most elements of a term of a sum that exist at once.
+const PIECE: usize = 1 << 22;
+/// Filling and checking take at most this much beside the buffers.
+pub const SCRATCH_BYTES: usize = 128 << 20;
+/// Well under the error that a missing term causes, which is 1 or more.
+const LOOSEST_LIMIT: f64 = 0.5;
+
+/// One collective's buffers, which are single rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub op: Collective,
+    pub dtype: Dtype,
+    pub ranks: usize,
+    /// The elements of one block, or of the buffer where it has no blocks.
+    pub count: usize,
+}
+
+impl Problem {
+    /// The largest whole buffer within `bytes` whose blocks are multiples of `grain` bytes, but never an empty one.
+    pub fn within(op: Collective, dtype: Dtype, ranks: usize, bytes: usize, grain: usize) -> Self {
+        let (blocks, grain) = if op.has_blocks() { (ranks, grain) } else { (1, dtype.bytes()) };
+        Self { op, dtype, ranks, count: (bytes / blocks / grain).max(1) * grain / dtype.bytes() }
+    }
+
+    fn whole(self) -> usize {
+        if self.op.has_blocks() { self.count * self.ranks } else { self.count }
+    }
+
+    /// The size as nccl-tests quotes it: the larger of a rank's two buffers.
+    pub fn bytes(self) -> usize {
+        self.whole() * self.dtype.bytes()
+    }
+
+    /// The elements of a rank's input and of its output.
+    pub fn lengths(self) -> [usize; 2] {
+        [Collective::AllGather, Collective::ReduceScatter]
+            .map(|op| if self.op == op { self.count } else { self.whole() })
+    }
+
+    pub fn fill(self, device: &dyn Device, data: Random, rank: usize, input: &Matrix) -> Result<()> {
+        if !self.op.sums() || rank == self.ranks - 1 {
+            let origin = if self.op == Collective::AllGather { [0, rank * self.count] } else { [rank, 0] };
+            return device.run(&Work::fill(input, data, origin));
+        }
+        let term = || Matrix::new(device, [1, input.cols().min(PIECE)], self.dtype);
+        let terms = [term()?, term()?];
+        for Span { start, count, .. } in Span::from(0..input.cols()).chunks(PIECE) {
+            let arguments = terms.each_ref().map(|term| term.part(0..1, 0..count)).to_vec();
+            for (term, row) in arguments.iter().zip(rank..) {
+                device.run(&Work::fill(term, data, [row, start]))?;
+            }
+            let target = input.part(0..1, start..start + count);
+            device.run(&Work::Pointwise { function: Pointwise::AddScaled(-1.0), arguments, target })?;
+        }
+        device.synchronize()
+    }
+
+    /// Data that is only moved must be exact. Every term and partial sum is rounded, and in an unlucky order the
+    /// partial sums grow as the root of their terms.
+    fn limit(self) -> f64 {
+        let ranks = self.ranks as f64;
+        let roundings = if self.op.sums() { 3.0 * ranks.sqrt() + ranks / 2.0 } else { 0.0 };
+        (roundings * self.dtype.roundoff()).min(LOOSEST_LIMIT)
+    }
+
+    /// Checks every element of a rank's output.
+    pub fn verify(self, device: &dyn Device, data: Random, rank: usize, output: &Matrix) -> Result<Verdict> {
+        let own_block = rank * self.count;
+        let block = |sender: usize| output.part(0..1, sender * self.count..(sender + 1) * self.count);
+        let parts = match self.op {
+            Collective::AllToAll => {
+                (0..self.ranks).map(|sender| (block(sender), [sender, own_block])).collect()
+            }
+            Collective::ReduceScatter => vec![(output.clone(), [0, own_block])],
+            Collective::AllReduce | Collective::AllGather | Collective::Broadcast => {
+                vec![(output.clone(), [0, 0])]
+            }
+        };
+        let (formula, mut verdicts) = (&Formula::input(data, self.dtype), Vec::new());
+        for (part, origin) in parts {
+            let expectation = Expectation { name: "the result", formula, origin, limit: self.limit() };
+            verdicts.extend(expectation.verify(device, &[&part])?);
+        }
+        verdicts.into_iter().reduce(Verdict::worse).context("a result has a part")
+    }
+}

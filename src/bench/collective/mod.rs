@@ -1,0 +1,227 @@
+//! Collectives over MPI and NCCL, timed in turn, with sizes and bandwidths as nccl-tests defines them.
+
+mod data;
+mod timed;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use itertools::{Itertools, iproduct};
+
+use self::{
+    data::{Problem, SCRATCH_BYTES},
+    timed::{Timed, is_staged},
+};
+use super::{
+    Benchmark, Case, Cases, NEEDS_TWO_RANKS, Session,
+    collect::Measured,
+    or_default,
+    session::{Scale, Teams},
+};
+use crate::{
+    comm,
+    error::{Skipped, catch_skipped, usage},
+    measure::{Policy, Subject, is_cache_resident, measure, summarise},
+    report::{Label, Params, Record, Resolved},
+    terms::{BenchmarkName, Collective, DeviceKind, Dtype, Method, Regime, Sizes, Transport},
+};
+
+/// nccl-tests rounds a rank's block down to a multiple of this many bytes.
+const BLOCK_GRAIN: usize = 16;
+/// The suite runs groups of at most this many ranks, side by side.
+const SUITE_WIDTH: usize = 16;
+/// How long to sample a library at one size, unless `--duration` says.
+const SECONDS: f64 = 0.1;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Collectives to measure [default: all]
+    #[arg(long, value_delimiter = ',')]
+    op: Vec<Collective>,
+    /// Libraries to time against each other [default: mpi, and nccl where it is found]
+    #[arg(long, value_delimiter = ',')]
+    comm: Vec<Transport>,
+    /// Sizes of a rank's larger buffer; with --format osu, as OSU means them [default: 8:128M:x4 on a GPU]
+    #[arg(long, value_name = "SIZES")]
+    bytes: Option<Sizes>,
+    /// Element types: fp64 or fp32, and on a GPU fp16 or bf16 [default: fp32]
+    #[arg(long, value_delimiter = ',')]
+    dtype: Vec<Dtype>,
+    /// The ranks of a group, where that is not all of them.
+    #[arg(skip)]
+    width: Option<usize>,
+}
+
+impl Options {
+    /// Another tool's format gets that tool's library alone. All ranks must call it.
+    fn libraries(&self, session: &Session) -> Vec<Transport> {
+        let has_nccl = self.comm.is_empty() && !session.lacks(comm::require(session.kind(), Transport::Nccl));
+        let usual: &[Transport] = match (has_nccl, session.settings.method) {
+            (false, _) | (_, Some(Method::Osu)) => &[Transport::Mpi],
+            (true, Some(Method::NcclTests)) => &[Transport::Nccl],
+            (true, None) => &[Transport::Mpi, Transport::Nccl],
+        };
+        or_default(&self.comm, usual)
+    }
+
+    fn sizes(&self, session: &Session, method: Method) -> Vec<usize> {
+        let powers = match (session.scale, method) {
+            (Scale::QuickCpu | Scale::QuickGpu, _) => (3..=18).step_by(5),
+            (_, Method::Osu) => (2..=20).step_by(1),
+            (Scale::Gpu, _) => (3..=27).step_by(2),
+            (Scale::SmallCpu | Scale::LargeCpu, _) => (3..=23).step_by(2),
+        };
+        self.bytes.clone().map_or_else(|| powers.map(|power| 1 << power).collect(), |sizes| sizes.0)
+    }
+}
+
+impl Benchmark for Options {
+    fn cases(&self, session: &Session) -> Result<Cases> {
+        if let Some(dtype) = self.dtype.iter().find(|dtype| matches!(dtype, Dtype::Tf32 | Dtype::Fp8)) {
+            usage!("collectives do not run in {dtype}: give --dtype fp64, fp32, fp16 or bf16");
+        }
+        let (ranks, libraries) = (self.width.unwrap_or(session.world.all.size()), self.libraries(session));
+        let method = session.settings.method.unwrap_or(Method::NcclTests);
+        let problem = |(op, dtype, bytes): (Collective, Dtype, usize)| match method {
+            Method::NcclTests => Problem::within(op, dtype, ranks, bytes, BLOCK_GRAIN),
+            Method::Osu => {
+                // No memory holds the bound, and sums of buffers this large can still be counted.
+                let whole = bytes.saturating_mul(op.osu_blocks(ranks)).min(1 << 56);
+                Problem::within(op, dtype, ranks, whole, dtype.bytes())
+            }
+        };
+        let asked = iproduct!(
+            or_default(&self.op, Collective::value_variants()),
+            or_default(&self.dtype, &[Dtype::Fp32]),
+            self.sizes(session, method)
+        );
+        let race = |problem| Race { device: session.kind(), problem, libraries: libraries.clone(), method };
+        Ok(asked.map(problem).unique().map(|problem| Box::new(race(problem)) as _).collect())
+    }
+}
+
+/// The latency of a small all-reduce, and the bandwidth of every collective. A job of one rank skips them.
+pub fn suite(session: &Session) -> Result<Cases> {
+    let all = &session.world.all;
+    let large = match session.scale {
+        Scale::QuickCpu | Scale::QuickGpu => 256 << 10,
+        Scale::Gpu if !all.any(session.labels.contains(&Label::SharedGpu)) => 64 << 20,
+        _ => 4 << 20,
+    };
+    let at = |op: &[Collective], bytes: usize| Options {
+        op: op.to_vec(),
+        bytes: Some(Sizes(vec![bytes])),
+        width: Some(all.size().clamp(2, SUITE_WIDTH)),
+        ..Options::default()
+    };
+    [at(&[Collective::AllReduce], 8), at(&[], large)]
+        .iter()
+        .map(|options| options.cases(session))
+        .flatten_ok()
+        .collect()
+}
+
+/// Several libraries on one problem.
+struct Race {
+    device: DeviceKind,
+    problem: Problem,
+    libraries: Vec<Transport>,
+    method: Method,
+}
+
+/// One rank's result for a library, with its own mean time; or why all ranks left the library out.
+type Entry<'a> = Result<Measured<'a, f64>, String>;
+
+impl Race {
+    fn record(&self, library: Transport) -> Record {
+        let (Problem { op, dtype, ranks, .. }, bytes) = (self.problem, self.problem.bytes());
+        let params = Params {
+            op: Some(op),
+            comm: Some(library),
+            dtype: Some(dtype),
+            bytes: Some(bytes),
+            ..Params::default()
+        };
+        let method = if self.method == Method::Osu { "/osu" } else { "" };
+        let name = format!("{op}/{library}/{dtype}/{bytes}/ranks{ranks}{method}");
+        Record::planned(BenchmarkName::Collective, self.device, &name, params)
+    }
+
+    fn buffer_bytes(&self) -> usize {
+        self.problem.lengths().iter().sum::<usize>() * self.problem.dtype.bytes()
+    }
+
+    /// An entry for each library. All active ranks must call it.
+    fn measure<'a>(&self, session: &'a Session, teams: &'a Teams) -> Result<Vec<Entry<'a>>> {
+        let enter = |&library: &Transport| {
+            catch_skipped(Timed::new(session, teams, self.problem, library, self.method))
+        };
+        let mut entrants: Vec<Result<Timed, String>> = self.libraries.iter().map(enter).try_collect()?;
+        let usual = session.policy(Regime::Burst);
+        let duration = session.settings.duration.unwrap_or(usual.duration.min(SECONDS));
+        let mut rivals: Vec<&mut dyn Subject> =
+            entrants.iter_mut().flatten().map(|timed| timed as _).collect();
+        let mut timings =
+            measure(Some(&teams.active), &mut rivals, &Policy { rest: 0.0, duration, ..usual })?;
+        let mut entries = Vec::new();
+        for (entrant, &library) in entrants.into_iter().zip(&self.libraries) {
+            entries.push(match entrant {
+                Err(reason) => Err(reason),
+                Ok(timed) => {
+                    let (timing, method) = (timings.remove(0), Some(self.method.to_string()));
+                    Ok(Measured {
+                        group: Some(&teams.own),
+                        extra: summarise(&timing.samples).mean,
+                        timing,
+                        verdict: teams.active.agree_to_run(timed.verify())?,
+                        resolved: Resolved { comm: Some(library), method, ..Resolved::default() },
+                        cache_resident: is_cache_resident(&*session.device, self.buffer_bytes()),
+                    })
+                }
+            });
+        }
+        Ok(entries)
+    }
+
+    fn add_metrics(&self, record: &mut Record, library: Transport, means: &[(usize, f64)]) {
+        let Problem { op, ranks, .. } = self.problem;
+        let moves = ranks > 1 || op != Collective::Broadcast || library != Transport::Mpi;
+        let rate = record.per_second(self.problem.bytes() as f64).filter(|_| moves);
+        record.metrics.bytes_per_second = rate;
+        record.metrics.bus_bytes_per_second =
+            rate.zip(op.bus_factor(ranks)).map(|(rate, factor)| rate * factor);
+        record.metrics.rank_mean_seconds =
+            Some(means.iter().map(|(_, mean)| mean).sum::<f64>() / means.len() as f64);
+    }
+}
+
+impl Case for Race {
+    fn planned(&self) -> Vec<Record> {
+        self.libraries.iter().map(|&library| self.record(library)).collect()
+    }
+
+    fn bytes(&self) -> usize {
+        self.libraries.len() * self.buffer_bytes() + SCRATCH_BYTES.min(2 * self.problem.bytes())
+    }
+
+    fn run(&self, session: &Session) -> Result<Vec<Record>> {
+        if self.problem.ranks > session.world.all.size() {
+            return Err(Skipped(NEEDS_TWO_RANKS.to_owned()).into());
+        }
+        let teams = session.teams(self.problem.ranks);
+        let entries = session.rejoin(teams.as_deref().map(|teams| self.measure(session, teams)))?;
+        let (mut entries, mut records) = (entries.into_iter().flatten(), Vec::new());
+        for &library in &self.libraries {
+            let measured = entries.next().transpose().unwrap_or_else(|reason| {
+                records.push(self.record(library).skipped(reason));
+                None
+            });
+            if let Some((mut record, means)) = session.collect(self.record(library), measured) {
+                record.labels.extend(is_staged(session, self.problem, library).then_some(Label::Staged));
+                self.add_metrics(&mut record, library, &means);
+                records.push(record);
+            }
+        }
+        Ok(records)
+    }
+}

@@ -1,0 +1,130 @@
+//! One library's collective as something to time.
+
+use std::{rc::Rc, time::Instant};
+
+use anyhow::Result;
+
+use super::data::Problem;
+use crate::{
+    bench::{Session, session::Teams},
+    check::Verdict,
+    comm::{self, Drain},
+    device::{Launch, Matrix, Queue, Work},
+    error::{Skip, catch_skipped},
+    math::Random,
+    measure::Subject,
+    terms::{Collective, DeviceKind, Method, Transport},
+    trace::span,
+    world::Group,
+};
+
+/// Whether a GPU's buffers reach MPI through the host. tpbench adds 16-bit floats itself, and does so there.
+pub fn is_staged(session: &Session, problem: Problem, library: Transport) -> bool {
+    let own_sum = problem.op.sums() && problem.dtype.bytes() == 2;
+    session.on_gpu() && library == Transport::Mpi && (!session.cuda_aware || own_sum)
+}
+
+pub struct Timed<'a> {
+    session: &'a Session<'a>,
+    group: &'a Group,
+    problem: Problem,
+    library: Transport,
+    method: Method,
+    input: Matrix,
+    output: Matrix,
+    launch: Rc<dyn Launch>,
+    /// For a launch that leaves work on the GPU's queue.
+    drain: Option<Drain<'a>>,
+}
+
+impl<'a> Timed<'a> {
+    /// All active ranks must call it. They get `Skipped` together.
+    pub fn new(
+        session: &'a Session,
+        teams: &'a Teams,
+        problem: Problem,
+        library: Transport,
+        method: Method,
+    ) -> Result<Self> {
+        let (device, group, staged) = (&*session.device, &*teams.own, is_staged(session, problem, library));
+        let communicator = match library {
+            Transport::Mpi => comm::blocking_mpi(&teams.own, staged.then_some(&session.device)),
+            _ => session.communicator(teams, library, 0)?,
+        };
+        let buffer = |length: usize| {
+            let matrix = Matrix::new(device, [1, length], problem.dtype)?;
+            device.run(&Work::Zero(matrix.clone())).map(|()| matrix)
+        };
+        let allocate = || {
+            let [read, written] = problem.lengths();
+            if staged {
+                session.require_memory(DeviceKind::Cpu, (read + written) * problem.dtype.bytes())?;
+            }
+            let input = buffer(read)?;
+            let keeps_input =
+                problem.op == Collective::Broadcast && library == Transport::Mpi && group.is_root();
+            let output = if keeps_input { input.clone() } else { buffer(written)? };
+            device.synchronize().map(|()| [input, output])
+        };
+        let [input, output] = teams.active.agree_to_run(allocate())?;
+        // One group's skip is that of all the groups.
+        let prepared = catch_skipped(communicator.prepare(problem.op, [&input, &output]))
+            .and_then(|prepared| Ok(prepared.map_err(Skip)?));
+        let launch = teams.active.agree_to_run(prepared)?;
+        let queues = staged || library == Transport::Nccl;
+        let drain = queues.then(|| Drain::new(device, &communicator, session.patience(0.0))).transpose()?;
+        Ok(Self { session, group, problem, library, method, input, output, launch, drain })
+    }
+
+    fn data(&self) -> Random {
+        Random::new(self.session.settings.seed, 0)
+    }
+
+    /// The seconds that so many calls take, back to back, with one wait at the end.
+    fn calls(&self, count: usize) -> Result<f64> {
+        let (fault, started) = (self.session.fault(), Instant::now());
+        for _ in 0..count {
+            if let Some(fault) = fault {
+                fault.crawl(&*self.session.device, self.problem.bytes())?;
+            }
+            self.launch.run(Queue::MAIN)?;
+        }
+        self.drain.as_ref().map_or(Ok(()), Drain::wait)?;
+        Ok(started.elapsed().as_secs_f64())
+    }
+
+    /// Checks what the timed calls wrote.
+    pub fn verify(&self) -> Result<Verdict> {
+        let device = &*self.session.device;
+        if let Some(fault) = self.session.fault() {
+            fault.spoil_result(device, &self.output)?;
+            // A broadcast's receivers contribute nothing, so one that drops out loses its copy.
+            if self.problem.op == Collective::Broadcast {
+                fault.spoil_input(device, &self.output)?;
+            }
+        }
+        self.problem.verify(device, self.data(), self.group.rank(), &self.output)
+    }
+}
+
+impl Subject for Timed<'_> {
+    fn run(&mut self, calls: usize) -> Result<f64> {
+        let _span = span!(Communication, "{} {}", self.library, self.problem.op);
+        let seconds = match self.method {
+            Method::NcclTests => self.calls(calls)?,
+            Method::Osu => {
+                (0..calls).map(|_| self.calls(1).inspect(|_| self.group.barrier())).sum::<Result<f64>>()?
+            }
+        };
+        Ok(seconds / calls as f64)
+    }
+
+    /// The warm-up has run on zeros, so no buffer on the way holds the result yet.
+    fn arm(&mut self) -> Result<()> {
+        let device = &*self.session.device;
+        device.run(&Work::Poison(self.output.clone()))?;
+        self.problem.fill(device, self.data(), self.group.rank(), &self.input)?;
+        self.session.fault().map_or(Ok(()), |fault| fault.spoil_input(device, &self.input))?;
+        device.synchronize()
+    }
+}

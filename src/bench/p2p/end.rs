@@ -1,0 +1,129 @@
+//! One rank's end of an exchange: its buffers, its timed loop and its check.
+
+use std::{rc::Rc, time::Instant};
+
+use anyhow::Result;
+
+use super::Exchange;
+use crate::{
+    bench::Session,
+    check::{Fault, Verdict},
+    comm::{self, Communicator, Drain, Route},
+    device::{Device, Launch, Matrix, Queue, Work},
+    math::mix,
+    measure::Subject,
+    terms::{Dtype, PairTest},
+    trace::span,
+    world::Group,
+};
+
+const WORD: usize = size_of::<u64>();
+/// A message is written and checked in pieces of this many bytes.
+pub const PIECE: usize = 16 << 20;
+
+/// An operation is one iteration, and its time that of one message.
+pub struct End<'a> {
+    session: &'a Session<'a>,
+    exchange: &'a Exchange,
+    /// Whose memory the buffers are.
+    device: &'a dyn Device,
+    /// The job's ranks of this end and of the other.
+    ranks: [usize; 2],
+    /// Left out where messages go only the other way.
+    sent: Option<Matrix>,
+    received: Option<Matrix>,
+    iteration: Rc<dyn Launch>,
+    drain: Option<Drain<'a>>,
+}
+
+impl<'a> End<'a> {
+    /// `pair` holds this rank's position in `group`, which has all ranks node by node.
+    pub fn new(
+        session: &'a Session,
+        exchange: &'a Exchange,
+        pair: [usize; 2],
+        group: &Rc<Group>,
+        nccl: Option<&Rc<dyn Communicator>>,
+    ) -> Result<Self> {
+        let Exchange { test, bytes, window, .. } = *exchange;
+        let side = usize::from(pair[1] == group.rank());
+        let (leads, peer, on_gpu) = (side == 0, pair[1 - side], exchange.buffers.on_gpu()[side]);
+        let device = if on_gpu { &*session.device } else { &*session.host };
+        let buffer = |used: bool| {
+            let matrix =
+                Matrix::new(device, [1, if used { bytes.div_ceil(WORD).max(1) } else { 1 }], Dtype::Fp64)?;
+            device.run(&Work::Zero(matrix.clone())).map(|()| matrix)
+        };
+        let [sends, receives] = [leads, !leads].map(|used| used || !test.is_one_way());
+        let (sent, received) = (buffer(sends)?, buffer(receives)?);
+        device.synchronize()?;
+        let route =
+            Route { test, peer, leads, bytes, window, sent: sent.clone(), received: received.clone() };
+        let mpi = comm::blocking_mpi(group, (on_gpu && !session.cuda_aware).then_some(&session.device));
+        Ok(Self {
+            session,
+            exchange,
+            device,
+            ranks: [group.rank(), peer].map(|position| session.by_node[position].0),
+            sent: sends.then_some(sent),
+            received: receives.then_some(received),
+            iteration: nccl.unwrap_or(&mpi).messages(route)?,
+            drain: nccl.map(|nccl| Drain::new(device, nccl, session.patience(0.0))).transpose()?,
+        })
+    }
+
+    /// Each piece of a buffer, with what `sender` puts in it. No byte is 0 or 255, which faults leave.
+    fn pieces(&self, buffer: &Matrix, sender: usize) -> impl Iterator<Item = (Matrix, Vec<u8>)> {
+        let (seed, bytes) = (mix(self.session.settings.seed, sender as u64), self.exchange.bytes);
+        (0..bytes).step_by(PIECE).map(move |first| {
+            let length = PIECE.min(bytes - first);
+            let words = first / WORD..(first + length).div_ceil(WORD);
+            let word = |index: usize| mix(seed, index as u64).to_le_bytes().map(|byte| byte.clamp(1, 254));
+            let mut contents = words.clone().map(word).collect::<Vec<_>>().into_flattened();
+            contents.truncate(length);
+            (buffer.part(0..1, words), contents)
+        })
+    }
+
+    /// Compares every byte that the timed iterations delivered. The error is the share that is wrong.
+    pub fn verify(&self) -> Result<Verdict> {
+        let _span = span!(Check, "check message");
+        let (sender, mut wrong) = (self.ranks[1], 0);
+        for (piece, expected) in self.received.iter().flat_map(|buffer| self.pieces(buffer, sender)) {
+            let mut arrived = self.device.download(&piece)?;
+            arrived.truncate(expected.len());
+            self.session.fault().inspect(|fault| fault.spoil_message(&mut arrived));
+            wrong += arrived.iter().zip(&expected).filter(|(arrived, expected)| arrived != expected).count();
+        }
+        let error = wrong as f64 / self.exchange.bytes.max(1) as f64;
+        Ok(Verdict::new(error, 0.0, format!("the message from rank {sender}")))
+    }
+}
+
+impl Subject for End<'_> {
+    fn run(&mut self, iterations: usize) -> Result<f64> {
+        let Exchange { test, bytes, window, .. } = *self.exchange;
+        let _span = span!(Communication, "p2p {test}");
+        let messages = if test == PairTest::Latency { 2 } else { window };
+        let slow_link = self.session.fault().filter(|&fault| fault == Fault::SlowLink);
+        let started = Instant::now();
+        for _ in 0..iterations {
+            if let Some(fault) = slow_link {
+                fault.crawl(self.device, messages * bytes.max(1))?;
+            }
+            self.iteration.run(Queue::MAIN)?;
+            self.drain.as_ref().map_or(Ok(()), Drain::wait)?;
+        }
+        Ok(started.elapsed().as_secs_f64() / (iterations * messages) as f64)
+    }
+
+    /// The warm-up has sent zeros, so no buffer on the way holds the message yet.
+    fn arm(&mut self) -> Result<()> {
+        if let Some(sent) = &self.sent {
+            self.pieces(sent, self.ranks[0])
+                .try_for_each(|(piece, contents)| self.device.upload(&piece, &contents))?;
+            self.session.fault().map_or(Ok(()), |fault| fault.spoil_input(self.device, sent))?;
+        }
+        self.device.synchronize()
+    }
+}

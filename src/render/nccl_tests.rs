@@ -1,0 +1,78 @@
+//! The tables of nccl-tests: means over calls and ranks, and GB of 10^9 bytes.
+
+use super::{grouped, label_comment};
+use crate::{
+    report::{Params, Record, Report},
+    terms::{BenchmarkName, Collective, Dtype},
+};
+
+const HEADER: &str = "\
+#
+#                                                              out-of-place                       in-place
+#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
+#        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)
+";
+/// tpbench measures out of place only.
+const IN_PLACE: &str = "      N/A     N/A     N/A    N/A";
+
+/// One table for each series of sizes.
+pub fn render(report: &Report) -> String {
+    let records = report.measured(BenchmarkName::Collective);
+    let series = grouped(&records, |record| Params { bytes: None, ..record.params.clone() });
+    series.iter().filter_map(|series| table(report, series)).collect()
+}
+
+/// A row of a table, with what the footer needs of it.
+struct Row {
+    text: String,
+    bus_bandwidth: f64,
+    /// The ranks whose result was wrong.
+    wrong: usize,
+}
+
+fn table(report: &Report, series: &[&Record]) -> Option<String> {
+    let program = match series[0].params.op? {
+        Collective::AllReduce => "all_reduce_perf",
+        Collective::AllGather => "all_gather_perf",
+        Collective::ReduceScatter => "reduce_scatter_perf",
+        Collective::AllToAll => "alltoall_perf",
+        Collective::Broadcast => "broadcast_perf",
+    };
+    let mut text = format!("# Collective test starting: {program}\n# Library: {}\n", series[0].params.comm?);
+    text += &format!("{}#\n# Using devices\n", label_comment(series));
+    for rank in &report.ranks {
+        let pci = rank.device.pci.as_ref().map(|pci| format!("[{pci}] ")).unwrap_or_default();
+        text += &format!("#  Rank {:2} on {:>10} {pci}{}\n", rank.rank, rank.host, rank.device.name);
+    }
+    let rows: Vec<Row> = series.iter().filter_map(|record| row(record)).collect();
+    text += HEADER;
+    text.extend(rows.iter().map(|row| row.text.as_str()));
+    let wrong: usize = rows.iter().map(|row| row.wrong).sum();
+    let average = rows.iter().map(|row| row.bus_bandwidth).sum::<f64>() / rows.len() as f64;
+    text += &format!("# Out of bounds values : {wrong} {}\n", if wrong == 0 { "OK" } else { "FAILED" });
+    text += &format!("# Avg bus bandwidth    : {average:.6}\n#\n# Collective test concluded: {program}\n");
+    Some(text)
+}
+
+fn row(record: &Record) -> Option<Row> {
+    let (op, dtype, bytes) = (record.params.op?, record.params.dtype?, record.params.bytes?);
+    let (ranks, seconds) = (record.rank_count, record.metrics.rank_mean_seconds?);
+    let count = bytes / dtype.bytes() / if op.has_blocks() { ranks } else { 1 };
+    let name = match dtype {
+        Dtype::Fp64 => "double",
+        Dtype::Fp32 | Dtype::Tf32 => "float",
+        Dtype::Fp16 => "half",
+        Dtype::Bf16 => "bfloat16",
+        Dtype::Fp8 => "f8e4m3",
+    };
+    let reduction = if op.sums() { "sum" } else { "none" };
+    let root = if op == Collective::Broadcast { 0 } else { -1 };
+    let bandwidth = record.metrics.bytes_per_second.map_or(0.0, |_| bytes as f64 / seconds / 1e9);
+    let bus_bandwidth = bandwidth * op.bus_factor(ranks).unwrap_or(0.0);
+    let (time, wrong) = (1e6 * seconds, record.check.as_ref()?.failed_ranks.len());
+    let text = format!(
+        "{bytes:12}  {count:12}  {name:>8}  {reduction:>6}  {root:6}  \
+         {time:7.2}  {bandwidth:6.2}  {bus_bandwidth:6.2}  {wrong:5}{IN_PLACE}\n"
+    );
+    Some(Row { text, bus_bandwidth, wrong })
+}
