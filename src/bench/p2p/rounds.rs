@@ -93,10 +93,12 @@ impl Nodes {
         let count = self.0.len();
         let to_next = |(index, node): (usize, &Range<usize>)| {
             let next = &self.0[(index + 1) % count];
-            // Of two nodes, the next is also the one before, so the way back takes another place.
+            // Of two nodes, the next is also the one before, so the way back takes the smaller one's next place.
             let shift = usize::from(count == 2 && index == 1);
-            let pair =
-                |place: usize| [node.start + place % node.len(), next.start + (place + shift) % next.len()];
+            let [here, there] = if node.len() < next.len() { [shift, 0] } else { [0, shift] };
+            let pair = |place: usize| {
+                [node.start + (place + here) % node.len(), next.start + (place + there) % next.len()]
+            };
             (0..node.len().max(next.len())).map(pair).collect_vec()
         };
         let pairs = self.0.iter().enumerate().flat_map(to_next).unique_by(|&[a, b]| [a.min(b), a.max(b)]);
