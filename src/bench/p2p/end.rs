@@ -3,6 +3,7 @@
 use std::{rc::Rc, time::Instant};
 
 use anyhow::Result;
+use memmap2::{MmapMut, MmapRaw};
 
 use super::Exchange;
 use crate::{
@@ -10,9 +11,10 @@ use crate::{
     check::{Fault, Verdict},
     comm::{self, Communicator, Drain, Route},
     device::{Device, Launch, Matrix, Queue, Work},
+    error::Skip,
     math::mix,
     measure::Subject,
-    terms::{Dtype, PairTest},
+    terms::{Dtype, PairTest, format_bytes},
     trace::span,
     world::Group,
 };
@@ -20,6 +22,15 @@ use crate::{
 const WORD: usize = size_of::<u64>();
 /// A message is written and checked in pieces of this many bytes.
 pub const PIECE: usize = 16 << 20;
+
+/// Host memory as OSU and most programs have it. The CPU device asks for huge pages, which can double the rate
+/// of a large message inside a node.
+fn in_ordinary_pages(size: [usize; 2]) -> Result<Matrix> {
+    let bytes = Matrix::footprint(size, Dtype::Fp64);
+    let pages = MmapMut::map_anon(bytes)
+        .map_err(|error| Skip(format!("cannot allocate {} of host memory: {error}", format_bytes(bytes))))?;
+    Ok(Matrix::within(Rc::new(MmapRaw::from(pages)), 0, size, Dtype::Fp64))
+}
 
 /// An operation is one iteration, and its time that of one message.
 pub struct End<'a> {
@@ -50,8 +61,9 @@ impl<'a> End<'a> {
         let (leads, peer, on_gpu) = (side == 0, pair[1 - side], exchange.buffers.on_gpu()[side]);
         let device = if on_gpu { &*session.device } else { &*session.host };
         let buffer = |used: bool| {
+            let size = [1, if used { bytes.div_ceil(WORD).max(1) } else { 1 }];
             let matrix =
-                Matrix::new(device, [1, if used { bytes.div_ceil(WORD).max(1) } else { 1 }], Dtype::Fp64)?;
+                if on_gpu { Matrix::new(device, size, Dtype::Fp64)? } else { in_ordinary_pages(size)? };
             device.run(&Work::Zero(matrix.clone())).map(|()| matrix)
         };
         let [sends, receives] = [leads, !leads].map(|used| used || !test.is_one_way());
