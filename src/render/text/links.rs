@@ -109,10 +109,8 @@ fn collectives(records: &[&Record], common: &[Label]) -> String {
     for (library, heading) in [(Transport::Mpi, "mpi"), (Transport::Nccl, "nccl")] {
         columns.extend([
             of_library(library, heading, |r| r.seconds.map(|time| seconds(time.median))),
-            of_library(library, "alg GB/s", |r| r.metrics.bytes_per_second.map(|rate| digits(rate / 1e9))),
-            of_library(library, "bus GB/s", |r| {
-                r.metrics.bus_bytes_per_second.map(|rate| digits(rate / 1e9))
-            }),
+            of_library(library, "algorithm", |r| r.metrics.bytes_per_second.map(byte_rate)),
+            of_library(library, "bus", |r| r.metrics.bus_bytes_per_second.map(byte_rate)),
             of_library(library, "", |r| (r.status == Status::Failed).then(|| "WRONG".to_owned())),
             of_library(library, "", |r| r.labels.contains(&Label::Staged).then(|| Label::Staged.to_string())),
         ]);
