@@ -62,6 +62,11 @@ pub fn prepare<'a>(
     links: &Links,
     tuner: &Tuner,
 ) -> Result<Vec<Ready<'a>>> {
+    let whole = schedule.operations.chunk_by(|_, next| next.joined).filter_map(|blocks| match blocks {
+        [Operation { action: Action::Gemm(product), .. }] => Some(buffers.gemm(product, links.spare)),
+        _ => None,
+    });
+    tuner.precompile(&whole.collect_vec())?;
     let dependencies = schedule.dependencies();
     let mut program = Program { buffers, links, tuner, dependencies, ready: Vec::new(), places: Vec::new() };
     for blocks in schedule.operations.chunk_by(|_, next| next.joined) {

@@ -34,6 +34,16 @@ pub struct Tuner<'a> {
 }
 
 impl Tuner<'_> {
+    /// Compiles at once what tuning these products one by one would compile in turn.
+    pub fn precompile(&self, products: &[Gemm]) -> Result<()> {
+        let mut all = Vec::new();
+        for product in products.iter().filter(|_| self.hasty || self.peers.is_root()) {
+            let count = if self.hasty { 1 } else { self.device.variants(product)?.len() };
+            all.extend((0..count).map(|variant| Gemm { variant, ..product.clone() }));
+        }
+        self.device.precompile(&all)
+    }
+
     /// Sets the fastest variant in `sets`, which are one product on different buffers, and returns
     /// how many there were to choose from. All the peers must call it, with a product that they can run.
     pub fn tune(&self, sets: &mut [Gemm]) -> Result<usize> {

@@ -3,34 +3,45 @@
 use std::fmt::Write;
 
 use crate::{
-report::{Record, Report, Status, Test},
-terms::{BenchmarkName, Dtype, StreamTest},
+    report::{Record, Report, Status, Test},
+    terms::{BenchmarkName, Dtype, StreamTest},
 };
 
 fn name(record: &Record) -> Option<&'static str> {
-let Test::Stream(test) = record.params.test? else { return None };
-Some(match test { StreamTest::Copy => "Copy", StreamTest::Scale => "Mul", StreamTest::Add => "Add", StreamTest::Triad => "Triad", StreamTest::Dot => "Dot" })
+    let Test::Stream(test) = record.params.test? else { return None };
+    Some(match test {
+        StreamTest::Copy => "Copy",
+        StreamTest::Scale => "Mul",
+        StreamTest::Add => "Add",
+        StreamTest::Triad => "Triad",
+        StreamTest::Dot => "Dot",
+    })
 }
 
 /// The figures are the median rank's. A wrong result has no row.
 fn block(records: &[&Record]) -> Option<String> {
-let (first, megabytes) = (records[0], records[0].params.bytes? as f64 / 1e6);
-let precision = if first.params.dtype? == Dtype::Fp32 { "float" } else { "double" };
-let mut text = format!("Running kernels {} times\nPrecision: {precision}\n", first.seconds?.samples);
-for (label, size) in [("Array", megabytes), ("Total", 3.0 * megabytes)] { writeln!(text, "{label} size: {size:.1} MB").ok()?; }
-let mut row = |cells: [&str; 5]| writeln!(text, "{}", cells.map(|cell| format!("{cell:<12}")).concat()).ok();
-row(["Function", "MB/s", "Min (sec)", "Max", "Average"])?;
-for record in records.iter().filter(|record| record.status == Status::Passed) {
-let seconds = record.seconds?;
-let best = record.metrics.bytes_per_second? * seconds.median / seconds.min / 1e6;
-let [min, max, mean] = [seconds.min, seconds.p95, seconds.mean].map(|time| format!("{time:.5}"));
-row([name(record)?, &format!("{best:.3}"), &min, &max, &mean])?;
-}
-Some(text)
+    let (first, megabytes) = (records[0], records[0].params.bytes? as f64 / 1e6);
+    let precision = if first.params.dtype? == Dtype::Fp32 { "float" } else { "double" };
+    let mut text = format!("Running kernels {} times\nPrecision: {precision}\n", first.seconds?.samples);
+    for (label, size) in [("Array", megabytes), ("Total", 3.0 * megabytes)] {
+        writeln!(text, "{label} size: {size:.1} MB").ok()?;
+    }
+    let mut row =
+        |cells: [&str; 5]| writeln!(text, "{}", cells.map(|cell| format!("{cell:<12}")).concat()).ok();
+    row(["Function", "MB/s", "Min (sec)", "Max", "Average"])?;
+    for record in records.iter().filter(|record| record.status == Status::Passed) {
+        let seconds = record.seconds?;
+        let best = record.metrics.bytes_per_second? * seconds.median / seconds.min / 1e6;
+        let [min, max, mean] = [seconds.min, seconds.p95, seconds.mean].map(|time| format!("{time:.5}"));
+        row([name(record)?, &format!("{best:.3}"), &min, &max, &mean])?;
+    }
+    Some(text)
 }
 
 pub fn render(report: &Report) -> String {
-let arrays = |record: &Record| (record.device, record.params.dtype, record.params.bytes, record.params.memory, record.params.threads);
-let records = report.measured(BenchmarkName::Stream);
-records.chunk_by(|a, b| arrays(a) == arrays(b)).filter_map(block).collect()
+    let arrays = |record: &Record| {
+        (record.device, record.params.dtype, record.params.bytes, record.params.memory, record.params.threads)
+    };
+    let records = report.measured(BenchmarkName::Stream);
+    records.chunk_by(|a, b| arrays(a) == arrays(b)).filter_map(block).collect()
 }

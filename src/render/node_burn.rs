@@ -1,29 +1,34 @@
 //! `burn` as node-burn prints it in batch mode: a line a rank and processor, with all its work over all its time.
 
 use crate::{
-report::{Burn, Record, Report},
-terms::{BenchmarkName, DeviceKind},
+    report::{Burn, Record, Report},
+    terms::{BenchmarkName, DeviceKind},
 };
 
 /// A rank with a wrong result has no line, so a count of the lines fails.
 fn line(report: &Report, record: &Record, burn: &Burn) -> Option<String> {
-let Burn { rank, operations, seconds, .. } = *burn;
-if record.check.as_ref()?.failed_ranks.contains(&rank) { return None; }
-let (metrics, params) = (&record.metrics, &record.params);
-let work = metrics.flops_per_second.or(metrics.bytes_per_second)? * record.seconds?.median;
-let (host, rate) = (&report.ranks.get(rank)?.host, work * operations as f64 / seconds / 1e9);
-let processor = if record.device == DeviceKind::Cuda { "gpu" } else { "cpu" };
-let start = format!("{host}:{processor} {operations:6} iterations, {rate:8.2}");
-Some(match params.m {
-Some(side) => {
-let gigabytes = 3.0 * (side as f64).powi(2) * params.dtype?.bytes() as f64 / 1e9;
-format!("{start} GFlops, {seconds:8.1} seconds, {gigabytes:8.3} Gbytes\n")
-}
-None => format!("{start} GB/s, {seconds:8.1} seconds\n"),
-})
+    let Burn { rank, operations, seconds, .. } = *burn;
+    if record.check.as_ref()?.failed_ranks.contains(&rank) {
+        return None;
+    }
+    let (metrics, params) = (&record.metrics, &record.params);
+    let work = metrics.flops_per_second.or(metrics.bytes_per_second)? * record.seconds?.median;
+    let (host, rate) = (&report.ranks.get(rank)?.host, work * operations as f64 / seconds / 1e9);
+    let processor = if record.device == DeviceKind::Cuda { "gpu" } else { "cpu" };
+    let start = format!("{host}:{processor} {operations:6} iterations, {rate:8.2}");
+    Some(match params.m {
+        Some(side) => {
+            let gigabytes = 3.0 * (side as f64).powi(2) * params.dtype?.bytes() as f64 / 1e9;
+            format!("{start} GFlops, {seconds:8.1} seconds, {gigabytes:8.3} Gbytes\n")
+        }
+        None => format!("{start} GB/s, {seconds:8.1} seconds\n"),
+    })
 }
 
 pub fn render(report: &Report) -> String {
-let records = report.measured(BenchmarkName::Burn);
-records.iter().flat_map(|record| record.burn.iter().filter_map(|burn| line(report, record, burn))).collect()
+    let records = report.measured(BenchmarkName::Burn);
+    records
+        .iter()
+        .flat_map(|record| record.burn.iter().filter_map(|burn| line(report, record, burn)))
+        .collect()
 }

@@ -35,8 +35,9 @@ impl World {
         // tpbench prints the cause of an abort itself; Open MPI's banner would bury it.
         launcher::set_default("OMPI_MCA_orte_execute_quiet", "1");
         // Only this thread calls MPI. At any higher level Open MPI takes locks, which add a fifth to a small
-// message's latency.
-let (universe, _) = mpi::initialize_with_threading(Threading::Single).context("MPI is already started")?;
+        // message's latency.
+        let (universe, _) =
+            mpi::initialize_with_threading(Threading::Single).context("MPI is already started")?;
         let all = Group::new(universe.world());
         let node = all.split_by_host();
         Ok(Self { universe: ManuallyDrop::new(universe), all, node })

@@ -149,17 +149,22 @@ fn every_emulated_layer_is_right() {
 }
 
 /// Large enough for several tiles a block, and for epilogues to be fused.
+fn fused_overlap_is_right(flags: &str, ranks: usize) {
+    let layer = "tp --sequence-parallel --tokens 4100 --hidden 1500 --ffn 6001 --overlap fused";
+    let report = quick_gpu(&format!("{layer} {flags}")).on_ranks(ranks).passes();
+    results_of(&report, "tp").iter().for_each(|result| assert_eq!(result["status"], "passed", "{result:#}"));
+}
+
 #[test]
 #[ignore = "needs a GPU"]
-fn fused_overlap_is_right_on_every_kind_of_kernel() {
-    let layer = "tp --activation swiglu,gelu --sequence-parallel --tokens 4100 --hidden 1400 --ffn 6001 --overlap fused";
-    let emulated =
-        quick_gpu(&format!("{layer} --kernel best,mma,cublas --dtype bf16,tf32 --emulate-ranks 2"));
-    for report in [emulated.passes(), quick_gpu(&format!("{layer} --share-gpu")).on_ranks(2).passes()] {
-        results_of(&report, "tp")
-            .iter()
-            .for_each(|result| assert_eq!(result["status"], "passed", "{result:#}"));
-    }
+fn fused_overlap_is_right_with_fused_epilogues() {
+    fused_overlap_is_right("--share-gpu", 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fused_overlap_is_right_on_other_kernels() {
+    fused_overlap_is_right("--activation gelu --kernel mma,wmma --emulate-ranks 2", 1);
 }
 
 #[test]
