@@ -2,6 +2,7 @@
 
 mod energy;
 mod findings;
+mod launch;
 mod pop;
 mod scaling;
 
@@ -14,5 +15,5 @@ pub fn analyse(report: &mut Report) {
         record.pop = pop::trees(&report.ranks, &record.times);
     }
     report.scaling = scaling::series(&report.results);
-    report.findings = findings::find(&report.ranks, &report.results);
+    report.findings = findings::find(report);
 }

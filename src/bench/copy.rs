@@ -43,7 +43,7 @@ pub struct Options {
 
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
-        let per_node = session.world.all.max(session.world.node.size() as f64) as usize;
+        let per_node = session.widest_node();
         let is_there = |test: &CopyTest| {
             *test == CopyTest::Local
                 || (session.on_gpu() && (*test != CopyTest::DeviceToDevice || per_node > 1))
@@ -84,7 +84,7 @@ impl Benchmark for Options {
 /// The copy engines on all ranks at once: over the host link, and to the next GPU.
 pub fn suite(session: &Session) -> Result<Cases> {
     use CopyTest::*;
-    let has_peers = session.world.all.any(session.world.node.size() > 1);
+    let has_peers = session.widest_node() > 1;
     let test = if session.on_gpu() {
         &[HostToDevice, DeviceToHost, BothWays, DeviceToDevice][..3 + usize::from(has_peers)]
     } else {

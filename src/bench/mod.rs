@@ -44,20 +44,36 @@ trait Benchmark {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Matrix products on each rank's device, beside cuBLAS
+    #[command(
+        after_help = "Example:\n  srun -n4 tpbench gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16"
+    )]
     Gemm(gemm::Options),
     /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
+    #[command(after_help = "Example:\n  srun -n4 tpbench stream --memory all")]
     Stream(stream::Options),
     /// Copies between host and GPU and between GPUs, by copy engine and by kernel
+    #[command(after_help = "Example:\n  srun -n4 tpbench copy --test h2d,d2d --company together")]
     Copy(copy::Options),
     /// OSU-style bandwidth and latency between pairs of ranks, over MPI or NCCL
+    #[command(after_help = "Example:\n  srun -n4 tpbench p2p --test bw --bytes 4M --buffers dd --pairs all")]
     P2p(p2p::Options),
     /// Collectives over MPI and NCCL side by side, with algorithm and bus bandwidth
+    #[command(
+        after_help = "Example:\n  srun -n4 tpbench collective --op all-reduce --bytes 8:1G --format nccl-tests"
+    )]
     Collective(collective::Options),
     /// A tensor-parallel layer, forward and backward
+    #[command(
+        after_help = "Example:\n  srun -n4 tpbench tp --model llama3-70b --sequence-parallel --overlap none,best"
+    )]
     Tp(tp::Options),
     /// The layer on groups of growing width: strong and weak scaling
+    #[command(
+        after_help = "Example:\n  srun -n4 tpbench scale --model llama3-70b --mode strong --ranks 1,2,4"
+    )]
     Scale(scale::Options),
     /// The GPU and the CPU under load at once, checked throughout
+    #[command(after_help = "Example:\n  srun -n4 tpbench burn --gpu gemm --cpu stream --duration 10m")]
     Burn(burn::Options),
 }
 

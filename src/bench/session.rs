@@ -1,7 +1,7 @@
 //! What every case of a run has to work with.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     rc::Rc,
 };
@@ -17,13 +17,14 @@ use crate::{
     measure::{Choices, Policy, Tuner},
     report::{Label, Record},
     terms::{DeviceKind, Method, Regime, Transport, format_bytes},
+    trace::profiler,
     world::{Group, World},
 };
 
 /// From this many threads a rank, the CPU's default sizes are the large ones.
 const MANY_THREADS: usize = 16;
-/// Seconds that even the smallest piece of work may take.
-const PATIENCE: f64 = 120.0;
+/// What the watchdog takes to end a job.
+const WATCHDOG_SECONDS: f64 = 30.0;
 
 /// The flags that all benchmarks share.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +33,7 @@ pub struct Settings {
     pub iterations: Option<usize>,
     pub warmup: Option<usize>,
     pub duration: Option<f64>,
-    pub timeout: Option<f64>,
+
     pub seed: u64,
     pub drill: Option<Drill>,
     /// Whether MPI takes GPU buffers. `None` asks the library.
@@ -76,6 +77,8 @@ pub struct Session<'a> {
     pub by_node: Vec<(usize, usize)>,
     /// Whether MPI takes GPU buffers on all ranks.
     pub cuda_aware: bool,
+    /// The seconds that the present case may take.
+    pub allowed: Cell<f64>,
     /// What applies to every figure of this rank.
     pub(super) labels: BTreeSet<Label>,
     gpu_sharers: usize,
@@ -100,6 +103,7 @@ impl<'a> Session<'a> {
             (Label::SharedGpu, on_gpu && gpu_sharers > 1),
             (Label::Oversubscribed, shares_cores),
             (Label::Drill, settings.drill.is_some()),
+            (Label::Profiled, profiler::mode().profile),
         ];
         let scale = match (on_gpu, settings.quick, world.all.any(threads < MANY_THREADS)) {
             (true, true, _) => Scale::QuickGpu,
@@ -125,9 +129,15 @@ impl<'a> Session<'a> {
             labels,
             gpu_sharers,
             teams: RefCell::default(),
+            allowed: Cell::new(0.0),
             choices: Choices::default(),
             measured: RefCell::default(),
         }
+    }
+
+    /// The most ranks on one node.
+    pub fn widest_node(&self) -> usize {
+        self.by_node.chunk_by(|a, b| a.1 == b.1).map(<[_]>::len).max().unwrap_or(1)
     }
 
     pub fn kind(&self) -> DeviceKind {
@@ -151,13 +161,14 @@ impl<'a> Session<'a> {
             samples: iterations,
             warmup: warmup.unwrap_or(policy.warmup),
             duration: duration.unwrap_or(policy.duration),
+            reported: true,
             ..policy
         }
     }
 
-    /// The seconds that a wait for so many FLOP may take.  Even `naive` is several times faster.
-    pub fn patience(&self, flops: f64) -> f64 {
-        self.settings.timeout.unwrap_or(PATIENCE + flops / if self.on_gpu() { 1e11 } else { 1e8 })
+    /// The seconds that a wait on the device may take. The watchdog, which knows more, fires sooner.
+    pub fn patience(&self) -> f64 {
+        self.allowed.get() + WATCHDOG_SECONDS
     }
 
     /// Whether any rank lacks something. All ranks must call it.

@@ -34,6 +34,14 @@ words! {
         SlowLink = "slow-link",
         /// The rank panics in its first case
         Panic = "panic",
+        /// The rank meets an error there
+        Error = "error",
+        /// The rank is killed there
+        Kill = "kill",
+        /// The rank never goes on from there
+        Stall = "stall",
+        /// The rank's device does not start
+        Dead = "dead",
     }
 }
 
@@ -59,6 +67,21 @@ impl FromStr for Drill {
 }
 
 impl Fault {
+    /// Strikes at the start of a case.
+    pub fn interrupt(self) -> Result<()> {
+        match self {
+            Self::Panic => panic!("--inject asked for this panic"),
+            Self::Error => anyhow::bail!("--inject asked for this error"),
+            // SAFETY: raising a signal has no preconditions.
+            Self::Kill => _ = unsafe { libc::raise(libc::SIGKILL) },
+            Self::Stall => loop {
+                thread::park();
+            },
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// Damages an input before it is used.
     pub fn spoil_input(self, device: &dyn Device, input: &Matrix) -> Result<()> {
         if self == Self::Drop { device.run(&Work::Zero(input.clone())) } else { Ok(()) }
@@ -80,7 +103,7 @@ impl Fault {
                 let moves = [(&first, &spare), (&last, &first), (&spare, &last)];
                 moves.into_iter().try_for_each(|(from, to)| device.run(&Work::convert(from, to)))
             }
-            Self::Drop | Self::Slow | Self::SlowLink | Self::Panic => Ok(()),
+            _ => Ok(()),
         }
     }
 
@@ -91,7 +114,7 @@ impl Fault {
             Self::Corrupt => message[length / 2..][..TILE.min(length - length / 2)].fill(0),
             Self::Nan => message[..length.min(4)].fill(0xff),
             Self::Swap => (0..chunk).for_each(|i| message.swap(i, length - chunk + i)),
-            Self::Drop | Self::Slow | Self::SlowLink | Self::Panic => {}
+            _ => {}
         }
     }
 

@@ -41,6 +41,18 @@ pub enum Command {
     Benchmark(Box<bench::Command>),
     /// Where each rank sits: its GPU, cores and memory
     Topo(Topo),
+    /// What is found and what is missing, with a fix for each lack
+    Doctor,
+    /// Pins like tpbench, selects the rank's GPU, then becomes another program
+    #[command(
+        after_help = "Example:\n  srun -n4 tpbench exec --export-nic 'UCX_NET_DEVICES={}:1' -- ./solver input.toml"
+    )]
+    Exec(super::exec::Options),
+    /// Prints completions for a shell
+    #[command(
+        after_help = "Example:\n  tpbench completions bash > ~/.local/share/bash-completion/completions/tpbench"
+    )]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Debug, Default, PartialEq, Args)]
@@ -97,7 +109,7 @@ pub struct Shared {
     /// How long to sample each case; a bare number is seconds
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
     pub duration: Option<f64>,
-    /// How long any one wait may take [default: 2 minutes, and more for large cases]
+    /// How long a case may take [default: 5 minutes, and more for large cases]
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
     pub timeout: Option<f64>,
     /// The seed of all data
@@ -118,7 +130,16 @@ pub struct Shared {
     /// Keep the launcher's CPU and memory binding
     #[arg(long, global = true)]
     pub no_pin: bool,
-    /// A fire drill: corrupt, nan, swap, drop, slow, slow-link or panic on one rank
+    /// Measure without the nodes on which a rank cannot start
+    #[arg(long, global = true)]
+    pub keep_going: bool,
+    /// For a run under a profiler: no timeout, no CUDA graphs, and Nsight Compute kept off transfers
+    #[arg(long, global = true)]
+    pub profile: bool,
+    /// Mark the timed samples as nsys's capture range, for cudaProfilerApi and for nvtx (capture@tpbench)
+    #[arg(long, global = true)]
+    pub capture: bool,
+    /// A fire drill on one rank: corrupt, nan, swap, drop, slow, slow-link, panic, error, kill, stall or dead
     #[arg(long, global = true, value_name = "FAULT:RANK")]
     pub inject: Option<Drill>,
     /// Say more on standard error: once for tuning, twice for the compiler's output
@@ -126,20 +147,19 @@ pub struct Shared {
     pub verbose: u8,
 }
 
-fn parse_tag(text: &str) -> Result<(String, String), String> {
+pub fn parse_tag(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
 }
 
 impl Shared {
     pub fn settings(&self) -> Settings {
-        let Self { quick, iterations, duration, timeout, seed, inject: drill, .. } = *self;
+        let Self { quick, iterations, duration, seed, inject: drill, .. } = *self;
         Settings {
             quick,
             iterations,
             warmup: self.warmup.map(|warmup| warmup as usize),
             duration,
-            timeout,
             seed,
             drill,
             cuda_aware: self.cuda_aware,

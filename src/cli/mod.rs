@@ -1,6 +1,11 @@
 //! From flags to an exit status. Only this module prints.
 
+mod allowance;
 mod args;
+mod doctor;
+mod exec;
+mod keeper;
+mod launch;
 mod run;
 mod seat;
 mod topo;
@@ -8,11 +13,13 @@ mod topo;
 use std::{
     io::{self, Write},
     panic,
+    path::Path,
     process::ExitCode,
+    time::Instant,
 };
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use itertools::Itertools;
 use tracing::Level;
 
@@ -21,8 +28,8 @@ use crate::{
     comm,
     error::{Agreed, Exit, Usage, usage},
     placement::Host,
-    trace,
-    world::{self, World, launcher},
+    trace::{self, profiler, span},
+    world::{self, Watchdog, World, launcher},
 };
 
 pub fn main() -> ExitCode {
@@ -36,6 +43,12 @@ pub fn main() -> ExitCode {
     let outcome = match &parsed {
         Ok(cli @ Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
             require_fitting_format(cli).and_then(|()| topo::plan_for(path, ranks.map(usize::from), shared))
+        }
+        Ok(Cli { command: Some(Command::Exec(options)), shared, .. }) => exec::run(options, shared),
+        Ok(Cli { command: Some(Command::Completions { shell }), .. }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "tpbench", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
         }
         _ => run_job(parsed),
     };
@@ -53,6 +66,12 @@ fn abort(exit: Exit, cause: &str) -> ! {
     // One write, so that other ranks' output cannot split the line.
     let _ = io::stderr().write_all(format!("tpbench: {who}{cause}\n").as_bytes());
     world::abort(exit as u8)
+}
+
+/// Ends a job that has stalled. One rank has the message, which names the ranks at fault.
+fn time_out(message: Option<&str>) -> ! {
+    message.inspect(|message| _ = io::stderr().write_all(format!("tpbench: {message}\n").as_bytes()));
+    world::abort(Exit::Timeout as u8)
 }
 
 /// Writes to standard output. A reader that has gone away, such as `head`, is no error.
@@ -73,17 +92,17 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
     // A rank that its launcher has bound sees only its own cores; otherwise it sees the whole job's.
     let job_cpus =
         if launcher::has_bound_ranks() { host.machine.allowed.clone() } else { host.binding().cpus };
-    let world = World::start(host.machine.cores_in(&job_cpus).len())?;
-    let cli = world.all.agree(parsed.map_err(Into::into).and_then(|cli| validate(cli, &world)));
-    let outcome = cli.and_then(|cli| {
-        let levels = [Level::INFO, Level::DEBUG, Level::TRACE];
-        trace::start(if world.all.is_root() {
-            levels[usize::from(cli.shared.verbose.min(2))]
-        } else {
-            Level::WARN
-        });
-        run::run(&cli, &world, &host)
-    });
+    // SAFETY: ignoring a signal has no preconditions. A write past a limit on file size then fails as on a full disk.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let mut world = World::start(host.machine.cores_in(&job_cpus).len())?;
+    if let Err(message) = launch::require_whole_world(&world) {
+        message.inspect(|message| eprintln!("tpbench: {message}"));
+        world.finish();
+        return Ok(Exit::Broken);
+    }
+    let cli = launch::require_one_program(&world)
+        .and_then(|()| world.all.agree(parsed.map_err(Into::into).and_then(|cli| validate(cli, &world))));
+    let outcome = cli.and_then(|cli| run_on(&mut world, &cli, &host));
     let exit = outcome.unwrap_or_else(|error| {
         if !error.is::<Agreed>() {
             abort(Exit::of(&error), &format!("{error:#}"));
@@ -95,6 +114,41 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
     });
     world.finish();
     Ok(exit)
+}
+
+fn run_on(world: &mut World, cli: &Cli, host: &Host) -> Result<Exit> {
+    let (started, shared) = (Instant::now(), &cli.shared);
+    profiler::set(profiler::Mode { profile: shared.profile, capture: shared.capture });
+    trace::start([Level::INFO, Level::DEBUG, Level::TRACE][usize::from(shared.verbose.min(2))]);
+    trace::speak(world.all.is_root());
+    if matches!(cli.command, Some(Command::Doctor)) {
+        return if world.all.is_root() { doctor::show(world, host, shared.format) } else { Ok(()) }
+            .map(|()| Exit::Fine);
+    }
+    let _span = span!(Run, "tpbench");
+    // The report's folder is the likeliest to be shared by all nodes.
+    let folder = shared
+        .output
+        .as_deref()
+        .and_then(Path::parent)
+        .filter(|folder| *folder != Path::new("/dev"))
+        .unwrap_or(Path::new("."));
+    let watch = |world: &World| {
+        let watchdog = if shared.profile {
+            Watchdog::default()
+        } else {
+            Watchdog::start(&world.all, folder.to_owned(), time_out)
+        };
+        watchdog.expect("start-up", allowance::for_start_up(shared));
+        watchdog
+    };
+    let (mut watchdog, ranks) = (watch(world), world.all.size());
+    let Some(seated) = seat::take_seat(world, host, shared)? else { return Ok(Exit::Fine) };
+    if world.all.size() < ranks {
+        watchdog = watch(world);
+        trace::speak(world.all.is_root());
+    }
+    run::run(cli, world, seated, started, &watchdog)
 }
 
 fn validate(cli: Cli, world: &World) -> Result<Cli> {

@@ -7,35 +7,37 @@ use clap::ValueEnum;
 use itertools::Itertools;
 
 use super::{
+    allowance,
     args::{Cli, Command, Shared, Suite},
+    keeper::Keeper,
     print,
-    seat::{Seated, take_seat},
+    seat::Seated,
     topo,
 };
 use crate::{
-    analysis::analyse,
     bench::{self, Case, Session},
     check::Fault,
     comm,
     error::{Exit, catch_skipped, usage},
-    placement::Host,
+    measure::ledger,
     render::{self, Format},
-    report::{Libraries, Outcome, Record, Report, Run, Status, Store},
+    report::{Libraries, Record, Report, Run},
     terms::{BenchmarkName, DeviceKind},
     trace::span,
-    world::World,
+    world::{Watchdog, World},
 };
 
 /// Runs on every rank, and gives the same status on all.
-pub fn run(cli: &Cli, world: &World, host: &Host) -> Result<Exit> {
-    let (started, shared) = (Instant::now(), &cli.shared);
-    let _span = span!(Run, "tpbench");
-    let Seated { record, devices } = take_seat(world, host, shared)?;
+pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog: &Watchdog) -> Result<Exit> {
+    let (shared, Seated { record, devices, excluded }) = (&cli.shared, seated);
     let report = world.all.gather(&record).map(|ranks| {
         let mut libraries = Libraries { mpi: World::library(), ..Libraries::default() };
         devices[0].describe_libraries(&mut libraries);
         libraries.nccl = (record.device.kind == DeviceKind::Cuda).then(comm::nccl_version).flatten();
-        Report::new(Run::begin(shared.seed, shared.tag.iter().cloned().collect(), libraries), ranks)
+        Report::new(
+            Run { excluded, ..Run::begin(shared.seed, shared.tag.iter().cloned().collect(), libraries) },
+            ranks,
+        )
     });
     let session = Session::new(world, devices, shared.settings(), record.threads, record.shares_cores);
     let cases = world.all.agree(match &cli.command {
@@ -47,7 +49,7 @@ pub fn run(cli: &Cli, world: &World, host: &Host) -> Result<Exit> {
         }
         Some(Command::Benchmark(command)) => command.cases(&session),
         Some(Command::Run(suite)) => suite_cases(suite, &session),
-        None => suite_cases(&cli.suite, &session),
+        _ => suite_cases(&cli.suite, &session),
     })?;
     if shared.dry_run {
         report.map_or(Ok(()), |_| print(&list(&cases, shared.format)))?;
@@ -55,12 +57,18 @@ pub fn run(cli: &Cli, world: &World, host: &Host) -> Result<Exit> {
     }
 
     let mut keeper =
-        world.all.agree(report.map(|report| Keeper::start(report, shared, started)).transpose())?;
+        world.all.agree(report.map(|report| Keeper::start(report, shared, started, watchdog)).transpose())?;
     for (index, case) in cases.iter().enumerate() {
-        let records = run_case(&**case, &session, &format!("[{}/{}]", index + 1, cases.len()))?;
-        keeper.as_mut().map_or(Ok(()), |keeper| keeper.add(records))?;
+        let records =
+            run_case(&**case, &session, (shared, watchdog), &format!("[{}/{}]", index + 1, cases.len()))?;
+        if let Some(keeper) = &mut keeper {
+            keeper.add(records);
+        }
     }
-    let exit = keeper.map(|keeper| keeper.finish(shared.format)).transpose()?;
+    let spent = ledger::close(&world.all, started.elapsed().as_secs_f64());
+    world.all.rest();
+    watchdog.expect("closing", allowance::for_start_up(shared));
+    let exit = keeper.map(|keeper| keeper.finish(shared.format, spent)).transpose()?;
     session.close()?;
     Ok(world.all.broadcast(exit))
 }
@@ -90,7 +98,12 @@ fn list(cases: &[Box<dyn Case>], format: Format) -> String {
     }
 }
 
-fn run_case(case: &dyn Case, session: &Session, position: &str) -> Result<Vec<Record>> {
+fn run_case(
+    case: &dyn Case,
+    session: &Session,
+    (shared, watchdog): (&Shared, &Watchdog),
+    position: &str,
+) -> Result<Vec<Record>> {
     let (all, planned) = (&session.world.all, case.planned());
     // The parts in which the records' names differ are listed: gemm/cuda/naive,cublas/bf16.
     let names = planned.iter().map(|record| record.case.split('/').collect_vec()).collect_vec();
@@ -98,59 +111,16 @@ fn run_case(case: &dyn Case, session: &Session, position: &str) -> Result<Vec<Re
         .map(|part| names.iter().filter_map(|name| name.get(part)).unique().join(","))
         .join("/");
     tracing::info!("{position} {name}");
-    let _span = span!(Case, "{name}");
-    assert!(session.fault() != Some(Fault::Panic), "--inject asked for this panic");
+    let _span = span!(Case, size = case.bytes(), "{name}");
+
     // Free memory is read once all ranks have let go of the last case's.
     all.rest();
+    session.allowed.set(allowance::for_case(shared, &planned, case.bytes(), session.widest_node()));
+    watchdog.expect(&name, session.allowed.get());
+    session.fault().map_or(Ok(()), Fault::interrupt)?;
     let outcome = all
         .agree_to_run(session.require_memory(planned[0].device, case.bytes()))
         .and_then(|()| case.run(session));
     Ok(catch_skipped(outcome)?
         .unwrap_or_else(|reason| planned.into_iter().map(|record| record.skipped(reason.clone())).collect()))
-}
-
-/// Rank 0's report, saved as it grows.
-struct Keeper {
-    report: Report,
-    store: Store,
-    started: Instant,
-}
-
-impl Keeper {
-    /// Saves at once, so that an output that cannot be written is found before any measuring.
-    fn start(report: Report, shared: &Shared, started: Instant) -> Result<Self> {
-        let mut keeper = Self { store: Store::new(shared.output.as_deref(), &report.run), report, started };
-        keeper.add(Vec::new())?;
-        Ok(keeper)
-    }
-
-    fn add(&mut self, records: Vec<Record>) -> Result<()> {
-        self.report.results.extend(records);
-        self.report.run.seconds = self.started.elapsed().as_secs_f64();
-        analyse(&mut self.report);
-        self.store.save(&self.report)
-    }
-
-    fn finish(mut self, format: Format) -> Result<Exit> {
-        let any = |status: Status| self.report.results.iter().any(|record| record.status == status);
-        let (outcome, exit) = match (any(Status::Failed), any(Status::Passed)) {
-            (true, _) => (Outcome::Failed, Exit::WrongResult),
-            (false, true) => (Outcome::Passed, Exit::Fine),
-            (false, false) => (Outcome::NothingRan, Exit::Broken),
-        };
-        (self.report.run.outcome, self.report.run.complete) = (outcome, true);
-        let saved = self.add(Vec::new());
-        print(&format.render(&self.report)?)?;
-        if format.benchmarks().is_some() {
-            // Another tool's format has no place for them.
-            for record in self.report.results.iter().unique_by(|record| &record.reason) {
-                if let Some(reason) = &record.reason {
-                    tracing::warn!("{} {}: {reason}", record.status, record.case);
-                }
-            }
-        }
-        saved?;
-        tracing::info!("report: {}", self.store.path().display());
-        Ok(exit)
-    }
 }

@@ -11,6 +11,7 @@ use super::{
     seat::{describe, place},
 };
 use crate::{
+    analysis::analyse,
     error::{Exit, Usage, usage},
     placement::Machine,
     render::{self, Format},
@@ -21,6 +22,7 @@ use crate::{
 /// Prints the ranks of a report without results. It is saved only where `--output` asks.
 pub fn show(mut report: Report, shared: &Shared) -> Result<()> {
     (report.run.complete, report.run.outcome) = (true, Outcome::Passed);
+    analyse(&mut report);
     if let Some(path) = &shared.output {
         Store::new(Some(path), &report.run).save(&report)?;
     }
@@ -50,9 +52,8 @@ pub fn plan_for(path: &Path, ranks: Option<usize>, shared: &Shared) -> Result<Ex
         if gpus.is_empty() { machine.numa_of(&machine.cores_in(&machine.allowed)).len() } else { gpus.len() };
     let ranks = vec![(machine.allowed.clone(), gpus); ranks.unwrap_or(default)];
     let placed = place(&machine, &ranks, shared.share_gpu).map_err(|error| Usage(error.to_string()))?;
-    let (gpus, seats): (Vec<_>, Vec<_>) = placed.into_iter().unzip();
-    let records = gpus.into_iter().enumerate().map(|(rank, gpu)| {
-        let record = describe(&machine, machine.host.as_deref().unwrap_or("unnamed"), &seats, rank);
+    let records = placed.iter().map(|(gpu, _)| gpu.clone()).enumerate().map(|(rank, gpu)| {
+        let record = describe(&machine, machine.host.as_deref().unwrap_or("unnamed"), &placed, rank);
         let Some(gpu) = gpu else { return record };
         Rank {
             device: DeviceInfo {

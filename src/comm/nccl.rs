@@ -20,7 +20,8 @@ use crate::{
     },
     error::{Skip, skip},
     terms::{Collective, Dtype, PairTest},
-    world::{Group, launcher},
+    trace::profiler,
+    world::{Group, launcher, waiting},
 };
 
 bind! {
@@ -105,6 +106,10 @@ pub fn share_gpu_environment() {
     }
 }
 
+fn unprofiled(launch: impl Launch + 'static) -> Rc<dyn Launch> {
+    Rc::new(move |queue: Queue| profiler::unprofiled(|| launch.run(queue)))
+}
+
 struct Connection {
     api: &'static Api,
     comm: ncclComm_t,
@@ -148,7 +153,7 @@ pub struct Nccl(Rc<Connection>);
 
 impl Nccl {
     pub fn connect(gpu: Rc<Cuda>, group: &Group, multiprocessors: usize) -> Result<Self> {
-        let api = Api::get().map_err(Skip)?;
+        let (api, _waiting) = (Api::get().map_err(Skip)?, waiting());
         let (mut id, mut comm) = (ncclUniqueId { internal: [0; 128] }, ptr::null_mut());
         if group.is_root() {
             // SAFETY: the pointer is to a live id.
@@ -191,7 +196,7 @@ impl Communicator for Nccl {
         let [read, written] = elements([&from, &to]);
         let (elements, sum) = (read.min(written), Reduction::ncclSum);
         let block = elements / connection.ranks * to.dtype().bytes();
-        Ok(Rc::new(move |queue: Queue| {
+        Ok(unprofiled(move |queue: Queue| {
             let Connection { api, comm, gpu, ranks } = &*connection;
             let (from, to, stream) = (from.raw().address, to.raw().address, gpu.stream(queue));
             // SAFETY: the matrices are on this GPU, are kept alive here, and cover the counts.
@@ -239,7 +244,7 @@ impl Communicator for Nccl {
             PairTest::Latency => vec![vec![message(leads)], vec![message(!leads)]],
         };
         let (connection, buffers) = (Rc::clone(&self.0), [route.sent, route.received]);
-        Ok(Rc::new(move |queue: Queue| {
+        Ok(unprofiled(move |queue: Queue| {
             let _alive = &buffers;
             // SAFETY: the buffers are on this GPU, are kept alive here, and cover the messages.
             groups.iter().try_for_each(|group| unsafe { connection.transfer(group.iter().copied(), queue) })

@@ -51,6 +51,10 @@ impl<F: Fn(Queue) -> Result<()>> Launch for F {
     }
 }
 
+fn in_order(launches: Vec<Rc<dyn Launch>>) -> Rc<dyn Launch> {
+    Rc::new(move |queue: Queue| launches.iter().try_for_each(|launch| launch.run(queue)))
+}
+
 /// One launch of a product that starts on each part of A as it arrives, and hands on each part of C.
 pub trait Flow: Launch {
     /// Lets the next launch start on a gated part, once `queue` has come this far.

@@ -108,8 +108,15 @@ impl<'a> Program<'a, '_> {
         });
         let waits = waits.collect();
         let kind = if operation.action.communicates() { Kind::Communication } else { Kind::Compute };
-        let (span, start, end) =
-            (prepared_span!(kind, "{}", operation.name), self.device().event()?, self.device().event()?);
+        let size = match &operation.action {
+            Action::Gemm(product) => self.buffers.gemm(product, 0).shape().flops() as usize,
+            other => other.payload() * self.buffers.setting.dtype.bytes(),
+        };
+        let (span, start, end) = (
+            prepared_span!(kind, size = size, "{}", operation.name),
+            self.device().event()?,
+            self.device().event()?,
+        );
         self.ready.push(Ready {
             operation,
             launch,

@@ -15,11 +15,12 @@ use crate::{
     comm,
     device::{Event, Queue, Sensors},
     error::TimedOut,
-    layer::{Action, Schedule},
-    measure::{Subject, Tuner},
+    layer::{Action, Operation, Schedule},
+    measure::{Subject, Tuner, ledger},
     report::{Interval, Resolved},
     terms::Phase,
     trace::{Kind, prepared_span},
+    world::waiting,
 };
 
 /// Where the time of one sample went, in seconds a step.
@@ -173,6 +174,27 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
+    /// Counts so many steps like the one that was timed.
+    fn enter_in_ledger(&self, profile: &Profile, steps: usize) -> Result<()> {
+        let (compute, element) =
+            (profile.busy(|interval| !interval.communicates), self.buffers.setting.dtype.bytes());
+        ledger::spend(steps as f64 * compute, steps as f64 * (profile.busy(|_| true) - compute));
+        for Ready { operation: Operation { action, .. }, start, end, .. } in &self.launches {
+            let call = match action {
+                Action::Collective(collective, _) => collective.to_string(),
+                Action::Push { .. } | Action::Exchange(_) => "peer-copy".to_owned(),
+                _ => continue,
+            };
+            ledger::count(
+                call,
+                steps,
+                action.payload() * element,
+                steps as f64 * end.seconds_since(&**start)?,
+            );
+        }
+        Ok(())
+    }
+
     fn intervals(&self, origin: &dyn Event) -> Result<Vec<Interval>> {
         let working = self
             .launches
@@ -190,6 +212,7 @@ impl<'a> Step<'a> {
 impl Subject for Step<'_> {
     fn run(&mut self, steps: usize) -> Result<f64> {
         let (began, mpi_before, last) = (Instant::now(), comm::seconds_in_mpi(), steps - 1);
+        let _waiting = (self.links.ranks > 1).then(waiting);
         self.run_up[0].record(Queue::MAIN)?;
         for step in 0..last {
             self.enqueue(step, false)?;
@@ -217,6 +240,7 @@ impl Subject for Step<'_> {
             backward,
             intervals,
         });
+        self.profiles.last().map_or(Ok(()), |profile| self.enter_in_ledger(profile, steps))?;
         let run_up = if last > 0 { self.run_up[1].seconds_since(&*self.run_up[0])? } else { 0.0 };
         Ok(each(run_up + forward + backward))
     }

@@ -1,6 +1,7 @@
 //! The one timing loop. Every figure that tpbench reports comes out of [`measure`].
 
 mod energy;
+pub mod ledger;
 mod rotation;
 mod statistics;
 mod tune;
@@ -22,7 +23,7 @@ use crate::{
     device::Sensors,
     report::Telemetry,
     terms::{Meter, Regime},
-    trace::span,
+    trace::{profiler, span},
     world::{Group, launcher},
 };
 
@@ -119,6 +120,8 @@ pub struct Policy {
     pub duration: f64,
     /// The rivals write the same outputs, so every round runs them all, in order, and the last one's remain.
     pub in_step: bool,
+    /// The samples make a result, rather than a choice.
+    pub reported: bool,
 }
 
 impl Policy {
@@ -137,6 +140,7 @@ impl Policy {
             samples: None,
             duration,
             in_step: false,
+            reported: false,
         }
     }
 }
@@ -165,6 +169,7 @@ pub fn measure(
     rivals.iter_mut().try_for_each(|rival| rival.arm())?;
     drop(warm_up);
 
+    let _capture = policy.reported.then(profiler::capture);
     let _timed = span!(Timed, "timed");
     let mut timings = vec![Timing::default(); rivals.len()];
     let mut spent = vec![0.0; rivals.len()];

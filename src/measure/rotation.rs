@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Instant};
 
 use anyhow::Result;
 
-use super::Subject;
+use super::{Subject, ledger};
 use crate::{
     check::Fault,
     device::{Device, Event, Launch, Matrix, Queue, Sensors, Work},
@@ -116,7 +116,7 @@ impl<'a> Rotation<'a> {
 impl Subject for Rotation<'_> {
     fn run(&mut self, operations: usize) -> Result<f64> {
         let (launches, operations) = self.launches(operations)?;
-        let _span = span!(Compute, "{}", self.name);
+        let _span = span!(Compute, size = operations, "{}", self.name);
         let [start, end] = &self.events;
         let began = Instant::now();
         start.record(Queue::MAIN)?;
@@ -124,7 +124,9 @@ impl Subject for Rotation<'_> {
         self.fault.map(|fault| fault.dawdle(self.device, began)).transpose()?;
         end.record(Queue::MAIN)?;
         self.launched += operations;
-        Ok(end.seconds_since(&**start)? / operations as f64)
+        let seconds = end.seconds_since(&**start)?;
+        ledger::spend(seconds, 0.0);
+        Ok(seconds / operations as f64)
     }
 
     fn sensors(&self) -> Option<&dyn Sensors> {

@@ -10,7 +10,10 @@ use hwlocality::{
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 
-use super::Gpu;
+use super::{
+    Gpu,
+    nics::{self, Nic},
+};
 use crate::{error::usage, terms::IdSet};
 
 const NVIDIA: u16 = 0x10de;
@@ -36,6 +39,7 @@ pub struct Machine {
     pub allowed: IdSet,
     /// NVIDIA GPUs in PCI order, each with the CPUs beside it.
     pub gpus: Vec<(Gpu, IdSet)>,
+    pub nics: Vec<Nic>,
     /// The last-level caches: the CPUs behind each, and its bytes.
     caches: Vec<(IdSet, usize)>,
 }
@@ -53,7 +57,7 @@ pub(super) fn ids(bitmap: &impl AsRef<Bitmap>) -> IdSet {
     bitmap.as_ref().iter_set().map(usize::from).collect()
 }
 
-fn cpus_of(object: &TopologyObject) -> IdSet {
+pub(super) fn cpus_of(object: &TopologyObject) -> IdSet {
     object.cpuset().map(|set| ids(&*set)).unwrap_or_default()
 }
 
@@ -111,6 +115,7 @@ impl Machine {
             cores,
             allowed: ids(&*topology.allowed_cpuset()),
             gpus: gpus.into_iter().collect(),
+            nics: nics::find(topology),
             caches: caches.unwrap_or_default(),
         })
     }

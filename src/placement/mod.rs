@@ -5,11 +5,15 @@
 mod gpus;
 mod host;
 mod machine;
+mod nics;
 mod plan;
+#[cfg(test)]
+pub mod synthetic;
 #[cfg(test)]
 mod tests;
 
 pub use gpus::{Gpu, choose_gpus};
 pub use host::Host;
 pub use machine::Machine;
+pub use nics::choose_nics;
 pub use plan::{Request, Seat, plan};

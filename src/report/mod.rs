@@ -96,6 +96,13 @@ words! {
     /// The kind of a finding.
     FindingCode {
         WrongResult = "wrong_result",
+        NodeExcluded = "node_excluded",
+        MoreRanksThanCores = "more_ranks_than_cores",
+        SharedCores = "shared_cores",
+        FarCores = "far_cores",
+        OneCore = "one_core",
+        BindingRefused = "binding_refused",
+        HiddenPeers = "hidden_peers",
     }
 }
 

@@ -8,6 +8,7 @@ use serde_with::skip_serializing_none;
 use crate::terms::{DeviceKind, Dtype, IdSet};
 
 /// One process.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rank {
     pub rank: usize,
@@ -21,6 +22,15 @@ pub struct Rank {
     pub threads: usize,
     /// Whether another rank may run on one of its cores.
     pub shares_cores: bool,
+    /// The cores of its host, and those that the launcher allowed it.
+    pub host_cores: Option<usize>,
+    pub allowed_cores: Option<usize>,
+    /// Whether any of its cores is beside its GPU, where that is known.
+    pub near_gpu: Option<bool>,
+    /// The GPUs that the driver shows it.
+    pub visible_gpus: Option<usize>,
+    /// The network adapter nearest to it.
+    pub nic: Option<String>,
     /// Why a binding was not applied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub binding_errors: Vec<String>,

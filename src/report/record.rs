@@ -31,6 +31,8 @@ words! {
         Oversubscribed = "oversubscribed",
         /// A fault was injected
         Drill = "drill",
+        /// It ran under --profile, so a profiler may have slowed it
+        Profiled = "profiled",
         /// The data fits the last-level cache
         CacheResident = "cache_resident",
         /// Host memory stood in for the other ranks

@@ -44,6 +44,7 @@ words! {
         Passed = "passed",
         Failed = "failed",
         NothingRan = "nothing_ran",
+        TimedOut = "timed_out",
     }
 }
 
@@ -60,7 +61,37 @@ pub struct Libraries {
     pub nccl: Option<String>,
 }
 
+/// A node that `--keep-going` left out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Excluded {
+    pub host: String,
+    pub reason: String,
+}
+
+/// All calls of one kind that benchmarks made, warm-up included, averaged over the ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calls {
+    /// As in `all-reduce` or `send`.
+    pub call: String,
+    pub count: f64,
+    pub bytes: f64,
+    pub seconds: f64,
+}
+
+/// The run's seconds on the average rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spent {
+    /// In the benchmarks' kernels, tuning included.
+    pub compute: f64,
+    /// In their transfers, while no kernel ran.
+    pub communication: f64,
+    /// Set-up, compiling, checks and rests.
+    pub other: f64,
+    pub calls: Vec<Calls>,
+}
+
 /// The run as a whole.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub id: String,
@@ -77,6 +108,10 @@ pub struct Run {
     pub libraries: Libraries,
     /// Rank 0's Slurm, MPI, NCCL, CUDA, libfabric and UCX settings.
     pub environment: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<Excluded>,
+    /// Once the run is complete.
+    pub spent: Option<Spent>,
 }
 
 impl Run {
@@ -97,6 +132,8 @@ impl Run {
             seed,
             tags,
             libraries,
+            excluded: Vec::new(),
+            spent: None,
             environment: std::env::vars_os()
                 .map(|(name, value)| (lossy(name), lossy(value)))
                 .filter(|(name, _)| is_reportable(name))

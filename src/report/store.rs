@@ -30,6 +30,7 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 /// The place of a run's report.
+#[derive(Clone)]
 pub struct Store {
     path: PathBuf,
 }

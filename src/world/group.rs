@@ -3,6 +3,7 @@
 use std::{thread, time::Duration};
 
 use anyhow::Result;
+use itertools::Itertools;
 use mpi::{
     Count,
     collective::SystemOperation,
@@ -12,11 +13,11 @@ use mpi::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::launcher;
-use crate::error::{Agreed, Exit, Skip, Skipped};
-
-/// How many ranks' failures one message spells out.
-const FAILURES_SHOWN: usize = 32;
+use super::{launcher, waiting};
+use crate::{
+    error::{Agreed, Exit, Skip, Skipped},
+    terms::IdSet,
+};
 
 /// A communicator. Every method but `rank`, `size` and `raw` must be called by all its ranks.
 pub struct Group {
@@ -37,7 +38,11 @@ impl Group {
     }
 
     pub(super) fn split_by_host(&self) -> Self {
-        Self::new(self.comm.split_shared(self.comm.rank()))
+        let machine = Self::new(self.comm.split_shared(self.comm.rank()));
+        let names = machine.all_gather(&launcher::given_host());
+        machine
+            .split(names.iter().position(|name| *name == names[machine.rank()]), machine.rank())
+            .unwrap_or(machine)
     }
 
     pub fn rank(&self) -> usize {
@@ -59,17 +64,20 @@ impl Group {
 
     /// Puts ranks with the same `colour` in one group, ordered by `key`. `None` joins no group.
     pub fn split(&self, colour: Option<usize>, key: usize) -> Option<Self> {
+        let _waiting = waiting();
         let colour = colour.map_or_else(Color::undefined, |c| Color::with_value(c as Count));
         self.comm.split_by_color_with_key(colour, key as Count).map(Self::new)
     }
 
     /// A barrier that releases the ranks as nearly together as MPI can.
     pub fn barrier(&self) {
+        let _waiting = waiting();
         self.comm.barrier();
     }
 
     /// A barrier in which a rank sleeps, leaving its core and the network to those still working.
     pub fn rest(&self) {
+        let _waiting = waiting();
         let mut request = self.comm.immediate_barrier();
         let mut pause = Duration::from_micros(20);
         while let Err(pending) = request.test() {
@@ -81,6 +89,7 @@ impl Group {
 
     /// The largest value of any rank, for each position.
     pub fn max_each(&self, values: &[f64]) -> Vec<f64> {
+        let _waiting = waiting();
         let mut largest = vec![0.0; values.len()];
         self.comm.all_reduce_into(values, &mut largest[..], SystemOperation::max());
         largest
@@ -99,6 +108,7 @@ impl Group {
     /// The root's value, on every rank. Only the root needs to have one.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> T {
         let root = self.comm.process_at_rank(0);
+        let _waiting = waiting();
         let mut bytes = value.as_ref().map(encode).unwrap_or_default();
         let mut length = bytes.len();
         root.broadcast_into(&mut length);
@@ -110,6 +120,7 @@ impl Group {
     /// Every rank's value in rank order, on the root.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Option<Vec<T>> {
         let root = self.comm.process_at_rank(0);
+        let _waiting = waiting();
         let mine = encode(value);
         let length = mine.len() as Count;
         if !self.is_root() {
@@ -159,7 +170,7 @@ impl Group {
     }
 }
 
-/// One line for each rank that failed, or one line in all if they all say the same.
+/// One line for each cause, with its ranks unless they all say the same.
 fn describe(outcomes: &[Option<(Exit, String, String)>]) -> (Exit, String) {
     let failures: Vec<_> =
         outcomes.iter().enumerate().filter_map(|(rank, failure)| Some((rank, failure.as_ref()?))).collect();
@@ -167,13 +178,13 @@ fn describe(outcomes: &[Option<(Exit, String, String)>]) -> (Exit, String) {
     if failures.len() == outcomes.len() && failures.iter().all(|(_, (.., text))| text == first) {
         return (*exit, first.clone());
     }
-    let mut lines: Vec<String> = failures
-        .iter()
-        .take(FAILURES_SHOWN)
-        .map(|(rank, (_, host, text))| format!("rank {rank} on {host}: {text}"))
-        .collect();
-    if failures.len() > FAILURES_SHOWN {
-        lines.push(format!("and {} more ranks", failures.len() - FAILURES_SHOWN));
-    }
-    (*exit, lines.join("\n"))
+    let by_cause = failures.iter().map(|(rank, (_, host, text))| (text, (*rank, host))).into_group_map();
+    let lines = by_cause.into_iter().sorted_by_key(|(_, ranks)| ranks[0].0).map(|(text, ranks)| {
+        let (ids, hosts): (IdSet, _) = (
+            ranks.iter().map(|(rank, _)| *rank).collect(),
+            ranks.iter().map(|(_, host)| host).unique().join(", "),
+        );
+        format!("rank{} {ids} on {hosts}: {text}", if ids.len() > 1 { "s" } else { "" })
+    });
+    (*exit, lines.collect_vec().join("\n"))
 }

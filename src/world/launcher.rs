@@ -18,7 +18,7 @@ pub fn rank() -> Option<usize> {
 
 /// How many ranks the launcher started on this host.
 pub fn ranks_on_this_host() -> Option<usize> {
-    first_number(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]).or_else(|| {
+    first_number(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"]).or_else(|| {
         let counts = env::var("SLURM_STEP_TASKS_PER_NODE").ok()?;
         tasks_on_node(&counts, first_number(&["SLURM_NODEID"])?)
     })
@@ -43,8 +43,21 @@ fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
     None
 }
 
+/// This process's place among the ranks of its host.
+pub fn local_rank() -> Option<usize> {
+    first_number(&["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"])
+}
+
+/// A name in place of the host's. Ranks with different ones count as different nodes.
+pub fn given_host() -> Option<String> {
+    env::var("TPBENCH_HOST").ok().filter(|name| !name.is_empty())
+}
+
 /// This host's name.
 pub fn host() -> String {
+    if let Some(name) = given_host() {
+        return name;
+    }
     let mut name = [0_u8; 257];
     // SAFETY: the buffer is longer than the stated length, so it ends in a zero byte.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };

@@ -2,13 +2,19 @@
 
 mod group;
 pub mod launcher;
+mod watchdog;
 
-use std::mem::ManuallyDrop;
+use std::{
+    mem::{self, ManuallyDrop},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use mpi::{Threading, environment::Universe, traits::AsRaw};
 
 pub use group::Group;
+pub use watchdog::{Watchdog, waiting};
 
 /// A started job. Only [`World::finish`] finalises MPI: a rank that fails alone must not wait there.
 pub struct World {
@@ -17,6 +23,8 @@ pub struct World {
     pub all: Group,
     /// The ranks on this host.
     pub node: Group,
+    /// The ranks that were started, where some have been left out.
+    started: Option<Group>,
 }
 
 impl World {
@@ -40,7 +48,7 @@ impl World {
             mpi::initialize_with_threading(Threading::Single).context("MPI is already started")?;
         let all = Group::new(universe.world());
         let node = all.split_by_host();
-        Ok(Self { universe: ManuallyDrop::new(universe), all, node })
+        Ok(Self { universe: ManuallyDrop::new(universe), all, node, started: None })
     }
 
     /// The first line of the MPI library's description of itself.
@@ -50,10 +58,16 @@ impl World {
         Some(first.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
+    /// Goes on without the ranks that are `unfit`, which form a world of their own. Whole nodes must agree.
+    pub fn divide(&mut self, unfit: bool) {
+        self.started =
+            self.all.split(Some(unfit.into()), self.all.rank()).map(|part| mem::replace(&mut self.all, part));
+    }
+
     /// Leaves the job, once every rank has come here.
     pub fn finish(self) {
-        self.all.rest();
-        drop((self.node, self.all));
+        self.started.as_ref().unwrap_or(&self.all).rest();
+        drop((self.node, self.all, self.started));
         drop(ManuallyDrop::into_inner(self.universe));
     }
 }
@@ -63,10 +77,19 @@ pub fn abort(status: u8) -> ! {
     if mpi::environment::is_initialized() && !mpi::environment::is_finalized() {
         let world = mpi::topology::SimpleCommunicator::world();
         if launcher::ranks().is_some_and(|ranks| ranks > 1) {
+            // MPI_Abort can itself hang where the network has failed.
+            thread::spawn(move || {
+                thread::sleep(Duration::from_secs(5));
+                leave(status)
+            });
             // SAFETY: MPI is running and the handle is the world's.
             unsafe { mpi::ffi::MPI_Abort(world.as_raw(), status.into()) };
         }
     }
+    leave(status)
+}
+
+fn leave(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions. It skips exit handlers, which could wait on a stuck GPU.
     unsafe { libc::_exit(status.into()) }
 }

@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
 };
 
 use serde_json::Value;
@@ -100,13 +101,20 @@ impl Launch {
         command.args(["--kill-after=10", LIMIT_SECONDS]).args(&self.words).current_dir(self.folder.path());
         leave_any_allocation(&mut command);
         command.envs(MPI_SETTINGS).envs(self.environment).stdin(Stdio::null());
-        let output = {
+        let (output, took) = {
             let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-            command.output().expect("coreutils' timeout is on PATH")
+            let started = Instant::now();
+            (command.output().expect("coreutils' timeout is on PATH"), started.elapsed())
         };
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        let ran =
-            Ran { status: output.status.code(), stdout, stderr, words: self.words, folder: self.folder };
+        let ran = Ran {
+            status: output.status.code(),
+            stdout,
+            stderr,
+            took,
+            words: self.words,
+            folder: self.folder,
+        };
         assert!(ran.status.is_some_and(|status| status != TIMED_OUT), "it hung or was killed: {ran}");
         ran
     }
@@ -139,6 +147,7 @@ pub struct Ran {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
+    pub took: Duration,
     words: Vec<OsString>,
     folder: TempDir,
 }

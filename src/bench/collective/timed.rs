@@ -12,10 +12,10 @@ use crate::{
     device::{Launch, Matrix, Queue, Work},
     error::{Skip, catch_skipped},
     math::Random,
-    measure::Subject,
+    measure::{Subject, ledger},
     terms::{Collective, DeviceKind, Method, Transport},
     trace::span,
-    world::Group,
+    world::{Group, waiting},
 };
 
 /// Whether a GPU's buffers reach MPI through the host. tpbench adds 16-bit floats itself, and does so there.
@@ -72,7 +72,7 @@ impl<'a> Timed<'a> {
             .and_then(|prepared| Ok(prepared.map_err(Skip)?));
         let launch = teams.active.agree_to_run(prepared)?;
         let queues = staged || library == Transport::Nccl;
-        let drain = queues.then(|| Drain::new(device, &communicator, session.patience(0.0))).transpose()?;
+        let drain = queues.then(|| Drain::new(device, &communicator, session.patience())).transpose()?;
         Ok(Self { session, group, problem, library, method, input, output, launch, drain })
     }
 
@@ -109,13 +109,18 @@ impl<'a> Timed<'a> {
 
 impl Subject for Timed<'_> {
     fn run(&mut self, calls: usize) -> Result<f64> {
-        let _span = span!(Communication, "{} {}", self.library, self.problem.op);
+        let (_span, _waiting) = (
+            span!(Communication, size = self.problem.bytes(), "{} {}", self.library, self.problem.op),
+            waiting(),
+        );
         let seconds = match self.method {
             Method::NcclTests => self.calls(calls)?,
             Method::Osu => {
                 (0..calls).map(|_| self.calls(1).inspect(|_| self.group.barrier())).sum::<Result<f64>>()?
             }
         };
+        ledger::spend(0.0, seconds);
+        ledger::count(self.problem.op, calls, self.problem.bytes(), seconds);
         Ok(seconds / calls as f64)
     }
 

@@ -13,10 +13,10 @@ use crate::{
     device::{Device, Launch, Matrix, Queue, Work},
     error::Skip,
     math::mix,
-    measure::Subject,
+    measure::{Subject, ledger},
     terms::{Dtype, PairTest, format_bytes},
     trace::span,
-    world::Group,
+    world::{Group, waiting},
 };
 
 const WORD: usize = size_of::<u64>();
@@ -80,7 +80,7 @@ impl<'a> End<'a> {
             sent: sends.then_some(sent),
             received: receives.then_some(received),
             iteration: nccl.unwrap_or(&mpi).messages(route)?,
-            drain: nccl.map(|nccl| Drain::new(device, nccl, session.patience(0.0))).transpose()?,
+            drain: nccl.map(|nccl| Drain::new(device, nccl, session.patience())).transpose()?,
         })
     }
 
@@ -115,7 +115,7 @@ impl<'a> End<'a> {
 impl Subject for End<'_> {
     fn run(&mut self, iterations: usize) -> Result<f64> {
         let Exchange { test, bytes, window, .. } = *self.exchange;
-        let _span = span!(Communication, "p2p {test}");
+        let (_span, _waiting) = (span!(Communication, size = bytes, "p2p {test}"), waiting());
         let messages = if test == PairTest::Latency { 2 } else { window };
         let slow_link = self.session.fault().filter(|&fault| fault == Fault::SlowLink);
         let started = Instant::now();
@@ -126,7 +126,10 @@ impl Subject for End<'_> {
             self.iteration.run(Queue::MAIN)?;
             self.drain.as_ref().map_or(Ok(()), Drain::wait)?;
         }
-        Ok(started.elapsed().as_secs_f64() / (iterations * messages) as f64)
+        let seconds = started.elapsed().as_secs_f64();
+        ledger::spend(0.0, seconds);
+        ledger::count("send-receive", iterations * messages, bytes, seconds);
+        Ok(seconds / (iterations * messages) as f64)
     }
 
     /// The warm-up has sent zeros, so no buffer on the way holds the message yet.

@@ -150,8 +150,10 @@ impl Arrays {
         if self.processor == DeviceKind::Cuda || test == StreamTest::Dot || !cfg!(target_arch = "x86_64") {
             return Ok(plain);
         }
-        let (mut streaming, policy) =
-            (with(true)?, Policy { warmup: 0, samples: Some(3), ..session.policy(Regime::Burst) });
+        let (mut streaming, policy) = (
+            with(true)?,
+            Policy { warmup: 0, samples: Some(3), reported: false, ..session.policy(Regime::Burst) },
+        );
         let timings = measure(Some(all), &mut [&mut plain as &mut dyn Subject, &mut streaming], &policy)?;
         let [cached, past_cache] = [0, 1].map(|which| median(&all.max_each(&timings[which].samples)));
         Ok(if past_cache < cached { streaming } else { plain })

@@ -83,7 +83,7 @@ impl<'a> Bench<'a> {
             spare,
             peers: self.peers,
             shares_gpu: session.labels.contains(&Label::SharedGpu),
-            patience: session.patience(run.whole_layer().flops() / run.width as f64),
+            patience: session.patience(),
         };
         // A layer has many products, and a short race under load is slow and mostly noise.
         Step::new(schedule, buffers, links, &session.tuner(teams, Regime::Burst))
@@ -94,7 +94,8 @@ impl<'a> Bench<'a> {
         if let [only] = candidates {
             return Ok((*only, Vec::new()));
         }
-        let (active, usual) = (&self.teams.active, self.session.policy(self.run.regime));
+        let (active, usual) =
+            (&self.teams.active, Policy { reported: false, ..self.session.policy(self.run.regime) });
         let policy = match self.run.regime {
             Regime::Sustained => {
                 Policy { heating: 0.3, batch: Batch::Seconds(0.1), samples: Some(3), warmup: 1, ..usual }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 pub use background::Background;
 
 use self::team::Team;
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, pages};
+use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, in_order, pages};
 use crate::{
     error::skip,
     report::{DeviceInfo, Resolved},
@@ -220,7 +220,7 @@ impl Device for Cpu {
     }
 
     fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>> {
-        Ok(Rc::new(move |queue: Queue| launches.iter().try_for_each(|launch| launch.run(queue))))
+        Ok(in_order(launches))
     }
 
     fn event(&self) -> Result<Box<dyn Event>> {

@@ -54,6 +54,12 @@ pub fn is_installed() -> bool {
         || (library_present() && result::init() != Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)))
 }
 
+/// Starts or stops an attached profiler. Without one it does nothing.
+pub fn switch_profiler(on: bool) {
+    // SAFETY: neither takes anything, and a context is open.
+    unsafe { if on { sys::cuProfilerStart() } else { sys::cuProfilerStop() } };
+}
+
 /// What the kernels need to know of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Chip {

@@ -28,12 +28,14 @@ use self::{
     gemm::Catalogue,
 };
 use super::{
-    Allocation, Deviation, Device, Event, Flow, Gemm, Launch, Matrix, Parts, Queue, Sensors, Work, pages,
+    Allocation, Deviation, Device, Event, Flow, Gemm, Launch, Matrix, Parts, Queue, Sensors, Work, in_order,
+    pages,
 };
 use crate::{
     error::skip,
     report::{DeviceInfo, Libraries},
     terms::{self, Dtype},
+    trace::profiler,
 };
 
 /// One GPU.
@@ -56,6 +58,7 @@ impl Cuda {
             gpu.info.name
         );
         let context = Rc::new(Context::open(gpu)?);
+        profiler::connect(driver::switch_profiler);
         context.load(&reference::sources())?;
         let sensors = gpu.info.uuid.as_deref().and_then(sensors::open);
         let reaches_pageable = gpu
@@ -92,11 +95,7 @@ impl Device for Cuda {
     }
 
     fn describe_libraries(&self, libraries: &mut Libraries) {
-        libraries.cuda =
-            driver::version().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
-        libraries.driver = sensors::driver_version();
-        libraries.nvrtc = compiler::version().ok();
-        libraries.cublas = gemm::cublas_version();
+        describe_libraries(libraries);
     }
 
     fn sensors(&self) -> Option<&dyn Sensors> {
@@ -177,6 +176,10 @@ impl Device for Cuda {
     }
 
     fn batch(&self, launches: Vec<Rc<dyn Launch>>) -> Result<Rc<dyn Launch>> {
+        if profiler::mode().profile {
+            // Profilers show a graph as one block.
+            return Ok(in_order(launches));
+        }
         Ok(Rc::new(Graph::capture(&self.context, launches)?))
     }
 
@@ -204,4 +207,12 @@ impl Device for Cuda {
     fn reference_budget(&self) -> f64 {
         1e10 * self.context.chip.multiprocessors as f64
     }
+}
+
+/// Adds the versions of those of NVIDIA's libraries that are found.
+pub fn describe_libraries(libraries: &mut Libraries) {
+    libraries.cuda = driver::version().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
+    libraries.driver = sensors::driver_version();
+    libraries.nvrtc = compiler::version().ok();
+    libraries.cublas = gemm::cublas_version();
 }

@@ -47,6 +47,7 @@ fn heading(report: &Report, labels: &[Label]) -> String {
         Outcome::Failed => "FAILED",
         Outcome::NothingRan => "NOTHING RAN",
         Outcome::Incomplete => "INCOMPLETE",
+        Outcome::TimedOut => "TIMED OUT",
     };
     let counts =
         [Status::Passed, Status::Failed, Status::Skipped].into_iter().filter(|&status| count(status) > 0);
@@ -78,6 +79,7 @@ pub fn ranks(ranks: &[Rank]) -> String {
         left("numa", |rank: &Rank| Some(rank.numa.iter().copied().collect::<IdSet>())),
         left("device", |rank: &Rank| Some(format!("{}: {}", rank.device.kind, rank.device.name))),
         left("pci", |rank: &Rank| rank.device.pci.clone()),
+        left("nic", |rank: &Rank| rank.nic.clone()),
         left("", notes),
     ];
     table(&ranks.iter().collect_vec(), columns)

@@ -11,6 +11,7 @@ use crate::{
         cuda::{Memory, call::Call, context::Context},
     },
     report::Resolved,
+    trace::profiler,
 };
 
 /// A shorter band of tiles would read B from DRAM too often.
@@ -117,7 +118,7 @@ pub struct Flowing {
 impl Launch for Flowing {
     fn run(&self, queue: Queue) -> Result<()> {
         self.flags.argument.update(|argument| Argument { launch: argument.launch + 1, ..argument });
-        self.launch.run(queue)
+        profiler::unprofiled(|| self.launch.run(queue))
     }
 
     fn resolved(&self) -> Resolved {

@@ -1,6 +1,16 @@
 //! `tracing` spans as nested, coloured NVTX ranges, and `tracing` events as progress lines.
 
-use std::{cell::RefCell, ffi::CString, fmt::Debug, sync::LazyLock};
+pub mod profiler;
+
+use std::{
+    cell::RefCell,
+    ffi::CString,
+    fmt::Debug,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use nvtx::{
     Domain,
@@ -34,7 +44,12 @@ pub enum Kind {
 }
 
 /// A span of a [`Kind`] with a formatted label. Entering it later allocates nothing.
+///
+/// A `size`, in bytes, FLOP or launches, becomes the range's payload.
 macro_rules! prepared_span {
+    ($kind:expr, size = $size:expr, $($label:tt)+) => {
+        tracing::info_span!(parent: None, "range", colour = $kind as u32, size = $size as u64, label = format_args!($($label)+))
+    };
     ($kind:expr, $($label:tt)+) => {
         tracing::info_span!(parent: None, "range", colour = $kind as u32, label = format_args!($($label)+))
     };
@@ -58,11 +73,16 @@ thread_local! {
 struct Range {
     label: Option<RegisteredString<'static>>,
     colour: u32,
+    payload: Option<u64>,
 }
 
 impl Visit for Range {
-    fn record_u64(&mut self, _: &Field, colour: u64) {
-        self.colour = colour as u32;
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        if field.name() == "size" {
+            self.payload = Some(value);
+        } else {
+            self.colour = value as u32;
+        }
     }
 
     fn record_debug(&mut self, _: &Field, label: &dyn Debug) {
@@ -84,8 +104,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Nvtx {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = context.span(id) else { return };
-        if let Some(Range { label: Some(label), colour }) = span.extensions().get() {
-            let attributes = DOMAIN.event_attributes_builder().message(*label).color(*colour).build();
+        if let Some(Range { label: Some(label), colour, payload }) = span.extensions().get() {
+            let attributes = DOMAIN.event_attributes_builder().message(*label).color(*colour);
+            let attributes =
+                payload.iter().fold(attributes, |attributes, &size| attributes.payload(size)).build();
             OPEN_RANGES.with_borrow_mut(|open| open.push(DOMAIN.local_range(attributes)));
         }
     }
@@ -95,6 +117,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Nvtx {
     }
 }
 
+static SPEAKS: AtomicBool = AtomicBool::new(false);
+
+/// Makes this the rank that shows progress, or one that shows only warnings.
+pub fn speak(speaks: bool) {
+    SPEAKS.store(speaks, Ordering::Relaxed);
+}
+
 /// Turns on the ranges, and sends events up to `level` to standard error.
 pub fn start(level: Level) {
     let progress = tracing_subscriber::fmt::layer()
@@ -102,6 +131,9 @@ pub fn start(level: Level) {
         .without_time()
         .with_level(false)
         .with_target(false)
-        .with_filter(filter_fn(move |metadata| metadata.is_event() && *metadata.level() <= level));
+        .with_filter(filter_fn(move |metadata| {
+            metadata.is_event()
+                && *metadata.level() <= if SPEAKS.load(Ordering::Relaxed) { level } else { Level::WARN }
+        }));
     tracing_subscriber::registry().with(Nvtx).with(progress).init();
 }

@@ -1,0 +1,81 @@
+//! Rank 0's report, saved as it grows.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{args::Shared, print};
+use crate::{
+    analysis::analyse,
+    error::Exit,
+    render::Format,
+    report::{Outcome, Record, Report, Spent, Status, Store},
+    world::Watchdog,
+};
+
+pub struct Keeper<'a> {
+    report: Report,
+    store: Store,
+    started: Instant,
+    watchdog: &'a Watchdog,
+    /// Whether a save has failed since the first.
+    troubled: bool,
+}
+
+impl<'a> Keeper<'a> {
+    /// Saves at once, so that an output that cannot be written is found before any measuring.
+    pub fn start(report: Report, shared: &Shared, started: Instant, watchdog: &'a Watchdog) -> Result<Self> {
+        let mut keeper = Self {
+            store: Store::new(shared.output.as_deref(), &report.run),
+            report,
+            started,
+            watchdog,
+            troubled: false,
+        };
+        keeper.save().map(|()| keeper)
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.report.run.seconds = self.started.elapsed().as_secs_f64();
+        analyse(&mut self.report);
+        let (mut at_timeout, store) = (self.report.clone(), self.store.clone());
+        if !at_timeout.run.complete {
+            at_timeout.run.outcome = Outcome::TimedOut;
+        }
+        // The message about the stall matters more than this one's failure.
+        self.watchdog.on_expiry(move || _ = store.save(&at_timeout));
+        self.store.save(&self.report)
+    }
+
+    /// A disk that fills up does not stop the run: the summary still shows every result, and room may come back.
+    pub fn add(&mut self, records: Vec<Record>) {
+        self.report.results.extend(records);
+        if let Some(error) = self.save().err().filter(|_| !std::mem::replace(&mut self.troubled, true)) {
+            tracing::warn!("going on without saving: {error:#}");
+        }
+    }
+
+    pub fn finish(mut self, format: Format, spent: Option<Spent>) -> Result<Exit> {
+        let any = |status: Status| self.report.results.iter().any(|record| record.status == status);
+        let (outcome, exit) = match (any(Status::Failed), any(Status::Passed)) {
+            (true, _) => (Outcome::Failed, Exit::WrongResult),
+            (false, true) => (Outcome::Passed, Exit::Fine),
+            (false, false) => (Outcome::NothingRan, Exit::Broken),
+        };
+        (self.report.run.outcome, self.report.run.complete, self.report.run.spent) = (outcome, true, spent);
+        let saved = self.save();
+        print(&format.render(&self.report)?)?;
+        if format.benchmarks().is_some() {
+            // Another tool's format has no place for them.
+            for record in self.report.results.iter().unique_by(|record| &record.reason) {
+                if let Some(reason) = &record.reason {
+                    tracing::warn!("{} {}: {reason}", record.status, record.case);
+                }
+            }
+        }
+        saved?;
+        tracing::info!("report: {}", self.store.path().display());
+        Ok(exit)
+    }
+}

@@ -1,0 +1,44 @@
+//! Checks of the launch itself, before anything is measured.
+
+use std::{env, thread, time::Duration};
+
+use anyhow::{Result, ensure};
+
+use crate::world::{World, launcher};
+
+/// The launcher's count of ranks must be MPI's. If not, each process is alone, and only the first speaks.
+pub fn require_whole_world(world: &World) -> Result<(), Option<String>> {
+    let seen = world.all.size();
+    let Some(started) = launcher::ranks().filter(|&started| started != seen) else { return Ok(()) };
+    if launcher::rank().unwrap_or(world.all.rank()) > 0 {
+        // A launcher ends all ranks when one fails, which could cut off the message.
+        thread::sleep(Duration::from_secs(1));
+        return Err(None);
+    }
+    Err(Some(format!(
+        "the launcher started {started} tasks, but MPI sees a world of {seen}: give srun the --mpi= plugin of the MPI that \
+         tpbench was built with (srun --mpi=list; pmix for Open MPI, pmi2 for MPICH), or use that MPI's own mpirun"
+    )))
+}
+
+/// All ranks must be one build with one command line, or they would wait for each other in different places.
+pub fn require_one_program(world: &World) -> Result<()> {
+    let flags =
+        env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>().join(" ");
+    let own = (env!("CARGO_PKG_VERSION").to_owned(), flags);
+    let (version, flags): (String, String) = world.all.broadcast(Some(own.clone()));
+    let compare = || {
+        ensure!(
+            own.0 == version,
+            "this is tpbench {}, and rank 0 is {version}: start one binary on all nodes",
+            own.0
+        );
+        ensure!(
+            own.1 == flags,
+            "the flags are `{}`, and rank 0's are `{flags}`: give all ranks the same",
+            own.1
+        );
+        Ok(())
+    };
+    world.all.agree(compare())
+}

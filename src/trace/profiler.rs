@@ -1,0 +1,72 @@
+//! What `--profile` and `--capture` change, for whichever profiler is attached to the process.
+
+use std::{env, sync::OnceLock};
+
+use tracing::span::EnteredSpan;
+
+use super::span;
+
+/// The flags. They hold for the whole process, as a profiler does.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mode {
+    pub profile: bool,
+    pub capture: bool,
+}
+
+/// The mode, and whether the profiler is Nsight Compute.
+static MODE: OnceLock<(Mode, bool)> = OnceLock::new();
+static SWITCH: OnceLock<fn(bool)> = OnceLock::new();
+
+pub fn set(mode: Mode) {
+    MODE.get_or_init(|| (mode, env::var_os("NV_COMPUTE_PROFILER_PERFWORKS_DIR").is_some()));
+}
+
+pub fn mode() -> Mode {
+    MODE.get().map(|(mode, _)| *mode).unwrap_or_default()
+}
+
+/// Gives CUDA's way to start and stop a profiler, once there is a context.
+pub fn connect(switch: fn(bool)) {
+    SWITCH.get_or_init(|| switch);
+}
+
+fn switch(on: bool) {
+    SWITCH.get().inspect(|switch| switch(on));
+}
+
+thread_local! {
+    static CAPTURING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// The timed samples, marked for both of nsys's capture ranges: the NVTX range `capture`, and CUDA's switch.
+pub struct Capture {
+    _range: EnteredSpan,
+}
+
+pub fn capture() -> Option<Capture> {
+    mode().capture.then(|| {
+        CAPTURING.set(true);
+        switch(true);
+        Capture { _range: span!(Timed, "capture") }
+    })
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        CAPTURING.set(false);
+        switch(false);
+    }
+}
+
+/// Hides launches that wait for other ranks from Nsight Compute, which would replay them alone for ever.
+pub fn unprofiled<T>(launch: impl FnOnce() -> T) -> T {
+    let hides =
+        MODE.get().is_some_and(|(mode, ncu)| mode.profile && *ncu && (!mode.capture || CAPTURING.get()));
+    if !hides {
+        return launch();
+    }
+    switch(false);
+    let result = launch();
+    switch(true);
+    result
+}

@@ -1,0 +1,74 @@
+//! `doctor`, `exec`, completions and help.
+
+use itertools::Itertools;
+
+use crate::support::*;
+
+#[test]
+fn doctor_lists_what_it_finds_and_a_fix_for_each_lack() {
+    let items = tpbench("doctor --format json").env("CUDA_VISIBLE_DEVICES", "").on_ranks(2).exits(0).json();
+    let find = |name: &str| {
+        list(&items).iter().find(|item| item["name"] == name).unwrap_or_else(|| panic!("no {name}"))
+    };
+    for name in
+        ["CUDA-aware MPI", "CUDA driver", "NVRTC", "NCCL", "NVML", "topology", "CPU binding", "GPU counters"]
+    {
+        assert!(find(name)["found"] != "not found" || find(name).get("fix").is_some(), "{items:#}");
+    }
+    assert!(
+        find("MPI").get("fix").is_none() && text(&find("GPUs")["fix"]).contains("--gpus-per-node"),
+        "{items:#}"
+    );
+    assert!(text(&find("launcher")["found"]).starts_with("2 rank(s)"), "{items:#}");
+    assert!(tpbench("doctor").exits(0).stdout.contains("LACK  launcher"));
+}
+
+#[test]
+fn exec_gives_each_rank_the_cpus_that_tpbench_would_take() {
+    let placed = tpbench("topo --device cpu --format json").on_ranks(2).exits(0).json();
+    let expected = list(&placed["ranks"]).iter().map(|rank| text(&rank["cpus"])).sorted().collect_vec();
+    let ran = tpbench("exec --device cpu -- grep Cpus_allowed_list /proc/self/status").on_ranks(2).exits(0);
+    assert_eq!(
+        ran.stdout.lines().filter_map(|line| line.split_whitespace().last()).sorted().collect_vec(),
+        expected
+    );
+}
+
+#[test]
+fn exec_leaves_mpi_and_the_exit_status_to_the_program() {
+    let ran = tpbench("exec --device cpu --")
+        .args([binary()])
+        .args("gemm --device cpu --quick --size 32".split(' '))
+        .on_ranks(2)
+        .exits(0);
+    assert_eq!(list(&ran.passed_report()["ranks"]).len(), 2);
+    tpbench("exec --device cpu -- sh -c").args(["exit 7"]).exits(7);
+    tpbench("exec --device cpu -- no-such-program").exits(2).says_once(&["no-such-program", "PATH"]);
+}
+
+#[test]
+fn exec_exports_the_adapter_of_the_report_or_says_that_there_is_none() {
+    let placed = tpbench("topo --device cpu --format json").exits(0).json();
+    let launch = tpbench("exec --device cpu --export-nic PORT={}:1 -- printenv PORT");
+    match placed["ranks"][0].get("nic") {
+        Some(nic) => assert_eq!(launch.exits(0).stdout, format!("{}:1\n", text(nic))),
+        None => launch.exits(3).says_once(&["--export-nic"]),
+    }
+}
+
+#[test]
+fn completions_load_in_bash_and_every_example_in_the_help_parses() {
+    let script = tpbench("completions bash").exits(0).stdout;
+    assert!(
+        Launch::of(["bash", "-c", ". ./script; complete -p tpbench"])
+            .file("script", &script)
+            .exits(0)
+            .stdout
+            .contains("tpbench")
+    );
+    for command in ["gemm", "stream", "copy", "p2p", "collective", "tp", "scale", "burn"] {
+        let help = tpbench(&format!("{command} --help")).exits(0).stdout;
+        let example = help.rsplit_once("srun -n4 tpbench").unwrap_or_else(|| panic!("{help}")).1;
+        assert!(tpbench(&format!("{example} --help")).exits(0).stdout.contains("Usage"));
+    }
+}
