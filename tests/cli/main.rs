@@ -13,6 +13,7 @@ mod memory;
 mod overlap;
 mod p2p;
 mod placement;
+mod profiling;
 mod slurm;
 mod suite;
 mod support;
