@@ -1,4 +1,4 @@
-//! A private one-node Slurm that lasts as long as one test.
+//! A private Slurm, with all its nodes on this host, that lasts as long as one test.
 //!
 //! It has its own configuration, ports and MUNGE key, so it neither meets the machine's Slurm nor
 //! takes jobs from anyone else.
@@ -19,14 +19,14 @@ use tempfile::TempDir;
 
 use crate::support::{Launch, leave_any_allocation};
 
-/// The CPUs that the node claims, whatever it has.
-pub const CPUS: usize = 8;
+/// The CPUs that each node claims, whatever it has: those of the largest site.
+pub const CPUS: usize = 288;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const DAEMONS: [&str; 3] = ["munged", "slurmctld", "slurmd"];
 
 pub struct Cluster {
-    daemons: Vec<Child>,
+    /// Each with the name of its log.
+    daemons: Vec<(String, Child)>,
     folder: TempDir,
 }
 
@@ -35,49 +35,56 @@ fn output_of(command: &str) -> String {
 }
 
 /// The daemons listen only on the address of this host's own name, which is usually loopback.
-fn configuration(folder: &str) -> String {
+fn configuration(folder: &str, nodes: usize) -> String {
     let (user, host) = (output_of("id --user --name"), output_of("uname --nodename"));
     let name = host.split('.').next().unwrap();
-    let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-    let [controller_port, node_port] = listeners.map(|listener| listener.local_addr().unwrap().port());
+    let listeners: Vec<_> = (0..=nodes).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
+    let port = |index: usize| listeners[index].local_addr().unwrap().port();
+    let controller_port = port(0);
+    let node = |node| {
+        let place = format!("NodeName=n{node} NodeHostname={name} NodeAddr={host} Port={}", port(node));
+        format!("{place} CPUs={CPUS} Gres=gpu:4 Features=gpu\n")
+    };
+    let partition = |name| format!("PartitionName={name} Nodes=ALL MaxTime=10\n");
+    let nodes: String = (1..=nodes).map(node).collect();
+    let partitions = ["normal", "booster", "boost_usr_prod", "acc"].map(partition).concat();
     format!(
         "ClusterName=tpbench
 SlurmctldHost={name}({host})
 SlurmctldPort={controller_port}
-SlurmdPort={node_port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
 SlurmUser={user}
 SlurmdUser={user}
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/%n
+TmpFS={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 MailProg=/bin/true
 MpiDefault=pmix
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName={name} NodeAddr={host} CPUs={CPUS} Gres=gpu:4
-PartitionName=test Nodes=ALL Default=YES MaxTime=10
+{nodes}{partitions}PartitionName=test Nodes=ALL Default=YES MaxTime=10
 "
     )
 }
 
 impl Cluster {
-    /// Returns once the node takes jobs.
-    pub fn start() -> Self {
+    /// Returns once the nodes, which are n1, n2 and so on, take jobs.
+    pub fn start(nodes: usize) -> Self {
         let mut cluster = Self { daemons: Vec::new(), folder: TempDir::new().unwrap() };
         let folder = cluster.folder.path().to_str().unwrap().to_owned();
-        fs::write(cluster.path("slurm.conf"), configuration(&folder)).unwrap();
+        fs::write(cluster.path("slurm.conf"), configuration(&folder, nodes)).unwrap();
         // Slurm counts a GPU only if it has a device file, and never opens it.
         fs::write(cluster.path("gres.conf"), format!("Name=gpu File={folder}/gpu[0-3]\n")).unwrap();
         (0..4).for_each(|gpu| fs::write(cluster.path(&format!("gpu{gpu}")), "").unwrap());
-        ["state", "spool"].iter().for_each(|name| fs::create_dir(cluster.path(name)).unwrap());
+        fs::create_dir(cluster.path("state")).unwrap();
         let mut key = [0; 128];
         File::open("/dev/urandom").unwrap().read_exact(&mut key).unwrap();
         fs::write(cluster.path("munge.key"), key).unwrap();
@@ -88,8 +95,13 @@ impl Cluster {
         cluster.spawn("munged", &format!("--foreground --force {files}"));
         cluster.wait_until("MUNGE's socket", || cluster.path("munge.socket").exists());
         cluster.spawn("slurmctld", "-D");
-        cluster.spawn("slurmd", "-D");
-        cluster.wait_until("an idle node", || cluster.ask("sinfo --noheader --format=%T") == "idle");
+        for node in 1..=nodes {
+            fs::create_dir(cluster.path(&format!("n{node}"))).unwrap();
+            cluster.spawn("slurmd", &format!("-D -N n{node}"));
+        }
+        cluster.wait_until("idle nodes", || {
+            cluster.ask("sinfo --noheader --partition=test --format=%T") == "idle"
+        });
         cluster
     }
 
@@ -98,7 +110,7 @@ impl Cluster {
         launch.env("SLURM_CONF", self.path("slurm.conf"))
     }
 
-    fn ask(&self, command: &str) -> String {
+    pub fn ask(&self, command: &str) -> String {
         self.client(Launch::of(command.split(' '))).run().stdout.trim().to_owned()
     }
 
@@ -108,17 +120,18 @@ impl Cluster {
 
     /// `timeout` ends the daemon should the test itself be killed.
     fn spawn(&mut self, daemon: &str, arguments: &str) {
-        let log = File::create(self.path(&format!("{daemon}.log"))).unwrap();
+        let name = format!("{daemon}-{}.log", self.daemons.len());
+        let log = File::create(self.path(&name)).unwrap();
         let mut command = Command::new("timeout");
         leave_any_allocation(&mut command);
         command.args(["--kill-after=10", "900", daemon]).args(arguments.split(' '));
         command.env("SLURM_CONF", self.path("slurm.conf")).current_dir(self.folder.path());
         command.env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap()));
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
-        self.daemons.push(command.spawn().unwrap());
+        self.daemons.push((name, command.spawn().unwrap()));
     }
 
-    fn wait_until(&self, what: &str, ready: impl Fn() -> bool) {
+    pub fn wait_until(&self, what: &str, ready: impl Fn() -> bool) {
         let started = Instant::now();
         while !ready() {
             assert!(started.elapsed() < PATIENCE, "waited in vain for {what}; scripts/test installs Slurm");
@@ -130,12 +143,11 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if thread::panicking() {
-            for daemon in DAEMONS {
-                let log = fs::read_to_string(self.path(&format!("{daemon}.log"))).unwrap_or_default();
-                eprintln!("-- {daemon}\n{log}");
+            for (name, _) in &self.daemons {
+                eprintln!("-- {name}\n{}", fs::read_to_string(self.path(name)).unwrap_or_default());
             }
         }
-        for daemon in self.daemons.iter_mut().rev() {
+        for (_, daemon) in self.daemons.iter_mut().rev() {
             // SAFETY: the child has not been waited for, so the id is still its own.
             unsafe { libc::kill(daemon.id() as libc::pid_t, libc::SIGTERM) };
             let _ = daemon.wait();

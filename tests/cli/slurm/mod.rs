@@ -1,8 +1,9 @@
-//! tpbench and its sbatch template under a real Slurm.
+//! tpbench and the files of `slurm/` under a real Slurm.
 
 mod cluster;
+mod templates;
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use self::cluster::Cluster;
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
 #[test]
 #[ignore = "needs Slurm"]
 fn srun_gives_a_world_of_four() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::start(1);
     let ran = cluster.client(quick_cpu("").under("srun -n4")).exits(0);
     let report = check_suite(&ran, 4, "cpu");
     check_summary(&ran);
@@ -22,8 +23,17 @@ fn srun_gives_a_world_of_four() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn srun_without_an_mpi_plugin_is_refused() {
+    let cluster = Cluster::start(1);
+    let apart = cluster.client(quick_cpu("").under("srun --mpi=none -n4")).exits(3);
+    apart.says_once(&["4 tasks", "a world of 1", "--mpi="]);
+    assert!(apart.saved().is_empty(), "{apart}");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn a_failure_on_one_rank_ends_the_step() {
-    let cluster = Cluster::start();
+    let cluster = Cluster::start(1);
     let srun = |arguments| cluster.client(quick_cpu(arguments).under("srun -n4"));
 
     // Slurm kills the other ranks, and srun may give their status.
@@ -34,23 +44,29 @@ fn a_failure_on_one_rank_ends_the_step() {
 
     assert_eq!(srun("gemm --size 32 --inject nan:3").exits(1).report()["run"]["outcome"], "failed");
     srun("--no-such-flag").exits(2).says_once(&["--no-such-flag"]);
+
+    let killed = srun("tp --inject kill:1").run();
+    assert!(killed.status != Some(0) && killed.took < Duration::from_secs(10), "{:?}: {killed}", killed.took);
+    assert_eq!(killed.report()["run"]["complete"], false);
+
+    let stalled = srun("tp --inject stall:0 --timeout 1").run();
+    assert_ne!(stalled.status, Some(0), "{stalled}");
+    stalled.says_once(&[": rank 0 on ", "did not arrive"]);
+    assert_eq!(stalled.report()["run"]["outcome"], "timed_out");
 }
 
+/// scancel sends the signals that a time limit does, without the minute's wait.
 #[test]
 #[ignore = "needs Slurm"]
-fn the_generic_template_runs_one_rank_a_gpu() {
-    let cluster = Cluster::start();
-    let submit =
-        Launch::of("sbatch --wait --parsable job.sbatch --device cpu --quick --iterations 2".split(' '))
-            .file("job.sbatch", include_str!("../../../slurm/generic.sbatch"))
-            .env("TPBENCH_BINARY", binary());
-    let ran = cluster.client(submit).run();
-    let job = ran.stdout.trim();
-    let log = fs::read_to_string(ran.folder().join(format!("tpbench-{job}.out"))).unwrap_or_default();
-    assert!(ran.status == Some(0) && log.contains("PASSED"), "{ran}-- the job's log\n{log}");
-
-    let environment = &check_suite(&ran, 4, "cpu")["run"]["environment"];
-    assert_eq!(environment["SLURM_JOB_ID"], job);
-    assert_eq!(environment["SLURM_GPUS_ON_NODE"], "4");
-    assert_eq!(environment["SLURM_CPUS_PER_TASK"], (cluster::CPUS / 4).to_string());
+fn a_job_that_slurm_ends_leaves_its_finished_results() {
+    let cluster = Cluster::start(1);
+    let endless = "gemm --device cpu --kernel best --size 16:9000:+1 --duration 0.05 --output r.json";
+    let sbatch = format!("sbatch --parsable {}/slurm/generic.sbatch {endless}", templates::ROOT);
+    let ran = templates::from_checkout(&cluster, &sbatch).exits(0);
+    let path = ran.folder().join("r.json");
+    cluster.wait_until("a result", || fs::read_to_string(&path).is_ok_and(|text| text.contains("passed")));
+    cluster.ask(&format!("scancel {}", ran.stdout.trim()));
+    cluster.wait_until("the job's end", || cluster.ask("squeue --noheader").is_empty());
+    let report = read_json(&path);
+    assert!(report["run"]["complete"] == false && report["results"][0]["status"] == "passed", "{report:#}");
 }

@@ -1,0 +1,158 @@
+//! The files of `slurm/`, with stand-ins for what only a site has.
+
+use std::{
+    env,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::cluster::{CPUS, Cluster};
+use crate::support::*;
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const TINY: &str = "tp --device cpu --quick --iterations 2 --overlap none";
+
+/// A command that submits jobs, away from the checkout.
+pub fn from_checkout(cluster: &Cluster, command: &str) -> Launch {
+    let launch = Launch::of(command.split_whitespace());
+    cluster.client(launch).env("TPBENCH_ROOT", ROOT).env("TPBENCH_BINARY", binary())
+}
+
+/// A site's commands, which write their arguments and input to `calls` in the job's folder.
+struct StandIns(TempDir);
+
+impl StandIns {
+    fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        for (name, body) in [
+            ("module", r#"echo "module $*" >>calls"#),
+            ("nvidia-cuda-mps-control", r#"echo "mps ${1:-$(cat)} $CUDA_MPS_PIPE_DIRECTORY" >>calls"#),
+        ] {
+            fs::write(folder.path().join(name), format!("#!/bin/sh\n{body}\n")).unwrap();
+            fs::set_permissions(folder.path().join(name), Permissions::from_mode(0o755)).unwrap();
+        }
+        Self(folder)
+    }
+
+    /// Submits a template, less the options of CSCS's plugin, and does not wait for the job.
+    fn submit(&self, cluster: &Cluster, site: &str, options: &str, arguments: &str) -> Ran {
+        let template = fs::read_to_string(format!("{ROOT}/slurm/{site}.sbatch")).unwrap();
+        from_checkout(cluster, &format!("sbatch --parsable {options} job.sbatch {arguments}"))
+            .file("job.sbatch", &template.replace("#SBATCH --uenv", "# --uenv"))
+            .env("PATH", format!("{}:{}", self.0.path().display(), env::var("PATH").unwrap()))
+            // A real `module` is a function, which would hide the stand-in.
+            .env("BASH_FUNC_module%%", r#"() { command module "$@"; }"#)
+            .env("BASH_ENV", "")
+            .exits(0)
+    }
+}
+
+fn wait_for_all_jobs(cluster: &Cluster) {
+    cluster.wait_until("an empty queue", || cluster.ask("squeue --noheader").is_empty());
+}
+
+fn read(ran: &Ran, name: &str) -> String {
+    fs::read_to_string(ran.folder().join(name)).unwrap_or_default()
+}
+
+fn log(submitted: &Ran) -> String {
+    read(submitted, &format!("tpbench-{}.out", submitted.stdout.trim()))
+}
+
+#[track_caller]
+fn report_of(submitted: &Ran, ranks: usize) -> Value {
+    assert!(log(submitted).contains("PASSED"), "{submitted}-- the job's log\n{}", log(submitted));
+    let report = submitted.passed_report();
+    assert_eq!(list(&report["ranks"]).len(), ranks);
+    assert_eq!(report["run"]["environment"]["SLURM_JOB_ID"], submitted.stdout.trim());
+    report
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn every_template_runs_one_rank_a_gpu_with_its_settings() {
+    let sites = [
+        ("alps", "normal", CPUS / 4, "", ("NCCL_NET", "AWS Libfabric")),
+        ("generic", "test", CPUS / 4, "", ("SLURM_JOB_NAME", "tpbench")),
+        ("jupiter", "booster", 72, "OpenMPI", ("SLURM_JOB_NAME", "tpbench")),
+        ("juwels-booster", "booster", 12, "OpenMPI", ("SLURM_JOB_NAME", "tpbench")),
+        ("leonardo", "boost_usr_prod", 8, "openmpi", ("SLURM_JOB_NAME", "tpbench")),
+        ("marenostrum5", "acc", 20, "nvidia-hpc-sdk", ("SLURM_MPI_TYPE", "pmix")),
+        ("perlmutter", "test", 32, "craype-accel-nvidia80", ("MPICH_OFI_NIC_POLICY", "GPU")),
+    ];
+    let templates = glob::glob(&format!("{ROOT}/slurm/*.sbatch")).unwrap();
+    assert_eq!(templates.count(), sites.len(), "a template has no test");
+    let (cluster, stand_ins) = (Cluster::start(1), StandIns::new());
+    let jobs = sites.map(|(site, ..)| stand_ins.submit(&cluster, site, "", TINY));
+    let lost = stand_ins.submit(&cluster, "generic", "--export=ALL,TPBENCH_ROOT=", TINY);
+    let unbuilt = stand_ins.submit(&cluster, "generic", "--export=ALL,TPBENCH_BINARY=./absent", TINY);
+    wait_for_all_jobs(&cluster);
+
+    for ((site, partition, cpus, module, (name, value)), job) in sites.into_iter().zip(&jobs) {
+        let environment = &report_of(job, 4)["run"]["environment"];
+        assert_eq!(environment["SLURM_JOB_PARTITION"], partition, "{site}");
+        assert_eq!(environment["SLURM_GPUS_ON_NODE"], "4", "{site}");
+        assert_eq!(environment["SLURM_CPUS_PER_TASK"], cpus.to_string(), "{site}");
+        assert_eq!(environment[name], value, "{site}");
+        let calls = read(job, "calls");
+        assert!(calls.contains(module) && calls.is_empty() == module.is_empty(), "{site}: {calls}");
+    }
+    assert!(log(&lost).contains("TPBENCH_ROOT: set it to the checkout"), "{}", log(&lost));
+    assert!(log(&unbuilt).contains("there is no program ./absent"), "{}", log(&unbuilt));
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn mps_runs_once_a_node_around_all_its_ranks() {
+    let (cluster, stand_ins) = (Cluster::start(1), StandIns::new());
+    let options = format!("--ntasks-per-node=8 --export=ALL,TPBENCH_WRAPPER={ROOT}/slurm/mps");
+    let job = stand_ins.submit(&cluster, "generic", &options, &format!("{TINY} --share-gpu"));
+    wait_for_all_jobs(&cluster);
+    let report = report_of(&job, 8);
+    let pipes = text(&report["run"]["environment"]["CUDA_MPS_PIPE_DIRECTORY"]);
+    assert_eq!(read(&job, "calls"), format!("mps -d {pipes}\nmps quit {pipes}\n"));
+    assert!(!Path::new(pipes).exists());
+}
+
+/// The reports of a series, in the order of its lines `job ID: PATH`.
+fn reports(series: &Ran) -> Vec<Value> {
+    let report = |line: &str| {
+        let path = line.split_once(": ").unwrap().1;
+        let log = read(series, &path.replace(".json", ".out"));
+        assert!(log.contains("PASSED"), "{series}-- the job's log\n{log}");
+        read_json(&series.folder().join(path))
+    };
+    series.stdout.lines().map(report).collect()
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn a_sweep_grows_over_nodes_and_acceptance_visits_each() {
+    let cluster = Cluster::start(2);
+    let series = |script: &str, list: &str| {
+        let template = format!("{ROOT}/slurm/generic.sbatch");
+        from_checkout(
+            &cluster,
+            &format!("{ROOT}/slurm/{script} {template} {list} --ntasks-per-node=2 -- {TINY}"),
+        )
+        // The nodes are one host, whose shared memory they must not both claim.
+        .env("OMPI_MCA_btl", "self,tcp")
+        .env("OMPI_MCA_btl_tcp_if_include", "lo")
+    };
+    let (sweep, acceptance) = (series("sweep", "1,2").exits(0), series("acceptance", "n[3,1-2]").exits(3));
+    wait_for_all_jobs(&cluster);
+
+    let widths =
+        reports(&sweep).iter().map(|report| count(&report["results"][0]["rank_count"])).collect::<Vec<_>>();
+    assert_eq!(widths, [2, 4]);
+    let node = |report: &Value| text(&report["run"]["environment"]["SLURM_JOB_NODELIST"]).to_owned();
+    assert_eq!(reports(&acceptance).iter().map(node).collect::<Vec<_>>(), ["n1", "n2"]);
+    assert!(acceptance.stderr.contains("sbatch failed for n3:"), "{acceptance}");
+
+    let refused = series("sweep", "1-4").exits(3);
+    assert!(refused.stderr.contains("1-4 is not a list of node counts") && refused.saved().is_empty());
+}
