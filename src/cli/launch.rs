@@ -6,19 +6,34 @@ use anyhow::{Result, ensure};
 
 use crate::world::{World, launcher};
 
+/// Under an srun with no MPI plugin, Open MPI would abort as it starts, without naming the fix.
+pub fn require_a_plugin() -> Result<(), Option<String>> {
+    let is_open_mpi = || World::library().is_some_and(|name| name.starts_with("Open MPI"));
+    match launcher::ranks() {
+        Some(started) if started > 1 && !launcher::serves_mpi() && is_open_mpi() => {
+            Err(mismatch(started, 1, launcher::rank().unwrap_or(0)))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The launcher's count of ranks must be MPI's. If not, each process is alone, and only the first speaks.
 pub fn require_whole_world(world: &World) -> Result<(), Option<String>> {
     let seen = world.all.size();
     let Some(started) = launcher::ranks().filter(|&started| started != seen) else { return Ok(()) };
-    if launcher::rank().unwrap_or(world.all.rank()) > 0 {
+    Err(mismatch(started, seen, launcher::rank().unwrap_or(world.all.rank())))
+}
+
+fn mismatch(started: usize, seen: usize, rank: usize) -> Option<String> {
+    if rank > 0 {
         // A launcher ends all ranks when one fails, which could cut off the message.
         thread::sleep(Duration::from_secs(1));
-        return Err(None);
+        return None;
     }
-    Err(Some(format!(
+    Some(format!(
         "the launcher started {started} tasks, but MPI sees a world of {seen}: give srun the --mpi= plugin of the MPI that \
          tpbench was built with (srun --mpi=list; pmix for Open MPI, pmi2 for MPICH), or use that MPI's own mpirun"
-    )))
+    ))
 }
 
 /// All ranks must be one build with one command line, or they would wait for each other in different places.

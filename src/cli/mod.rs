@@ -94,6 +94,10 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
         if launcher::has_bound_ranks() { host.machine.allowed.clone() } else { host.binding().cpus };
     // SAFETY: ignoring a signal has no preconditions. A write past a limit on file size then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    if let Err(message) = launch::require_a_plugin() {
+        message.inspect(|message| eprintln!("tpbench: {message}"));
+        return Ok(Exit::Broken);
+    }
     let mut world = World::start(host.machine.cores_in(&job_cpus).len())?;
     if let Err(message) = launch::require_whole_world(&world) {
         message.inspect(|message| eprintln!("tpbench: {message}"));

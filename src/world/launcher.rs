@@ -16,6 +16,13 @@ pub fn rank() -> Option<usize> {
     first_number(&["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"])
 }
 
+/// Whether the launcher offers MPI a way to find the other ranks, or the user has named one to Open MPI.
+pub fn serves_mpi() -> bool {
+    ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_SIZE", "OMPI_MCA_pmix"]
+        .iter()
+        .any(|name| env::var_os(name).is_some())
+}
+
 /// How many ranks the launcher started on this host.
 pub fn ranks_on_this_host() -> Option<usize> {
     first_number(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"]).or_else(|| {
