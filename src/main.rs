@@ -14,6 +14,7 @@ mod execute;
 mod layer;
 mod math;
 mod measure;
+mod ncu;
 mod placement;
 mod render;
 mod report;

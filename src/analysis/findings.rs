@@ -13,7 +13,11 @@ const MOST_HOSTS: usize = 8;
 
 pub fn find(Report { run, ranks, results, .. }: &Report) -> Vec<Finding> {
     let wrong = results.iter().filter_map(|record| wrong_result(ranks, record));
-    wrong.chain(run.excluded.iter().map(excluded)).chain(launch::find(ranks)).collect()
+    wrong
+        .chain(run.excluded.iter().map(excluded))
+        .chain(run.notes.iter().cloned())
+        .chain(launch::find(ranks))
+        .collect()
 }
 
 /// As in `ranks 2-3 (nid001)`.

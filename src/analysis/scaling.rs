@@ -57,7 +57,7 @@ fn point(mode: ScalingMode, base: &Record, record: &Record) -> Option<Point> {
             .pop
             .clone()
             .zip(base.pop.as_ref())
-            .map(|(own, base)| pop::scaled(own, base, work / growth)),
+            .map(|(own, base)| pop::scaled(*own, base, work / growth)),
         labels: record.labels.iter().copied().collect(),
     })
 }

@@ -10,7 +10,7 @@ use crate::{
     error::catch_skipped,
     math::{Formula, Random},
     measure::{Rotation, Subject, buffer_sets, is_cache_resident, measure},
-    report::{Params, Record, Resolved, Status},
+    report::{KernelName, Params, Record, Resolved, Status},
     terms::{BenchmarkName, DeviceKind, Dtype, Kernel, Layout, Regime, Shape, Sizes},
     trace::span,
 };
@@ -147,7 +147,7 @@ impl Race {
     fn record(&self, kernel: Kernel) -> Record {
         let Self { dtype, layout, shape, regime, .. } = *self;
         let params = Params {
-            kernel: Some(kernel),
+            kernel: Some(KernelName::Gemm(kernel)),
             dtype: Some(dtype),
             layout: Some(layout),
             m: Some(shape.m),
@@ -227,7 +227,7 @@ impl Race {
     fn add_metrics(&self, session: &Session, records: &mut [Record]) {
         let peak = session.device.info().peak_flops_per_second.get(&self.dtype);
         let rate = |record: &Record| record.per_second(self.shape.flops());
-        let is_cublas = |record: &Record| record.params.kernel == Some(Kernel::Cublas);
+        let is_cublas = |record: &Record| record.params.kernel == Some(KernelName::Gemm(Kernel::Cublas));
         let baseline = records.iter().find(|r| is_cublas(r) && r.status == Status::Passed).and_then(rate);
         for record in records {
             let rate = rate(record);
@@ -278,7 +278,7 @@ impl Case for Race {
         }
         self.add_metrics(session, &mut records);
         records.sort_by_key(|record| {
-            self.kernels.iter().position(|&kernel| record.params.kernel == Some(kernel))
+            self.kernels.iter().position(|&kernel| record.params.kernel == Some(KernelName::Gemm(kernel)))
         });
         Ok(records)
     }

@@ -6,6 +6,7 @@ mod collective;
 mod copy;
 mod gemm;
 mod p2p;
+pub mod roofline;
 mod scale;
 mod session;
 mod stream;
@@ -33,7 +34,7 @@ pub trait Case {
 /// Why a job of one rank measures no link.
 const NEEDS_TWO_RANKS: &str = "needs two ranks: use srun -n2 or mpirun -n 2";
 
-type Cases = Vec<Box<dyn Case>>;
+pub type Cases = Vec<Box<dyn Case>>;
 
 /// A benchmark's flags.
 trait Benchmark {
@@ -116,7 +117,7 @@ pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
         BenchmarkName::Collective => collective::suite(session),
         BenchmarkName::Tp => tp::suite(session),
         BenchmarkName::Scale => scale::Options::default().cases(session),
-        BenchmarkName::Burn => Ok(Vec::new()),
+        BenchmarkName::Burn | BenchmarkName::Roofline => Ok(Vec::new()),
     }
 }
 

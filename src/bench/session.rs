@@ -14,7 +14,7 @@ use crate::{
     comm::{self, Communicator},
     device::Device,
     error::{Skipped, catch_skipped, skip},
-    measure::{Choices, Policy, Tuner},
+    measure::{Batch, Choices, Policy, Tuner},
     report::{Label, Record},
     terms::{DeviceKind, Method, Regime, Transport, format_bytes},
     trace::profiler,
@@ -162,6 +162,7 @@ impl<'a> Session<'a> {
             warmup: warmup.unwrap_or(policy.warmup),
             duration: duration.unwrap_or(policy.duration),
             reported: true,
+            batch: if profiler::replays() { Batch::Operations(1) } else { policy.batch },
             ..policy
         }
     }

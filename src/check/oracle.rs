@@ -17,6 +17,7 @@ pub fn evaluate(device: &dyn Device, formula: &Formula, rows: Span, cols: Span) 
     let target = Matrix::new(device, [rows.count, cols.count], dtype)?;
     match formula.node() {
         &Node::Input(random, _) => device.run(&Work::Fill { target: target.clone(), random, rows, cols })?,
+        Node::Lower(whole, first) => return evaluate(device, whole, rows.shifted(*first), cols),
         Node::Pointwise(function, arguments) => {
             let arguments = arguments.iter().map(|argument| evaluate(device, argument, rows, cols));
             let arguments = arguments.collect::<Result<_>>()?;

@@ -39,6 +39,8 @@ pub enum Command {
     Run(Suite),
     #[command(flatten)]
     Benchmark(Box<bench::Command>),
+    /// Measured roofs with kernels under them, or a profile from Nsight Compute under any roofs
+    Roofline(super::roofline::Options),
     /// Where each rank sits: its GPU, cores and memory
     Topo(Topo),
     /// What is found and what is missing, with a fix for each lack

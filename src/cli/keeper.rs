@@ -5,11 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{args::Shared, print};
+use super::{
+    args::{Cli, Command, Shared},
+    print, roofline,
+};
 use crate::{
     analysis::analyse,
     error::Exit,
-    render::Format,
     report::{Outcome, Record, Report, Spent, Status, Store},
     world::Watchdog,
 };
@@ -56,7 +58,8 @@ impl<'a> Keeper<'a> {
         }
     }
 
-    pub fn finish(mut self, format: Format, spent: Option<Spent>) -> Result<Exit> {
+    pub fn finish(mut self, cli: &Cli, spent: Option<Spent>) -> Result<Exit> {
+        let format = cli.shared.format;
         let any = |status: Status| self.report.results.iter().any(|record| record.status == status);
         let (outcome, exit) = match (any(Status::Failed), any(Status::Passed)) {
             (true, _) => (Outcome::Failed, Exit::WrongResult),
@@ -76,6 +79,9 @@ impl<'a> Keeper<'a> {
         }
         saved?;
         tracing::info!("report: {}", self.store.path().display());
+        if let Some(Command::Roofline(options)) = &cli.command {
+            roofline::save_plots(options, &self.report, self.store.path())?;
+        }
         Ok(exit)
     }
 }

@@ -6,6 +6,7 @@ mod doctor;
 mod exec;
 mod keeper;
 mod launch;
+mod roofline;
 mod run;
 mod seat;
 mod topo;
@@ -43,6 +44,11 @@ pub fn main() -> ExitCode {
     let outcome = match &parsed {
         Ok(cli @ Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
             require_fitting_format(cli).and_then(|()| topo::plan_for(path, ranks.map(usize::from), shared))
+        }
+        Ok(cli @ Cli { command: Some(Command::Roofline(options)), shared, .. })
+            if !options.ncu.is_empty() =>
+        {
+            require_fitting_format(cli).and_then(|()| roofline::import(options, shared))
         }
         Ok(Cli { command: Some(Command::Exec(options)), shared, .. }) => exec::run(options, shared),
         Ok(Cli { command: Some(Command::Completions { shell }), .. }) => {

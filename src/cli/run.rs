@@ -48,6 +48,7 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
                 .map(|()| Exit::Fine);
         }
         Some(Command::Benchmark(command)) => command.cases(&session),
+        Some(Command::Roofline(_)) => Ok(bench::roofline::cases(&session)),
         Some(Command::Run(suite)) => suite_cases(suite, &session),
         _ => suite_cases(&cli.suite, &session),
     })?;
@@ -68,7 +69,7 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
     let spent = ledger::close(&world.all, started.elapsed().as_secs_f64());
     world.all.rest();
     watchdog.expect("closing", allowance::for_start_up(shared));
-    let exit = keeper.map(|keeper| keeper.finish(shared.format, spent)).transpose()?;
+    let exit = keeper.map(|keeper| keeper.finish(cli, spent)).transpose()?;
     session.close()?;
     Ok(world.all.broadcast(exit))
 }

@@ -13,7 +13,7 @@ use std::{any::Any, rc::Rc};
 use anyhow::Result;
 
 pub use matrix::{Allocation, Matrix, Raw};
-pub use work::{Gemm, Parts, STREAM_SCALAR, Work};
+pub use work::{Gemm, Parts, Recurrence, STREAM_SCALAR, Source, Work};
 
 use crate::{
     report::{DeviceInfo, Libraries, Resolved, Telemetry},
@@ -51,7 +51,8 @@ impl<F: Fn(Queue) -> Result<()>> Launch for F {
     }
 }
 
-fn in_order(launches: Vec<Rc<dyn Launch>>) -> Rc<dyn Launch> {
+/// One launch that runs others one after another.
+pub fn in_order(launches: Vec<Rc<dyn Launch>>) -> Rc<dyn Launch> {
     Rc::new(move |queue: Queue| launches.iter().try_for_each(|launch| launch.run(queue)))
 }
 

@@ -83,6 +83,36 @@ pub struct Parts {
     pub patience: f64,
 }
 
+/// Where each step of a [`Recurrence`] takes b from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Registers,
+    /// A GPU's shared memory.
+    Shared,
+    /// A GPU's L2. On the CPU, whichever cache holds b and c, which every step then writes too.
+    Cache,
+}
+
+/// c = a, then `steps` times c = factor c + b, on arrays of one row.
+#[derive(Clone)]
+pub struct Recurrence {
+    pub a: Matrix,
+    pub b: Matrix,
+    pub c: Matrix,
+    pub steps: usize,
+    pub source: Source,
+}
+
+impl Recurrence {
+    /// The arrays are a multiple of this long.
+    pub const GRAIN_BYTES: usize = 8192;
+
+    /// So near 1 that every step counts in the result, and exact for steps that are a power of two.
+    pub fn factor(&self) -> f64 {
+        1.0 - 0.5 / self.steps as f64
+    }
+}
+
 /// One kernel with its operands.
 #[derive(Clone)]
 pub enum Work {
@@ -96,6 +126,7 @@ pub enum Work {
         /// On x86-64, c is written without first being read into the caches.
         streaming: bool,
     },
+    Recur(Recurrence),
     /// Copies whole rows, with a copy engine where the device has one.
     Copy {
         from: Matrix,

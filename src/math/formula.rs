@@ -53,6 +53,8 @@ pub enum Node {
         k: usize,
     },
     Pointwise(Pointwise, Vec<Formula>),
+    /// Another matrix without so many of its first rows.
+    Lower(Formula, usize),
 }
 
 /// A matrix of which any part can be evaluated.
@@ -73,6 +75,11 @@ impl Formula {
         Self(Rc::new(Node::Pointwise(function, arguments)))
     }
 
+    /// The matrix that begins at this one's `row`.
+    pub fn below(&self, row: usize) -> Self {
+        Self(Rc::new(Node::Lower(self.clone(), row)))
+    }
+
     /// Panics if there are no terms.
     pub fn sum(terms: impl IntoIterator<Item = Self>) -> Self {
         terms
@@ -89,6 +96,7 @@ impl Formula {
     pub fn rms(&self) -> f64 {
         match self.node() {
             Node::Input(random, _) => random.rms(),
+            Node::Lower(whole, _) => whole.rms(),
             Node::Product { a, b, k, .. } => a.rms() * b.rms() * (*k as f64).sqrt(),
             Node::Pointwise(function, arguments) => {
                 function.rms(&arguments.iter().map(Self::rms).collect::<Vec<_>>())
@@ -100,6 +108,7 @@ impl Formula {
     pub fn cost(&self, rows: f64, cols: f64) -> f64 {
         match self.node() {
             Node::Input(..) => 0.0,
+            Node::Lower(whole, _) => whole.cost(rows, cols),
             Node::Product { layout, a, b, k } => {
                 let [of_a, of_b] = layout.operands(rows, cols, *k as f64);
                 rows * cols * *k as f64 + a.cost(of_a[0], of_a[1]) + b.cost(of_b[0], of_b[1])

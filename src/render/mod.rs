@@ -4,6 +4,7 @@ mod babelstream;
 mod nccl_tests;
 mod node_burn;
 mod osu;
+mod roofline;
 mod table;
 mod text;
 mod units;
@@ -11,6 +12,7 @@ mod units;
 use anyhow::Result;
 use itertools::Itertools;
 
+pub use roofline::plots as roofline_plots;
 pub use text::{plan, ranks};
 
 use crate::{
@@ -85,4 +87,23 @@ fn grouped<'a, Key: PartialEq>(records: &[&'a Record], key: impl Fn(&Record) -> 
 fn label_comment(records: &[&Record]) -> String {
     let labels = records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ");
     if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
+}
+
+/// A C++ kernel's own name, without its namespaces, template arguments or parameters, in at most `most` characters.
+/// Where that leaves little, the template arguments stay: libraries name their kernels so.
+fn short_name(name: &str, most: usize) -> String {
+    let plain = name
+        .trim_start_matches("void ")
+        .replace("<unnamed>::", "")
+        .replace("unnamed>::", "")
+        .replace("(anonymous namespace)::", "");
+    let (path, rest) = plain.split_at(plain.find(['<', '(']).unwrap_or(plain.len()));
+    let own = path.rsplit("::").next().unwrap_or(path);
+    let text = if own.len() < 8 && rest.starts_with('<') { format!("{own}{rest}") } else { own.to_owned() };
+    let mut short: String = text.chars().filter(|c| !c.is_control()).take(most).collect();
+    if text.chars().count() > most {
+        short.pop();
+        short.push('…');
+    }
+    short
 }

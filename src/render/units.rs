@@ -3,6 +3,7 @@
 /// Three significant digits, or all of the whole part.
 pub fn digits(value: f64) -> String {
     let decimals = match value.abs() {
+        1e-9..0.9995 => 3,
         ..9.995 => 2,
         ..99.95 => 1,
         _ => 0,
@@ -43,7 +44,7 @@ mod tests {
     #[test]
     fn figures_keep_three_digits() {
         assert_eq!(seconds(0.001_404), "1.40 ms");
-        assert_eq!(seconds(2.5e-7), "0.25 us");
+        assert_eq!(seconds(2.5e-7), "0.250 us");
         assert_eq!(flop_rate(7.826e14), "783 TFLOP/s");
         assert_eq!(byte_rate(4.381e12), "4381 GB/s");
         assert_eq!(byte_rate(2.44e10), "24.4 GB/s");

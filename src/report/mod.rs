@@ -3,6 +3,7 @@
 mod power;
 mod rank;
 mod record;
+mod roofline;
 mod run;
 mod step;
 mod store;
@@ -13,6 +14,7 @@ use serde_with::skip_serializing_none;
 pub use power::*;
 pub use rank::*;
 pub use record::*;
+pub use roofline::*;
 pub use run::*;
 pub use step::*;
 pub use store::{Store, write_atomically};
@@ -31,6 +33,9 @@ pub struct Report {
     pub results: Vec<Record>,
     /// Computed from `results`.
     pub scaling: Vec<Series>,
+    /// Computed from `results`, or given with an imported profile.
+    #[serde(default, skip_serializing_if = "Roofs::is_empty")]
+    pub roofs: Roofs,
     /// Computed from `results` and `ranks`.
     pub findings: Vec<Finding>,
 }
@@ -38,8 +43,8 @@ pub struct Report {
 impl Report {
     /// A report with no results yet.
     pub fn new(run: Run, ranks: Vec<Rank>) -> Self {
-        let (results, scaling, findings) = Default::default();
-        Self { schema: SCHEMA, run, ranks, results, scaling, findings }
+        let (results, scaling, roofs, findings) = Default::default();
+        Self { schema: SCHEMA, run, ranks, results, scaling, roofs, findings }
     }
 
     /// A benchmark's results that have times.
@@ -103,6 +108,10 @@ words! {
         OneCore = "one_core",
         BindingRefused = "binding_refused",
         HiddenPeers = "hidden_peers",
+        TensorEstimate = "tensor_estimate",
+        InterruptedProfile = "interrupted_profile",
+        RoundedProfile = "rounded_profile",
+        MixedProfiles = "mixed_profiles",
     }
 }
 

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Burn, Energy, Pop, Timeline, Times, Trial};
+use super::{Burn, Energy, Pop, Timeline, Times, Trial, Work};
 use crate::terms::{
     Activation, BenchmarkName, Buffers, Collective, Company, CopyTest, DeviceKind, Dtype, Engine, IdSet,
-    Kernel, LayerKind, Layout, Link, Load, Memory, Model, Overlap, PairTest, Pairing, Regime, ScalingMode,
-    StreamTest, Transport, words,
+    Kernel, LayerKind, Layout, Level, Link, Load, Memory, Model, Overlap, PairTest, Pairing, Regime, Role,
+    ScalingMode, StreamTest, Transport, words,
 };
 
 words! {
@@ -19,6 +19,8 @@ words! {
         Passed = "passed",
         Failed = "failed",
         Skipped = "skipped",
+        /// Read from a profile, so not checked
+        Imported = "imported",
     }
 }
 
@@ -82,7 +84,8 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub times: Vec<Times>,
     /// Computed from `times`.
-    pub pop: Option<Pop>,
+    pub pop: Option<Box<Pop>>,
+    pub roofline: Option<Box<Work>>,
     /// A layer's step on the first few ranks of the median group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub timeline: Vec<Timeline>,
@@ -113,6 +116,7 @@ impl Record {
             burn: Vec::new(),
             times: Vec::new(),
             pop: None,
+            roofline: None,
             timeline: Vec::new(),
         }
     }
@@ -140,6 +144,16 @@ pub enum Test {
     Copy(CopyTest),
 }
 
+/// One of tpbench's GEMMs, or any other kernel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(untagged)]
+pub enum KernelName {
+    #[strum(transparent)]
+    Gemm(Kernel),
+    #[strum(transparent)]
+    Other(String),
+}
+
 /// A case with its defaults filled in, keyed by the flags' names.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -156,7 +170,12 @@ pub struct Params {
     pub comm_sms: Option<usize>,
     pub comm: Option<Transport>,
     pub emulate_ranks: Option<usize>,
-    pub kernel: Option<Kernel>,
+    pub role: Option<Role>,
+    /// The roof of memory that a kernel measures.
+    pub level: Option<Level>,
+    /// Nsight Compute's ID.
+    pub launch: Option<u64>,
+    pub kernel: Option<KernelName>,
     pub dtype: Option<Dtype>,
     pub layout: Option<Layout>,
     pub m: Option<usize>,
@@ -297,6 +316,10 @@ pub struct PairTime {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Metrics {
+    /// Of the dominant precision, in one operation.
+    pub flops: Option<f64>,
+    /// Those FLOP a byte of DRAM.
+    pub intensity: Option<f64>,
     pub flops_per_second: Option<f64>,
     pub bytes_per_second: Option<f64>,
     /// A collective's rate as the load on one rank's link. One rank has none.

@@ -6,6 +6,7 @@ use jiff::{Timestamp, Unit};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::Finding;
 use crate::terms::words;
 
 /// Prefixes of the variables that a report may hold.
@@ -110,6 +111,9 @@ pub struct Run {
     pub environment: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub excluded: Vec<Excluded>,
+    /// Findings about imported files, which the results alone do not show.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<Finding>,
     /// Once the run is complete.
     pub spent: Option<Spent>,
 }
@@ -133,6 +137,7 @@ impl Run {
             tags,
             libraries,
             excluded: Vec::new(),
+            notes: Vec::new(),
             spent: None,
             environment: std::env::vars_os()
                 .map(|(name, value)| (lossy(name), lossy(value)))

@@ -1,8 +1,8 @@
 //! Saving a report so that the file is whole at every moment.
 
 use std::{
-    fs::{self, Permissions},
-    io::{self, Write},
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
@@ -13,17 +13,23 @@ use super::{Report, Run};
 
 /// Replaces `path` in one step: readers on any host see the old contents or all of the new.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    replace(path, |file| file.write_all(contents))
+}
+
+fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> io::Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
     let folder = folder.unwrap_or(Path::new("."));
     if let Some(file) = folder.ancestors().find(|ancestor| ancestor.is_file()) {
         return Err(io::Error::other(format!("{} is a file, not a folder", file.display())));
     }
     fs::create_dir_all(folder)?;
-    let mut file = tempfile::Builder::new()
+    let file = tempfile::Builder::new()
         .prefix(".tpbench-")
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(folder)?;
-    file.as_file_mut().write_all(contents)?;
+    let mut buffered = BufWriter::with_capacity(1 << 16, file.as_file());
+    write(&mut buffered)?;
+    buffered.into_inner()?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())
@@ -57,9 +63,10 @@ impl Store {
                 return Ok(());
             }
             ensure!(target.is_file() || !target.exists(), "it is not a regular file");
-            let mut json = serde_json::to_vec_pretty(report)?;
-            json.push(b'\n');
-            Ok(write_atomically(&target, &json)?)
+            Ok(replace(&target, |file| {
+                serde_json::to_writer_pretty(&mut *file, report)?;
+                writeln!(file)
+            })?)
         };
         save().with_context(|| {
             format!("cannot write the report to {} (choose another file with --output)", self.path.display())

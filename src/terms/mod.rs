@@ -4,6 +4,7 @@ mod id_set;
 mod links;
 mod memory;
 mod model;
+mod roofline;
 mod sizes;
 mod words;
 
@@ -11,5 +12,6 @@ pub use id_set::IdSet;
 pub use links::*;
 pub use memory::*;
 pub use model::Model;
+pub use roofline::*;
 pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_seconds};
 pub use words::*;

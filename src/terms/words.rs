@@ -231,5 +231,8 @@ words! {
         /// It is not in the suite
         #[value(skip)]
         Burn = "burn",
+        /// Nor is this
+        #[value(skip)]
+        Roofline = "roofline",
     }
 }

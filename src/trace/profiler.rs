@@ -25,6 +25,11 @@ pub fn mode() -> Mode {
     MODE.get().map(|(mode, _)| *mode).unwrap_or_default()
 }
 
+/// Whether Nsight Compute runs each profiled kernel several times over.
+pub fn replays() -> bool {
+    MODE.get().is_some_and(|(mode, ncu)| mode.profile && *ncu)
+}
+
 /// Gives CUDA's way to start and stop a profiler, once there is a context.
 pub fn connect(switch: fn(bool)) {
     SWITCH.get_or_init(|| switch);
@@ -60,9 +65,7 @@ impl Drop for Capture {
 
 /// Hides launches that wait for other ranks from Nsight Compute, which would replay them alone for ever.
 pub fn unprofiled<T>(launch: impl FnOnce() -> T) -> T {
-    let hides =
-        MODE.get().is_some_and(|(mode, ncu)| mode.profile && *ncu && (!mode.capture || CAPTURING.get()));
-    if !hides {
+    if !replays() || (mode().capture && !CAPTURING.get()) {
         return launch();
     }
     switch(false);

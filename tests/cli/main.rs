@@ -14,6 +14,7 @@ mod overlap;
 mod p2p;
 mod placement;
 mod profiling;
+mod roofline;
 mod slurm;
 mod suite;
 mod support;

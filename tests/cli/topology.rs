@@ -60,6 +60,10 @@ fn juwels_gpus_are_not_in_numa_order() {
         ["18-23,66-71 on 3", "6-11,54-59 on 1", "42-47,90-95 on 7", "30-35,78-83 on 5"]
     );
     assert!(ranks.iter().all(|rank| rank["threads"] == 6), "one thread a core: {ranks:#?}");
+    assert_eq!(
+        ranks.iter().map(|rank| text(&rank["nic"])).collect_vec(),
+        ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"]
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use crate::{
     bench::{Case, Session},
     execute::Arena,
     layer::{Layer, Plan, Schedule},
-    report::{Label, Params, Record},
+    report::{KernelName, Label, Params, Record},
     terms::{BenchmarkName, DeviceKind, Kernel, LayerKind, Model, Overlap, Regime, ScalingMode, Transport},
 };
 
@@ -88,7 +88,7 @@ impl LayerRun {
             comm_sms: fixed.and_then(|choice| choice.comm_sms),
             comm: (!self.is_emulated()).then_some(comm),
             emulate_ranks: self.is_emulated().then_some(width),
-            kernel: Some(kernel),
+            kernel: Some(KernelName::Gemm(kernel)),
             dtype: Some(dtype),
             tokens: Some(tokens),
             hidden: Some(hidden),

@@ -3,6 +3,7 @@
 mod background;
 mod gemm;
 mod memory;
+mod recur;
 mod reference;
 mod rows;
 mod stream;
@@ -15,7 +16,9 @@ use anyhow::{Context, Result};
 pub use background::Background;
 
 use self::team::Team;
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, in_order, pages};
+use super::{
+    Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Recurrence, Work, in_order, pages,
+};
 use crate::{
     error::skip,
     report::{DeviceInfo, Resolved},
@@ -105,6 +108,7 @@ impl Launch for Job {
         let team = &*self.team;
         match &self.work {
             Work::Gemm(product) => self.multiply(product)?,
+            Work::Recur(recurrence) => recur::run(team, recurrence),
             Work::Copy { from, to } => rows::copy(team, from, to),
             Work::Sum { parts, target } => rows::sum(team, parts, target),
             Work::Stream { test, a, b, c, streaming } => stream::run(team, *test, [a, b, c], *streaming),
@@ -209,6 +213,7 @@ impl Device for Cpu {
             Work::Gemm(product) => gemm::require(product)?,
             Work::Stream { a: first, .. }
             | Work::Fill { target: first, .. }
+            | Work::Recur(Recurrence { a: first, .. })
             | Work::Copy { to: first, .. }
             | Work::Sum { target: first, .. }
             | Work::Zero(first)

@@ -156,6 +156,7 @@ impl Device for Cuda {
                 gemm::require_dtype(context.chip, target.dtype())?;
                 reference::fill(context, target, *random, *rows, *cols)?
             }
+            Work::Recur(recurrence) => stream::recur(context, recurrence)?,
             Work::Copy { from, to } => return Ok(rows::copy(context, from, to)),
             Work::Sum { parts, target } => rows::sum(context, parts, target)?,
             Work::Zero(target) => reference::set(context, target, 0.0)?,

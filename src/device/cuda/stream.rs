@@ -1,4 +1,4 @@
-//! Launching `kernels/stream.cu`.
+//! Launching `kernels/stream.cu` and `kernels/recur.cu`.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{call::Call, compiler::Source, context::Context};
 use crate::{
-    device::{Allocation, Matrix, STREAM_SCALAR},
+    device::{self, Allocation, Matrix, Recurrence, STREAM_SCALAR},
     terms::{Dtype, StreamTest},
 };
 
@@ -28,4 +28,15 @@ pub fn prepare(context: &Rc<Context>, test: StreamTest, [a, b, c]: [&Matrix; 3])
     let blocks = blocks.min(call.resident_blocks()? * context.chip.multiprocessors);
     let sums = context.workspace(blocks * size_of::<f64>())?;
     call.arg(sums.address()).keep(sums).arg(context.flags(1)).blocks(blocks)
+}
+
+pub fn recur_source(dtype: Dtype, source: device::Source, steps: usize) -> Source {
+    Source::new("recur.cu").with_dtype(dtype).with("SOURCE", source as usize).with("STEPS", steps)
+}
+
+pub fn recur(context: &Rc<Context>, work: &Recurrence) -> Result<Call> {
+    let Recurrence { a, b, c, steps, source } = work;
+    assert!(c.extent().is_multiple_of(Recurrence::GRAIN_BYTES));
+    let call = Call::new(context, &recur_source(c.dtype(), *source, *steps), "recur", 256)?;
+    call.pointer(a).pointer(b).pointer(c).blocks(c.extent() / Recurrence::GRAIN_BYTES)
 }

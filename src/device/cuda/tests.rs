@@ -10,7 +10,10 @@ use super::{
     gemm::{Ending, Problem, own_variants, with_ending},
     reference, rows, stream,
 };
-use crate::terms::{Activation, Dtype, Kernel, Layout, Shape};
+use crate::{
+    device,
+    terms::{Activation, Dtype, Kernel, Layout, Shape},
+};
 
 /// The likeliest variant in every type and layout, and all variants of some shapes that differ widely.
 fn sources(chip: Chip) -> Vec<Source> {
@@ -27,7 +30,10 @@ fn sources(chip: Chip) -> Vec<Source> {
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    broad.chain(deep).chain(others).chain(layer_sources(chip)).unique().collect()
+    let sources = [device::Source::Registers, device::Source::Shared, device::Source::Cache];
+    let loops = iproduct!([Dtype::Fp32, Dtype::Fp64], sources)
+        .map(|(dtype, source)| stream::recur_source(dtype, source, 256));
+    broad.chain(deep).chain(others).chain(loops).chain(layer_sources(chip)).unique().collect()
 }
 
 /// The layer's epilogues, flows and sums.

@@ -43,7 +43,7 @@ fn layer_columns() -> Columns {
         figure.filter(|_| record.rank_count > 1)
     }
     vec![
-        left("kernel", |r: &Record| r.params.kernel),
+        left("kernel", |r: &Record| r.params.kernel.clone()),
         left("overlap", |r: &Record| {
             let ran = overlap_name(shared(r, r.resolved.overlap)?, r.resolved.chunks, r.resolved.comm_sms);
             Some(if r.params.overlap == Some(Overlap::Best) { format!("best ({ran})") } else { ran })
@@ -85,6 +85,7 @@ pub fn scaling(series: &Series, common: &[Label]) -> String {
         layer_title(params).unwrap_or_default(),
         params
             .kernel
+            .as_ref()
             .map(|kernel| format!(", kernel {kernel}"))
             .into_iter()
             .chain(params.overlap_name().map(|name| format!(", overlap {name}")))

@@ -3,6 +3,7 @@
 mod layer;
 mod links;
 mod memory;
+mod roofline;
 
 use itertools::Itertools;
 
@@ -11,7 +12,7 @@ use super::{
     units::{flop_rate, percent, ratio, seconds},
 };
 use crate::{
-    report::{Label, Outcome, Rank, Record, Report, Status},
+    report::{KernelName, Label, Outcome, Rank, Record, Report, Status},
     terms::{BenchmarkName, IdSet, format_bytes},
 };
 
@@ -32,6 +33,7 @@ pub fn summary(report: &Report) -> String {
         .chain(links::sections(report, common))
         .chain([layer::layers(&report.measured(BenchmarkName::Tp), common)])
         .chain(report.scaling.iter().map(|series| layer::scaling(series, common)))
+        .chain(roofline::sections(report))
         .chain([remarks(report)]);
     sections.filter(|section| !section.is_empty()).join("\n")
 }
@@ -49,9 +51,13 @@ fn heading(report: &Report, labels: &[Label]) -> String {
         Outcome::Incomplete => "INCOMPLETE",
         Outcome::TimedOut => "TIMED OUT",
     };
-    let counts =
-        [Status::Passed, Status::Failed, Status::Skipped].into_iter().filter(|&status| count(status) > 0);
+    let counts = [Status::Passed, Status::Imported, Status::Failed, Status::Skipped]
+        .into_iter()
+        .filter(|&status| count(status) > 0);
     let counts = counts.map(|status| format!("{} {status}", count(status))).join(", ");
+    if report.ranks.is_empty() {
+        return format!("{counts}\n");
+    }
     let hosts = plural(report.ranks.iter().map(|rank| &rank.host).unique().count(), "host");
     let labels = if labels.is_empty() { String::new() } else { format!(" [{}]", labels.iter().join(", ")) };
     format!(
@@ -122,8 +128,8 @@ fn time(heading: &'static str) -> Column<'static, Record> {
 
 fn gemm_columns() -> Columns {
     vec![
-        left("gemm", |r: &Record| match (r.params.kernel?, r.resolved.kernel) {
-            (asked, Some(ran)) if asked != ran => Some(format!("{asked} ({ran})")),
+        left("gemm", |r: &Record| match (r.params.kernel.as_ref()?, r.resolved.kernel) {
+            (asked, Some(ran)) if *asked != KernelName::Gemm(ran) => Some(format!("{asked} ({ran})")),
             (asked, _) => Some(asked.to_string()),
         }),
         left("type", |r: &Record| Some(format!("{} {}", r.params.dtype?, r.params.layout?))),

@@ -7,7 +7,7 @@ use std::{io, ops::Range};
 use anyhow::{Context, Result};
 use num_traits::Float;
 
-use self::packed::Lane;
+pub use self::packed::Lane;
 use super::{
     memory::{row, row_mut},
     require_native,

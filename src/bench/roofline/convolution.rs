@@ -1,0 +1,107 @@
+//! One training step of a 3 x 3 convolution: forward, data gradient, weight gradient and SGD update.
+//!
+//! Rows are pixels and columns are channels, and the images lie one after another with their borders. Each of the
+//! nine taps is then a product of rows that are shifted by a constant, and a pass is their sum.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use itertools::{Itertools, iproduct};
+
+use super::probe::{Prepared, input};
+use crate::{
+    bench::Session,
+    check::{compounded_limit, product_limit},
+    device::{Gemm, Matrix, STREAM_SCALAR, Work, in_order},
+    math::{Formula, Pointwise, Random},
+    terms::{Dtype, Kernel, Layout, StreamTest},
+};
+
+/// Of an image with its border.
+const SIDE: usize = 32;
+const CHANNELS: usize = 64;
+const TAPS: usize = 9;
+/// From the first tap's pixel to the last's.
+const REACH: usize = 2 * SIDE + 2;
+const WEIGHTS: usize = TAPS * CHANNELS * CHANNELS;
+const DTYPE: Dtype = Dtype::Fp32;
+
+#[derive(Clone, Copy)]
+pub struct Convolution {
+    pub images: usize,
+}
+
+impl Convolution {
+    fn pixels(self) -> usize {
+        self.images * SIDE * SIDE
+    }
+
+    /// Three passes, the sums over the taps of two of them, and the update.
+    pub fn flops(self) -> f64 {
+        (3 * 2 * self.pixels() * WEIGHTS + 2 * (TAPS - 1) * self.pixels() * CHANNELS + 2 * WEIGHTS) as f64
+    }
+
+    /// Of X, Y, their gradients, and the weights before and after.
+    pub fn elements(self) -> usize {
+        4 * self.pixels() * CHANNELS + 2 * WEIGHTS
+    }
+
+    /// dY is taken to point downhill, so the update is triad's.
+    pub fn prepare(self, session: &Session) -> Result<Prepared> {
+        let (device, pixels) = (&*session.device, self.pixels());
+        let data =
+            |stream: u64, amplitude: f64| Random { amplitude, ..Random::new(session.settings.seed, stream) };
+        let (x, of_x) = input(session, [pixels + REACH, CHANNELS], DTYPE, data(0, 1.0))?;
+        let (dy, of_dy) =
+            input(session, [pixels + REACH, CHANNELS], DTYPE, data(1, (pixels as f64).sqrt().recip()))?;
+        let (w, of_w) = input(session, [TAPS * CHANNELS, CHANNELS], DTYPE, data(2, 1.0))?;
+        let matrices = |count: usize, rows: usize| {
+            (0..count).map(|_| Matrix::new(device, [rows, CHANNELS], DTYPE)).try_collect::<_, Vec<_>, _>()
+        };
+        let (results, parts, weights) =
+            (matrices(2, pixels)?, matrices(TAPS - 1, pixels)?, matrices(2, TAPS * CHANNELS)?);
+        let (shifts, [dw, updated]) = (
+            iproduct!(0..3, 0..3).map(|(down, across)| down * SIDE + across).collect_vec(),
+            [&weights[0], &weights[1]],
+        );
+        let rows = |matrix: &Matrix, first: usize| matrix.part(first..first + pixels, 0..CHANNELS);
+        let product =
+            |layout: Layout, operands: [&Matrix; 3]| Work::Gemm(Gemm::new(Kernel::Best, layout, operands));
+
+        let (mut step, mut outputs) = (Vec::new(), Vec::new());
+        for (layout, source, of_source, result) in
+            [(Layout::Nt, &x, &of_x, &results[0]), (Layout::Nn, &dy, &of_dy, &results[1])]
+        {
+            let mut terms = Vec::new();
+            for (tap, target) in [result].into_iter().chain(&parts).enumerate() {
+                // The gradient flows through the taps mirrored.
+                let shift = if layout == Layout::Nt { shifts[tap] } else { REACH - shifts[tap] };
+                step.push(product(layout, [&rows(source, shift), &w.block(tap, TAPS), target]));
+                terms.push(Formula::product(
+                    layout,
+                    &of_source.below(shift),
+                    &of_w.below(tap * CHANNELS),
+                    CHANNELS,
+                ));
+            }
+            step.push(Work::Sum { parts: parts.clone(), target: result.clone() });
+            outputs.push((result.clone(), Formula::sum(terms)));
+        }
+        for (tap, &shift) in shifts.iter().enumerate() {
+            step.push(product(Layout::Tn, [&rows(&dy, REACH), &rows(&x, shift), &dw.block(tap, TAPS)]));
+            let of_dw = Formula::product(Layout::Tn, &of_dy.below(REACH), &of_x.below(shift), pixels);
+            outputs.push((
+                updated.block(tap, TAPS),
+                Formula::pointwise(
+                    Pointwise::AddScaled(STREAM_SCALAR),
+                    &[&of_w.below(tap * CHANNELS), &of_dw],
+                ),
+            ));
+        }
+        let [a, b, c] = [&w, dw, updated]
+            .map(|matrix| Matrix::within(Rc::clone(matrix.allocation()), 0, [1, WEIGHTS], DTYPE));
+        step.push(Work::Stream { test: StreamTest::Triad, a, b, c, streaming: false });
+        let launch = in_order(step.iter().map(|work| device.prepare(work)).try_collect()?);
+        Ok(Prepared { launch, outputs, limit: compounded_limit(product_limit(DTYPE, pixels), TAPS) })
+    }
+}

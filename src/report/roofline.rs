@@ -1,0 +1,72 @@
+//! Roofs, and kernels' places under them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::terms::{Bound, Level, Precision};
+
+/// One ceiling, in FLOP or bytes a second.
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roof {
+    pub rate: f64,
+    /// What the device's attributes allow.
+    pub derived_peak: Option<f64>,
+    /// For arithmetic: the FLOP a DRAM byte from which it is the limit.
+    pub ridge: Option<f64>,
+}
+
+impl From<f64> for Roof {
+    fn from(rate: f64) -> Self {
+        Self { rate, derived_peak: None, ridge: None }
+    }
+}
+
+/// One device's ceilings.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Roofs {
+    pub compute: BTreeMap<Precision, Roof>,
+    pub memory: BTreeMap<Level, Roof>,
+}
+
+impl Roofs {
+    pub fn is_empty(&self) -> bool {
+        self.compute.is_empty() && self.memory.is_empty()
+    }
+
+    /// Adds other roofs, which replace any of the same kind.
+    pub fn extend(&mut self, other: Self) {
+        self.compute.extend(other.compute);
+        self.memory.extend(other.memory);
+    }
+}
+
+/// What one operation of a kernel does.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub flops: BTreeMap<Precision, f64>,
+    pub bytes: BTreeMap<Level, f64>,
+    /// The precision with the most FLOP. It and the rest are computed from those two and the roofs.
+    pub precision: Option<Precision>,
+    /// Its FLOP a byte, at each level that has traffic.
+    pub intensity: BTreeMap<Level, f64>,
+    pub bound: Option<Bound>,
+    /// The level of memory that bounds it, if one does.
+    pub level: Option<Level>,
+    /// Its rate over that of the lowest roof above it.
+    pub share_of_roof: Option<f64>,
+}
+
+impl Work {
+    /// The FLOP of all precisions, with or without those of the tensor cores.
+    pub fn total(&self, with_tensor: bool) -> f64 {
+        self.flops
+            .iter()
+            .filter(|(precision, _)| with_tensor || precision.is_scalar())
+            .map(|(_, flops)| flops)
+            .sum()
+    }
+}
