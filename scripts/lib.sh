@@ -3,10 +3,12 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Downloaded tools, shared by all checkouts.
-# shellcheck disable=SC2034 # for the scripts that source this
 TOOLS=${XDG_CACHE_HOME:-$HOME/.cache}/tpbench-tools
 # NVIDIA's libraries, where scripts/setup had to install them.
 CUDA_WHEELS=$ROOT/.cuda
+GRACE=aarch64-unknown-linux-gnu
+# The Rust that builds for aarch64 where rustup cannot add the target.
+CONDA_RUST=1.94.0
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -70,6 +72,19 @@ need_rust() {
             sh -s -- -y --no-modify-path --profile minimal || true
     fi
     rust_is_at_least "$oldest" || die "rustup could not install Rust: put a cargo of $oldest or newer on PATH"
+}
+
+# Puts a Rust with aarch64's standard library on PATH, or fails.
+need_grace_rust() {
+    [[ -d $(rustc --print target-libdir --target "$GRACE") ]] && return
+    have rustup && timeout 300 rustup target add "$GRACE" && return
+    local folder=$TOOLS/rust-$CONDA_RUST
+    if [[ ! -d $folder/lib/rustlib/$GRACE ]]; then
+        have micromamba || return
+        micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+            "rust=$CONDA_RUST" "rust-std-$GRACE=$CONDA_RUST" || return
+    fi
+    PATH=$folder/bin:$PATH
 }
 
 # All that `cargo build` and `mpirun` need.
