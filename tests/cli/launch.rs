@@ -66,6 +66,21 @@ fn a_dead_device_is_named_and_keep_going_measures_without_its_node() {
 }
 
 #[test]
+fn the_suite_measures_links_inside_and_between_nodes() {
+    let report = on_two_nodes("--only p2p,tp").passes();
+    for link in ["intra-node", "inter-node"] {
+        let result =
+            results_of(&report, "p2p").into_iter().find(|result| result["params"]["link"] == link).unwrap();
+        let pairs = list(&result["pairs"]).iter().map(|pair| counts(&pair["ranks"])).collect_vec();
+        assert!(pairs.iter().all(|pair| (pair[0] / 2 == pair[1] / 2) == (link == "intra-node")), "{pairs:?}");
+        assert_eq!(
+            pairs.concat().into_iter().counts().into_values().collect_vec(),
+            [1 + usize::from(link == "inter-node"); 4]
+        );
+    }
+}
+
+#[test]
 fn poor_placement_is_a_finding_and_no_failure() {
     let report = quick_cpu("gemm --size 32").under("taskset -c 0").passes();
     assert_eq!(

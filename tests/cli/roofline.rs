@@ -207,12 +207,15 @@ mod gpu {
                 .any(|name| text(&launch["params"]["kernel"]).starts_with(name))
         });
         for result in results_of(&own, "roofline") {
-            let count = if result["params"]["kernel"] == "conv_train_sim" { usize::MAX } else { 1 };
             let flops = |launch: &Value| {
                 launch["roofline"]["flops"][text(&result["roofline"]["precision"])].as_f64().unwrap_or(0.0)
             };
-            let ratio =
-                launches.by_ref().take(count).map(flops).sum::<f64>() / number(&result["metrics"]["flops"]);
+            // An operation can be several launches, and the convolution's, which come last, are many.
+            let (enough, mut ratio) =
+                (if result["params"]["kernel"] == "conv_train_sim" { f64::MAX } else { 0.99 }, 0.0);
+            while let Some(launch) = (ratio < enough).then(|| launches.next()).flatten() {
+                ratio += flops(launch) / number(&result["metrics"]["flops"]);
+            }
             assert!((ratio - 1.0).abs() < 0.01, "{}: {ratio}", result["case"]);
         }
     }
