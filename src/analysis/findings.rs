@@ -1,15 +1,7 @@
 //! What a reader of the report should know.
 
-use itertools::Itertools;
-
 use super::launch;
-use crate::{
-    report::{Excluded, Finding, FindingCode, Rank, Record, Report, Severity},
-    terms::IdSet,
-};
-
-/// A message names no more hosts than this. A finding's `ranks` has them all.
-const MOST_HOSTS: usize = 8;
+use crate::report::{Excluded, Finding, FindingCode, Rank, Record, Report, Severity, name_ranks};
 
 pub fn find(Report { run, ranks, results, .. }: &Report) -> Vec<Finding> {
     let wrong = results.iter().filter_map(|record| wrong_result(ranks, record));
@@ -18,19 +10,6 @@ pub fn find(Report { run, ranks, results, .. }: &Report) -> Vec<Finding> {
         .chain(run.notes.iter().cloned())
         .chain(launch::find(ranks))
         .collect()
-}
-
-/// As in `ranks 2-3 (nid001)`.
-pub(super) fn about(ranks: &[Rank], these: &[usize]) -> String {
-    let hosts = these.iter().filter_map(|&rank| Some(ranks.get(rank)?.host.as_str())).unique().collect_vec();
-    let more = if hosts.len() > MOST_HOSTS {
-        format!(" and {} more", hosts.len() - MOST_HOSTS)
-    } else {
-        String::new()
-    };
-    let (noun, ids) =
-        (if these.len() > 1 { "ranks" } else { "rank" }, these.iter().copied().collect::<IdSet>());
-    format!("{noun} {ids} ({}{more})", hosts.iter().take(MOST_HOSTS).join(", "))
 }
 
 fn wrong_result(ranks: &[Rank], record: &Record) -> Option<Finding> {
@@ -43,7 +22,7 @@ fn wrong_result(ranks: &[Rank], record: &Record) -> Option<Finding> {
         message: format!(
             "{} is wrong on {}: {}",
             record.case,
-            about(ranks, failed),
+            name_ranks(ranks, failed),
             record.reason.as_deref()?
         ),
     })

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::findings::about;
-use crate::report::{Finding, FindingCode, Rank, Severity};
+use crate::report::{Finding, FindingCode, Rank, Severity, name_ranks};
 
 /// Whether a finding applies to a rank, among the ranks of its host.
 type Test = fn(&Rank, &[&Rank]) -> bool;
@@ -59,7 +58,7 @@ pub fn find(ranks: &[Rank]) -> Vec<Finding> {
         (!found.is_empty()).then(|| Finding {
             code,
             severity: Severity::Warning,
-            message: format!("{}: {message}", about(ranks, &found)),
+            message: format!("{}: {message}", name_ranks(ranks, &found)),
             ranks: found,
         })
     };

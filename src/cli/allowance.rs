@@ -1,6 +1,6 @@
 //! How long each phase of a run may take before it counts as stalled.
 
-use super::args::Shared;
+use super::shared::Shared;
 use crate::{
     report::{Params, Record},
     terms::DeviceKind,

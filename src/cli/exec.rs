@@ -9,8 +9,8 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::{
-    args::{DeviceChoice, Shared},
     seat::{Seats, identity, place},
+    shared::{DeviceChoice, Shared},
 };
 use crate::{
     device::cuda,
@@ -23,7 +23,7 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Also set a variable to the nearest network adapter, with {} for its name: UCX_NET_DEVICES={}:1
-    #[arg(long, value_name = "NAME=VALUE", value_parser = super::args::parse_tag)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = super::shared::parse_tag)]
     export_nic: Vec<(String, String)>,
     /// The program and its arguments
     #[arg(required = true, last = true, value_name = "CMD")]

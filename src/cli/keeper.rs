@@ -6,8 +6,9 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{
-    args::{Cli, Command, Shared},
+    args::{Cli, Command},
     print, roofline,
+    shared::Shared,
 };
 use crate::{
     analysis::analyse,

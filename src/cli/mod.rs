@@ -9,6 +9,7 @@ mod launch;
 mod roofline;
 mod run;
 mod seat;
+mod shared;
 mod topo;
 
 use std::{

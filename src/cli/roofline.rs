@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use itertools::Itertools;
 
-use super::{args::Shared, print};
+use super::{print, shared::Shared};
 use crate::{
     analysis::analyse,
     error::{Exit, Usage, usage},

@@ -8,10 +8,11 @@ use itertools::Itertools;
 
 use super::{
     allowance,
-    args::{Cli, Command, Shared, Suite},
+    args::{Cli, Command, Suite},
     keeper::Keeper,
     print,
     seat::Seated,
+    shared::Shared,
     topo,
 };
 use crate::{

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::args::{DeviceChoice, Shared};
+use super::shared::{DeviceChoice, Shared};
 use crate::{
     check::{Drill, Fault},
     device::{

@@ -6,9 +6,9 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{
-    args::{DeviceChoice, Shared},
     print,
     seat::{describe, place},
+    shared::{DeviceChoice, Shared},
 };
 use crate::{
     analysis::analyse,

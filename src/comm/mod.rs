@@ -1,6 +1,7 @@
 //! Moving data between ranks: collectives behind one trait, copies between peers, and point-to-point.
 
 mod awareness;
+mod bytes;
 mod drain;
 mod mpi;
 mod nccl;

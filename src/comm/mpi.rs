@@ -14,12 +14,16 @@ use half::{bf16, f16};
 use mpi::{
     Count,
     collective::UnsafeUserOperation,
-    datatype::UserDatatype,
     ffi,
     traits::{AsRaw, Equivalence},
 };
 
-use super::{Communicator, Route, elements, pair::Pair};
+use super::{
+    Communicator, Route,
+    bytes::{Bytes, PIECE},
+    elements,
+    pair::Pair,
+};
 use crate::{
     device::{Launch, Matrix, Queue, cpu::Background},
     error::skip,
@@ -33,31 +37,6 @@ thread_local! {
 
 /// Each test moves a non-blocking collective on by one round at most.
 const TESTS_A_POLL: usize = 8;
-/// MPI counts in 32 bits, so longer runs go in pieces of this many elements.
-const PIECE: usize = 1 << 30;
-
-/// A run of bytes as MPI describes it, even past 2 GiB.
-pub struct Bytes {
-    pub count: Count,
-    pub datatype: ffi::MPI_Datatype,
-    _derived: Option<UserDatatype>,
-}
-
-impl Bytes {
-    pub fn new(bytes: usize) -> Self {
-        let byte = u8::equivalent_datatype();
-        if let Ok(count) = Count::try_from(bytes) {
-            return Self { count, datatype: byte.as_raw(), _derived: None };
-        }
-        let piece = UserDatatype::contiguous(PIECE as Count, &byte);
-        let counts = [bytes / PIECE, bytes % PIECE].map(|count| count as Count);
-        let starts = [0, (bytes - bytes % PIECE) as mpi::Address];
-        let parts: [mpi::datatype::UncommittedDatatypeRef; 2] = [piece.as_ref().into(), byte.into()];
-        let whole = UserDatatype::structured(&counts, &starts, &parts);
-        Self { count: 1, datatype: whole.as_raw(), _derived: Some(whole) }
-    }
-}
-
 /// MPI aborts the job on any error, so no status is left to check.
 pub struct Mpi {
     pub group: Rc<Group>,

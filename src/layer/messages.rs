@@ -2,21 +2,14 @@
 
 use itertools::{Itertools, iproduct};
 
-use super::{Action, Buffer, Message, Plan, Schedule, Slice, stages::Transfer};
+use super::{
+    Action, Buffer, Message, Plan, Schedule, Slice,
+    stages::{Leg, Transfer},
+};
 use crate::terms::{Collective, Overlap};
 
 /// The most parts that one sum takes.
 const SUMMED_AT_ONCE: usize = 16;
-
-/// One round of copies: a gather or a scatter. Its buffers have the shape of the data, and a peer's
-/// block of rows in them is for that peer.
-#[derive(Clone, Copy)]
-pub struct Leg {
-    /// Where a scatter's parts land, to be summed. A gather's land in the data.
-    pub landing: Option<usize>,
-    /// What emulated peers are sent, and what they send.
-    pub mailboxes: Option<[usize; 2]>,
-}
 
 /// Gives a transfer its legs, if the plan sends messages.
 pub fn equip(step: &mut Schedule, plan: Plan, transfer: &mut Transfer) {

@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use super::{
     Action, Operation, Plan, Product, Slice,
-    messages::{Leg, routes},
-    stages::{Stage, Transfer},
+    messages::routes,
+    stages::{Leg, Stage, Transfer},
 };
 use crate::terms::{Collective, Overlap, Phase};
 

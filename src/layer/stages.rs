@@ -9,11 +9,21 @@
 //!
 //! Y and dX are sums over the ranks. The MLP is the column layer, H = activation(Z), and the row layer.
 
-use super::{Buffer, Layer, Piece, Plan, Product, Schedule, Slice, messages::Leg};
+use super::{Buffer, Layer, Piece, Plan, Product, Schedule, Slice};
 use crate::{
     math::{Epilogue, Formula, Node, Pointwise, Random, mix},
     terms::{Activation, Collective, LayerKind, Layout, Phase},
 };
+
+/// One round of copies: a gather or a scatter. Its buffers have the shape of the data, and a peer's
+/// block of rows in them is for that peer.
+#[derive(Clone, Copy)]
+pub struct Leg {
+    /// Where a scatter's parts land, to be summed. A gather's land in the data.
+    pub landing: Option<usize>,
+    /// What emulated peers are sent, and what they send.
+    pub mailboxes: Option<[usize; 2]>,
+}
 
 /// A collective on a whole buffer.
 pub struct Transfer {

@@ -155,8 +155,8 @@ fn draw(title: &str, roofs: &Roofs, series: &[Series]) -> Result<String> {
         .values()
         .filter_map(|roof| roof.ridge)
         .flat_map(|ridge| [ridge.log10() - 0.8, ridge.log10() + 0.8]);
-    // The flat roofs' labels have the right end to themselves.
-    let room = points().map(|point| point.0 + 1.2).filter(|_| !roofs.compute.is_empty());
+    // The roofs' labels have both ends to themselves.
+    let room = points().flat_map(|point| [point.0 - 0.7, point.0 + 1.6]).filter(|_| !roofs.is_empty());
     let across = decades(points().map(|point| point.0).chain(ridges).chain(room), -1.0..3.0);
     let slopes = roofs.memory.values().map(|roof| roof.rate.log10() + across.start + 0.3);
     let up = decades(
@@ -247,6 +247,8 @@ fn draw_ceilings(chart: &mut Chart, roofs: &Roofs, [across, up]: [&Range<f64>; 2
         }
         let text =
             group.iter().map(|(precision, roof)| format!("{precision} {}", flop_rate(roof.rate))).join(", ");
+        // The axis has the unit.
+        let text = text.replace("tensor_", "TC ").replace("FLOP/s", "");
         chart.draw_series([label(
             (across.end, group[group.len() - 1].1.rate.log10()),
             (-4, -3),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -78,4 +79,20 @@ impl DeviceInfo {
             peak_bytes_per_second: None,
         }
     }
+}
+
+/// A message names no more hosts than this. A finding's `ranks` has them all.
+const MOST_HOSTS: usize = 8;
+
+/// As in `ranks 2-3 (nid001)`.
+pub fn name_ranks(ranks: &[Rank], these: &[usize]) -> String {
+    let hosts = these.iter().filter_map(|&rank| Some(ranks.get(rank)?.host.as_str())).unique().collect_vec();
+    let more = if hosts.len() > MOST_HOSTS {
+        format!(" and {} more", hosts.len() - MOST_HOSTS)
+    } else {
+        String::new()
+    };
+    let (noun, ids) =
+        (if these.len() > 1 { "ranks" } else { "rank" }, these.iter().copied().collect::<IdSet>());
+    format!("{noun} {ids} ({}{more})", hosts.iter().take(MOST_HOSTS).join(", "))
 }

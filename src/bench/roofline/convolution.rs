@@ -8,7 +8,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
-use super::probe::{Prepared, input};
+use super::prepared::{Prepared, input};
 use crate::{
     bench::Session,
     check::{compounded_limit, product_limit},

@@ -1,6 +1,7 @@
 //! The kernels that measure a device's roofs, and those that are placed under them.
 
 mod convolution;
+mod prepared;
 mod probe;
 
 use self::probe::{Kind, Probe};

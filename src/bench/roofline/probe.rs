@@ -1,15 +1,16 @@
 //! One kernel on the roofline: its operands, its analytic counts and its check.
 
-use std::rc::Rc;
-
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::convolution::Convolution;
+use super::{
+    convolution::Convolution,
+    prepared::{Prepared, input},
+};
 use crate::{
     bench::{Case, Session, collect::Measured, stream},
     check::{Expectation, Verdict, product_limit},
-    device::{Gemm, Launch, Matrix, Recurrence, Source, Work},
+    device::{Gemm, Matrix, Recurrence, Source, Work},
     math::{Formula, Pointwise, Random},
     measure::{Rotation, is_cache_resident, measure},
     report::{self, KernelName, Params, Record, Resolved},
@@ -46,21 +47,6 @@ pub struct Probe {
     pub name: String,
     pub dtype: Dtype,
     pub kind: Kind,
-}
-
-/// A launch, and what each of its outputs must be within `limit`.
-pub struct Prepared {
-    pub launch: Rc<dyn Launch>,
-    pub outputs: Vec<(Matrix, Formula)>,
-    pub limit: f64,
-}
-
-/// A matrix of seeded data, and its formula.
-pub fn input(session: &Session, size: [usize; 2], dtype: Dtype, random: Random) -> Result<(Matrix, Formula)> {
-    let (device, matrix) = (&*session.device, Matrix::new(&*session.device, size, dtype)?);
-    device.run(&Work::fill(&matrix, random, [0, 0]))?;
-    session.fault().map_or(Ok(()), |fault| fault.spoil_input(device, &matrix))?;
-    Ok((matrix, Formula::input(random, dtype)))
 }
 
 impl Probe {

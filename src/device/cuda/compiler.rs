@@ -2,7 +2,6 @@
 
 use std::{
     ffi::{CStr, CString, c_char, c_int},
-    fmt::{self, Display},
     ptr,
     sync::LazyLock,
 };
@@ -11,6 +10,7 @@ use anyhow::{Context, Error, Result, ensure};
 use cudarc::nvrtc::sys::nvrtcProgram;
 use include_dir::{Dir, File, include_dir};
 
+pub use super::capability::Capability;
 use super::library::{self, bind};
 use crate::{
     cache::{Entry, fingerprint},
@@ -29,26 +29,6 @@ bind! {
     fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> c_int;
     fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> c_int;
     fn nvrtcDestroyProgram(*mut nvrtcProgram) -> c_int;
-}
-
-/// A GPU's compute capability, as major and minor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Capability(pub u32, pub u32);
-
-impl Capability {
-    pub const AMPERE: Self = Self(8, 0);
-    pub const HOPPER: Self = Self(9, 0);
-
-    /// NVRTC's name. wgmma exists only in Hopper's own variant of the instruction set.
-    fn target(self) -> String {
-        format!("sm_{}{}{}", self.0, self.1, if self == Self::HOPPER { "a" } else { "" })
-    }
-}
-
-impl Display for Capability {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
-    }
 }
 
 /// A file under `kernels/` with its macros set.

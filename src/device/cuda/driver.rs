@@ -8,7 +8,7 @@ use cudarc::driver::{
     sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult},
 };
 
-use super::compiler::Capability;
+use super::capability::Capability;
 use crate::{
     report::DeviceInfo,
     terms::{DeviceKind, Dtype},

@@ -1,6 +1,7 @@
 //! An NVIDIA GPU as a device. Every CUDA library is loaded at run time.
 
 mod call;
+mod capability;
 mod compiler;
 mod context;
 mod driver;

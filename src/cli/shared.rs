@@ -1,0 +1,105 @@
+//! The flags that all commands share.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args, builder::BoolishValueParser};
+
+use crate::{
+    bench::Settings,
+    check::Drill,
+    render::Format,
+    terms::{parse_count, parse_seconds, words},
+};
+
+words! {
+    /// What to run on.
+    DeviceChoice {
+        /// CUDA, or the CPU on a machine with no NVIDIA driver
+        Auto = "auto",
+        Cuda = "cuda",
+        Cpu = "cpu",
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Shared options")]
+pub struct Shared {
+    /// What to run on
+    #[arg(long, global = true, default_value_t = DeviceChoice::Auto)]
+    pub device: DeviceChoice,
+    /// Small sizes and few samples
+    #[arg(long, global = true)]
+    pub quick: bool,
+    /// Where to save the report [default: a new file under results/]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// What goes to standard output
+    #[arg(long, global = true, default_value_t = Format::Text)]
+    pub format: Format,
+    /// Timed samples a case; in p2p, OSU's iterations
+    #[arg(long, global = true, value_name = "N", value_parser = parse_count, conflicts_with = "duration")]
+    pub iterations: Option<usize>,
+    /// Untimed operations before the first sample
+    #[arg(long, global = true, value_name = "N")]
+    pub warmup: Option<u32>,
+    /// How long to sample each case; a bare number is seconds
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
+    pub duration: Option<f64>,
+    /// How long a case may take [default: 5 minutes, and more for large cases]
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_seconds)]
+    pub timeout: Option<f64>,
+    /// The seed of all data
+    #[arg(long, global = true, value_name = "N", default_value_t = 1)]
+    pub seed: u64,
+    /// A note to keep in the report; may be repeated
+    #[arg(long, global = true, value_name = "KEY=VALUE", value_parser = parse_tag)]
+    pub tag: Vec<(String, String)>,
+    /// List the cases and their memory, and run none
+    #[arg(long, global = true)]
+    pub dry_run: bool,
+    /// Let several ranks use one GPU. Results are checked, but their times mean little
+    #[arg(long, global = true)]
+    pub share_gpu: bool,
+    /// Whether p2p and collective hand GPU buffers straight to MPI [default: ask the library]
+    #[arg(long, global = true, value_name = "yes|no", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub cuda_aware: Option<bool>,
+    /// Keep the launcher's CPU and memory binding
+    #[arg(long, global = true)]
+    pub no_pin: bool,
+    /// Measure without the nodes on which a rank cannot start
+    #[arg(long, global = true)]
+    pub keep_going: bool,
+    /// For a run under a profiler: no timeout, no CUDA graphs, and Nsight Compute kept off transfers
+    #[arg(long, global = true)]
+    pub profile: bool,
+    /// Mark the timed samples as nsys's capture range, for cudaProfilerApi and for nvtx (capture@tpbench)
+    #[arg(long, global = true)]
+    pub capture: bool,
+    /// A fire drill on one rank: corrupt, nan, swap, drop, slow, slow-link, panic, error, kill, stall or dead
+    #[arg(long, global = true, value_name = "FAULT:RANK")]
+    pub inject: Option<Drill>,
+    /// Say more on standard error: once for tuning, twice for the compiler's output
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
+}
+
+pub fn parse_tag(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+impl Shared {
+    pub fn settings(&self) -> Settings {
+        let Self { quick, iterations, duration, seed, inject: drill, .. } = *self;
+        Settings {
+            quick,
+            iterations,
+            warmup: self.warmup.map(|warmup| warmup as usize),
+            duration,
+            seed,
+            drill,
+            cuda_aware: self.cuda_aware,
+            method: self.format.method(),
+        }
+    }
+}
