@@ -3,19 +3,20 @@
 mod energy;
 mod findings;
 mod launch;
+mod outliers;
 mod pop;
 pub mod roofline;
 mod scaling;
 
 use crate::report::Report;
 
-/// Recomputes everything in a report that is derived.
-pub fn analyse(report: &mut Report) {
+/// Recomputes everything in a report that is derived. A rank or link is slow from `tolerance` over its like.
+pub fn analyse(report: &mut Report, tolerance: f64) {
     roofline::complete(report);
     for record in &mut report.results {
         energy::complete(record);
         record.pop = pop::trees(&report.ranks, &record.times).map(Box::new);
     }
     report.scaling = scaling::series(&report.results);
-    report.findings = findings::find(report);
+    report.findings = findings::find(report, tolerance);
 }

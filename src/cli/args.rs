@@ -14,8 +14,8 @@ Examples:
   tpbench gemm --size 4096 --layout nt,nn,tn       one benchmark
   tpbench topo --topology node.xml --ranks 4       placement on another machine
 
-Exit status: 0 fine, 1 a wrong result, 2 bad usage or input, 3 a broken launch or nothing could run,
-4 a timeout.";
+Exit status: 0 fine, 1 a wrong result or, with --strict, a warning, 2 bad usage or input,
+3 a broken launch or nothing could run, 4 a timeout.";
 
 /// GEMM, memory, network and tensor-parallel benchmarks for GPU supercomputers, with every number checked.
 #[derive(Debug, Parser)]

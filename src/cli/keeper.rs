@@ -21,6 +21,7 @@ pub struct Keeper<'a> {
     report: Report,
     store: Store,
     started: Instant,
+    tolerance: f64,
     watchdog: &'a Watchdog,
     /// Whether a save has failed since the first.
     troubled: bool,
@@ -33,6 +34,7 @@ impl<'a> Keeper<'a> {
             store: Store::new(shared.output.as_deref(), &report.run),
             report,
             started,
+            tolerance: shared.tolerance,
             watchdog,
             troubled: false,
         };
@@ -41,7 +43,7 @@ impl<'a> Keeper<'a> {
 
     fn save(&mut self) -> Result<()> {
         self.report.run.seconds = self.started.elapsed().as_secs_f64();
-        analyse(&mut self.report);
+        analyse(&mut self.report, self.tolerance);
         let (mut at_timeout, store) = (self.report.clone(), self.store.clone());
         if !at_timeout.run.complete {
             at_timeout.run.outcome = Outcome::TimedOut;
@@ -62,7 +64,10 @@ impl<'a> Keeper<'a> {
     pub fn finish(mut self, cli: &Cli, spent: Option<Spent>) -> Result<Exit> {
         let format = cli.shared.format;
         let any = |status: Status| self.report.results.iter().any(|record| record.status == status);
-        let (outcome, exit) = match (any(Status::Failed), any(Status::Passed)) {
+        let (outcome, exit) = match (
+            any(Status::Failed) || (cli.shared.strict && self.report.has_warnings()),
+            any(Status::Passed),
+        ) {
             (true, _) => (Outcome::Failed, Exit::WrongResult),
             (false, true) => (Outcome::Passed, Exit::Fine),
             (false, false) => (Outcome::NothingRan, Exit::Broken),

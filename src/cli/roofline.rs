@@ -126,11 +126,12 @@ pub fn import(options: &Options, shared: &Shared) -> Result<Exit> {
         Roofs::default()
     });
     options.peak.iter().for_each(|roofs| report.roofs.extend(roofs.clone()));
-    analyse(&mut report);
+    analyse(&mut report, shared.tolerance);
     print(&shared.format.render(&report)?)?;
     store.save(&report)?;
     eprintln!("report: {}", store.path().display());
-    save_plots(options, &report, store.path()).map(|()| Exit::Fine)
+    save_plots(options, &report, store.path())
+        .map(|()| if shared.strict && report.has_warnings() { Exit::WrongResult } else { Exit::Fine })
 }
 
 /// Without a report on disk, there are plots only where `--plots` asks.

@@ -66,6 +66,12 @@ pub struct Shared {
     /// Keep the launcher's CPU and memory binding
     #[arg(long, global = true)]
     pub no_pin: bool,
+    /// How much longer than its like a rank or link may take before it is called slow
+    #[arg(long, global = true, value_name = "PERCENT", default_value = "10%", value_parser = parse_percent)]
+    pub tolerance: f64,
+    /// End with status 1 on any warning
+    #[arg(long, global = true)]
+    pub strict: bool,
     /// Measure without the nodes on which a rank cannot start
     #[arg(long, global = true)]
     pub keep_going: bool,
@@ -81,6 +87,12 @@ pub struct Shared {
     /// Say more on standard error: once for tuning, twice for the compiler's output
     #[arg(short, long, global = true, action = ArgAction::Count)]
     pub verbose: u8,
+}
+
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim().trim_end_matches('%').parse().ok().filter(|percent| (0.0..1e6).contains(percent));
+    percent.map(|percent: f64| percent / 100.0).ok_or_else(|| "write a percentage, such as 10%".to_owned())
 }
 
 pub fn parse_tag(text: &str) -> Result<(String, String), String> {

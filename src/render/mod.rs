@@ -1,6 +1,7 @@
 //! A report in each output format.
 
 mod babelstream;
+mod hostlist;
 mod nccl_tests;
 mod node_burn;
 mod osu;
@@ -27,6 +28,8 @@ words! {
         Text = "text",
         /// The whole report
         Json = "json",
+        /// The hosts with a fault, for Slurm's --exclude
+        Hostlist = "hostlist",
         /// As the OSU Micro-Benchmarks print; for p2p and collective
         Osu = "osu",
         /// As nccl-tests prints; for collective
@@ -42,7 +45,7 @@ impl Format {
     /// The only commands that it can print, if it is another tool's format.
     pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
         match self {
-            Self::Text | Self::Json => None,
+            Self::Text | Self::Json | Self::Hostlist => None,
             Self::Osu => Some(&[BenchmarkName::P2p, BenchmarkName::Collective]),
             Self::NcclTests => Some(&[BenchmarkName::Collective]),
             Self::Babelstream => Some(&[BenchmarkName::Stream]),
@@ -63,6 +66,7 @@ impl Format {
         Ok(match self {
             Self::Text => text::summary(report),
             Self::Json => serde_json::to_string_pretty(report)? + "\n",
+            Self::Hostlist => hostlist::render(report),
             Self::Osu => osu::render(report),
             Self::NcclTests => nccl_tests::render(report),
             Self::Babelstream => babelstream::render(report),

@@ -47,6 +47,10 @@ impl Report {
         Self { schema: SCHEMA, run, ranks, results, scaling, roofs, findings }
     }
 
+    pub fn has_warnings(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity >= Severity::Warning)
+    }
+
     /// A benchmark's results that have times.
     pub fn measured(&self, benchmark: BenchmarkName) -> Vec<&Record> {
         self.results
@@ -101,6 +105,9 @@ words! {
     /// The kind of a finding.
     FindingCode {
         WrongResult = "wrong_result",
+        SlowRank = "slow_rank",
+        SlowLink = "slow_link",
+        Throttled = "throttled",
         NodeExcluded = "node_excluded",
         MoreRanksThanCores = "more_ranks_than_cores",
         SharedCores = "shared_cores",

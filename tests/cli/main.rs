@@ -20,3 +20,4 @@ mod suite;
 mod support;
 mod tools;
 mod topology;
+mod verdicts;
