@@ -100,7 +100,15 @@ fn slow_ranks(
             family.entry(rank).or_default().push(figure);
         }
     }
-    let noise = spread(families.values().flat_map(BTreeMap::values).flatten().copied());
+    // Two ranks have no spread, but their samples do: the best lies about two deviations under the median.
+    let of_samples = middle(
+        results
+            .iter()
+            .filter(|record| is_solitary(record))
+            .filter_map(|record| record.seconds)
+            .map(|time| (time.median / time.min).ln() / 2.0),
+    );
+    let noise = spread(families.values().flat_map(BTreeMap::values).flatten().copied()).max(of_samples);
     let (reach, mut slow) = (reach(families.values().map(BTreeMap::len).sum()), BTreeMap::new());
     for ((name, device), by_rank) in families {
         let combined = by_rank.into_iter().map(|(rank, all)| (rank, all.len(), middle(all))).collect_vec();
@@ -282,14 +290,14 @@ mod tests {
     fn a_rank_is_blamed_once_for_its_links_and_a_lone_link_for_itself() {
         let with_links = |slow_rank: Option<usize>, is_slow: fn([usize; 2]) -> bool| {
             let (ranks, mut results) = fleet(4, 0.005, 1, slow_rank);
-            let pair = |(a, b)| PairTime {
+            let pair = |[a, b]: [usize; 2]| PairTime {
                 ranks: [a, b],
                 link: Link::IntraNode,
                 seconds: if is_slow([a, b]) { 1.5 } else { 1.0 },
             };
             let mut record = Record {
                 benchmark: BenchmarkName::P2p,
-                pairs: (0..4).tuple_combinations().map(pair).collect(),
+                pairs: (0..4).array_combinations().map(pair).collect(),
                 ..results[0].clone()
             };
             record.params.bytes = Some(1 << 20);

@@ -18,6 +18,7 @@ use crate::{
 
 /// Longer lists are cut, so the summary fits a screen at any number of ranks.
 const MOST_LINES: usize = 8;
+const WIDTH: usize = 120;
 
 pub fn summary(report: &Report) -> String {
     // Labels that every figure has are said once, in the heading.
@@ -143,7 +144,15 @@ fn gemm_columns() -> Columns {
 
 /// The findings, then the skipped cases by reason.
 fn remarks(report: &Report) -> String {
-    let findings = report.findings.iter().map(|finding| format!("{}: {}", finding.severity, finding.message));
+    let findings = report.findings.iter().map(|finding| {
+        textwrap::fill(
+            &format!("{}: {}", finding.severity, finding.message),
+            textwrap::Options::new(WIDTH)
+                .subsequent_indent("  ")
+                .break_words(false)
+                .word_splitter(textwrap::WordSplitter::NoHyphenation),
+        )
+    });
     let skipped = || report.results.iter().filter(|record| record.status == Status::Skipped);
     let skips = skipped().unique_by(|record| &record.reason).map(|first| {
         let others = skipped().filter(|record| record.reason == first.reason).count() - 1;
