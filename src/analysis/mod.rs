@@ -1,12 +1,16 @@
 //! Pure functions of a report's results and ranks.
 
+pub mod compare;
 mod energy;
 mod findings;
 mod launch;
+mod merge;
 mod outliers;
 mod pop;
 pub mod roofline;
 mod scaling;
+
+pub use merge::merge;
 
 use crate::report::Report;
 

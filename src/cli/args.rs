@@ -39,6 +39,15 @@ pub enum Command {
     Roofline(super::roofline::Options),
     /// Where each rank sits: its GPU, cores and memory
     Topo(Topo),
+    /// Merges saved reports, judges them again and prints them
+    #[command(after_help = "Example:\n  tpbench report results/*.json --format hostlist")]
+    Report {
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// What changed between two saved reports. A regression gives status 1
+    #[command(after_help = "Example:\n  tpbench compare before.json after.json --tolerance 3%")]
+    Compare { old: PathBuf, new: PathBuf },
     /// What is found and what is missing, with a fix for each lack
     Doctor,
     /// Pins like tpbench, selects the rank's GPU, then becomes another program

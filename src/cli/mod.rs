@@ -8,6 +8,7 @@ mod keeper;
 mod launch;
 mod roofline;
 mod run;
+mod saved;
 mod seat;
 mod shared;
 mod topo;
@@ -50,6 +51,12 @@ pub fn main() -> ExitCode {
             if !options.ncu.is_empty() =>
         {
             require_fitting_format(cli).and_then(|()| roofline::import(options, shared))
+        }
+        Ok(cli @ Cli { command: Some(Command::Report { files }), shared, .. }) => {
+            require_fitting_format(cli).and_then(|()| saved::report(files, shared))
+        }
+        Ok(Cli { command: Some(Command::Compare { old, new }), shared, .. }) => {
+            saved::comparison([old, new], shared)
         }
         Ok(Cli { command: Some(Command::Exec(options)), shared, .. }) => exec::run(options, shared),
         Ok(Cli { command: Some(Command::Completions { shell }), .. }) => {

@@ -1,9 +1,6 @@
 //! `tpbench roofline`: its flags, importing profiles, and saving the plots.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -12,7 +9,7 @@ use itertools::Itertools;
 use super::{print, shared::Shared};
 use crate::{
     analysis::analyse,
-    error::{Exit, Usage, usage},
+    error::{Exit, usage},
     ncu, render,
     report::{
         Finding, FindingCode, Libraries, Outcome, Report, Roofs, Run, Severity, Store, write_atomically,
@@ -63,17 +60,11 @@ fn parse_roof(text: &str) -> Result<Roofs, String> {
 }
 
 fn saved_roofs(path: &Path) -> Result<Roofs> {
-    let unusable = |cause: &dyn ToString| {
-        Usage(format!(
-            "cannot take roofs from {}: {}; give a report of `tpbench roofline`",
-            path.display(),
-            cause.to_string()
-        ))
-    };
-    let text = fs::read_to_string(path).map_err(|error| unusable(&error))?;
-    let report: Report =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| unusable(&error))?;
-    Ok(Some(report.roofs).filter(|roofs| !roofs.is_empty()).ok_or_else(|| unusable(&"it has none"))?)
+    let roofs = Report::load(path)?.roofs;
+    if roofs.is_empty() {
+        usage!("{} has no roofs: give a report of `tpbench roofline`", path.display());
+    }
+    Ok(roofs)
 }
 
 /// Whether two profiles could be of one device.
@@ -89,13 +80,7 @@ pub fn import(options: &Options, shared: &Shared) -> Result<Exit> {
     let run = Run::begin(shared.seed, shared.tag.iter().cloned().collect(), Libraries::default());
     let (store, given) =
         (Store::new(shared.output.as_deref(), &run), options.roofs.as_deref().map(saved_roofs).transpose()?);
-    let is_output = |path: &&PathBuf| {
-        fs::canonicalize(path)
-            .is_ok_and(|path| fs::canonicalize(store.path()).is_ok_and(|output| path == output))
-    };
-    if let Some(input) = options.ncu.iter().chain(&options.roofs).find(is_output) {
-        usage!("--output would overwrite {}: choose another file", input.display());
-    }
+    store.spare(options.ncu.iter().chain(&options.roofs))?;
     let (mut report, mut own_roofs) =
         (Report::new(Run { complete: true, outcome: Outcome::Passed, ..run }, Vec::new()), Vec::new());
     let named_apart = options.ncu.iter().map(|path| path.file_name()).all_unique();

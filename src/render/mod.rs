@@ -1,6 +1,7 @@
 //! A report in each output format.
 
 mod babelstream;
+mod comparison;
 mod hostlist;
 mod nccl_tests;
 mod node_burn;
@@ -13,6 +14,7 @@ mod units;
 use anyhow::Result;
 use itertools::Itertools;
 
+pub use comparison::render as comparison;
 pub use roofline::plots as roofline_plots;
 pub use text::{plan, ranks};
 

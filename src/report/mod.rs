@@ -1,5 +1,6 @@
 //! The JSON report: one document a run, in base units, with undefined figures left out.
 
+mod load;
 mod power;
 mod rank;
 mod record;

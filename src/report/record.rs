@@ -121,6 +121,18 @@ impl Record {
         }
     }
 
+    /// Every rank number in it.
+    pub fn ranks_named(&self) -> impl Iterator<Item = usize> {
+        let Self { members, check, worst, pairs, times, timeline, burn, .. } = self;
+        (members.iter().copied())
+            .chain(check.iter().flat_map(|check| check.failed_ranks.iter().copied()))
+            .chain(worst.iter().flat_map(|worst| worst.members.iter().copied()))
+            .chain(pairs.iter().flat_map(|pair| pair.ranks))
+            .chain(times.iter().map(|times| times.rank))
+            .chain(timeline.iter().map(|line| line.rank))
+            .chain(burn.iter().map(|burn| burn.rank))
+    }
+
     /// `amount` over the median time, if the case ran and took any.
     pub fn per_second(&self, amount: f64) -> Option<f64> {
         self.seconds.map(|seconds| amount / seconds.median).filter(|rate| rate.is_finite())

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{Report, Run};
+use crate::error::usage;
 
 /// Replaces `path` in one step: readers on any host see the old contents or all of the new.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
@@ -53,6 +54,15 @@ impl Store {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Refuses to be one of a command's inputs.
+    pub fn spare<'a>(&self, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+        let own = fs::canonicalize(&self.path).ok();
+        match inputs.into_iter().find(|input| own.is_some() && fs::canonicalize(input).ok() == own) {
+            Some(input) => usage!("--output would overwrite {}: choose another file", input.display()),
+            None => Ok(()),
+        }
     }
 
     pub fn save(&self, report: &Report) -> Result<()> {

@@ -15,6 +15,7 @@ mod p2p;
 mod placement;
 mod profiling;
 mod roofline;
+mod saved;
 mod slurm;
 mod suite;
 mod support;

@@ -138,7 +138,7 @@ fn a_kernels_name_stays_text_in_its_plots() {
 #[test]
 fn input_that_cannot_be_used_names_the_cause_and_is_kept() {
     for (arguments, cause) in
-        [("missing.csv", "No such file"), ("--roofs p.csv", "roofs from p.csv"), ("old.ncu-rep", "needs ncu")]
+        [("missing.csv", "No such file"), ("--roofs p.csv", "report p.csv"), ("old.ncu-rep", "needs ncu")]
     {
         import(arguments).file("old.ncu-rep", "").env("NCU", "no-such-ncu").exits(2).says_once(&[cause]);
     }

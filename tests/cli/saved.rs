@@ -1,0 +1,128 @@
+//! `report` and `compare` on saved reports.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const REAL: &str = include_str!("../fixtures/report-v1.json");
+
+/// The real report as if from another node, where everything takes `slower` times as long.
+fn of_node(node: usize, slower: f64) -> Value {
+    let mut report: Value = serde_json::from_str(REAL).unwrap();
+    report["ranks"][0]["host"] = json!(format!("n{node}"));
+    report["ranks"][0]["device"]["uuid"] = json!(format!("GPU-{node}"));
+    for result in report["results"].as_array_mut().unwrap() {
+        for key in ["/seconds/median", "/seconds/mean", "/seconds/min", "/seconds/p95", "/per_rank/seconds/0"]
+        {
+            result.pointer_mut(key).into_iter().for_each(|time| *time = json!(slower * number(time)));
+        }
+    }
+    report
+}
+
+fn with_files(command: &str, reports: &[Value]) -> Launch {
+    let add = |launch: Launch, (index, report): (usize, &Value)| {
+        launch.file(&format!("{index}.json"), &report.to_string()).args([format!("{index}.json")])
+    };
+    reports.iter().enumerate().fold(tpbench(command), add)
+}
+
+#[test]
+fn a_report_reads_the_same_after_an_editor_has_saved_it() {
+    let read = |text: &str| tpbench("report r.json --format json").file("r.json", text).exits(0).json();
+    let mut changed: Value = serde_json::from_str(REAL).unwrap();
+    assert_eq!(read(REAL), changed);
+    changed["results"][0]["note"] = json!("added by hand");
+    assert_eq!(read(&format!("\u{feff}{changed:#}").replace('\n', "\r\n")), read(REAL));
+}
+
+#[test]
+fn a_file_that_cannot_be_read_names_the_cause() {
+    for (text, cause) in [
+        (REAL[..REAL.len() / 2].to_owned(), "cut short"),
+        ("{\"benchmarks\": []}".to_owned(), "not one that tpbench wrote"),
+        (REAL.replacen("\"schema\": 1", "\"schema\": 99", 1), "format 99"),
+        (REAL.replacen("\"members\": \"0\"", "\"members\": \"5\"", 1), "names a rank"),
+    ] {
+        tpbench("report r.json").file("r.json", &text).exits(2).says_once(&["r.json", cause]);
+    }
+    let huge = Launch::of(["sh", "-c", "truncate -s 2G r.json && exec $0 report r.json"]).args([binary()]);
+    huge.exits(2).says_once(&["the limit is 1 GiB"]);
+    tpbench("report r.json --output ./r.json").file("r.json", REAL).exits(2).says_once(&["would overwrite"]);
+}
+
+#[test]
+fn a_job_a_node_becomes_a_fleet_with_its_slow_node_named() {
+    let nodes = [1.0, 1.02, 1.3, 0.99]
+        .into_iter()
+        .enumerate()
+        .map(|(node, slower)| of_node(node, slower))
+        .collect_vec();
+    assert_eq!(with_files("report --format hostlist --strict", &nodes).exits(1).stdout, "n2\n");
+    let fleet = with_files("report --format json", &nodes).exits(0).json();
+    assert_eq!(list(&fleet["results"]).len(), list(&nodes[0]["results"]).len());
+    assert!(
+        fleet["results"][0]["members"] == "0-3" && fleet["results"][0]["worst"]["members"] == "2",
+        "{:#}",
+        fleet["results"][0]
+    );
+    assert_eq!(fleet["results"][0]["seconds"], nodes[0]["results"][0]["seconds"]);
+}
+
+#[test]
+fn a_sweep_becomes_one_series_and_a_wrong_result_stays_wrong() {
+    let run = |ranks: usize, flags: &str| {
+        quick_cpu(&format!("scale --mode strong --ranks {ranks} {flags}")).on_ranks(ranks).run().report()
+    };
+    let merged = with_files("report --format json", &[run(2, ""), run(1, "")]).exits(0).json();
+    let [series] = list(&merged["scaling"]) else { panic!("{merged:#}") };
+    assert_eq!(list(&series["points"]).iter().map(|point| count(&point["rank_count"])).collect_vec(), [1, 2]);
+    assert_eq!(list(&merged["ranks"]).len(), 2);
+    assert!(
+        with_files("report", &[run(1, "--inject nan:0"), run(1, "")]).exits(1).stdout.starts_with("FAILED")
+    );
+}
+
+#[test]
+fn unlike_reports_are_not_merged() {
+    let mut other = of_node(1, 1.0);
+    other["ranks"][0]["device"]["kind"] = json!("cpu");
+    with_files("report", &[of_node(0, 1.0), other.clone()]).exits(2).says_once(&["1.json on cpu"]);
+    (other["ranks"], other["results"]) = (json!([]), json!([]));
+    with_files("report", &[of_node(0, 1.0), other]).exits(2).says_once(&["1.json is an imported profile"]);
+}
+
+#[test]
+fn compare_allows_for_tolerance_and_spread_and_lists_what_changed() {
+    assert!(
+        with_files("compare", &[of_node(0, 1.0), of_node(0, 1.05)])
+            .exits(0)
+            .stdout
+            .starts_with("NO REGRESSION")
+    );
+    assert!(with_files("compare", &[of_node(0, 1.5), of_node(0, 1.0)]).exits(0).stdout.contains("faster"));
+    let mut new = of_node(0, 1.3);
+    new["results"][0]["seconds"]["p95"] = json!(3.0 * number(&new["results"][0]["seconds"]["median"]));
+    (new["run"]["libraries"]["nccl"], new["ranks"][0]["cpus"]) = (json!("9.9"), json!("3"));
+    let found = with_files("compare --format json", &[of_node(0, 1.0), new.clone()]).exits(1).json();
+    let change = |index: usize| {
+        &list(&found["cases"]).iter().find(|case| case["case"] == new["results"][index]["case"]).unwrap()["change"]
+    };
+    assert_eq!([change(0), change(1)], ["same", "slower"]);
+    assert_eq!(
+        list(&found["differences"]).iter().map(|difference| text(&difference["what"])).collect_vec(),
+        ["n0, local rank 0", "nccl"]
+    );
+}
+
+#[test]
+fn compare_counts_a_lost_case_and_refuses_runs_with_nothing_in_common() {
+    let mut new = of_node(0, 1.0);
+    new["results"].as_array_mut().unwrap().clear();
+    with_files("compare", &[of_node(0, 1.0), new.clone()])
+        .exits(2)
+        .says_once(&["no measured case in common"]);
+    new["run"]["complete"] = json!(false);
+    assert!(with_files("compare", &[of_node(0, 1.0), new]).exits(1).stdout.contains("lost"));
+}
