@@ -183,7 +183,13 @@ fn validate(cli: Cli, world: &World) -> Result<Cli> {
 fn require_fitting_format(cli: &Cli) -> Result<()> {
     let format = cli.shared.format;
     let Some(fitting) = format.benchmarks() else { return Ok(()) };
-    if !matches!(&cli.command, Some(Command::Benchmark(command)) if fitting.contains(&command.name())) {
+    let fits = match &cli.command {
+        Some(Command::Benchmark(command)) => fitting.contains(&command.name()),
+        // A peer's format also decides how a run is measured, so only this one can be printed afterwards.
+        Some(Command::Report { .. }) => format == crate::render::Format::Perfetto,
+        _ => false,
+    };
+    if !fits {
         let commands = fitting.iter().map(|name| format!("`tpbench {name}`")).join(" or ");
         usage!("--format {format} prints only {commands}: run that, or use --format text or json");
     }

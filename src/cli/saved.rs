@@ -38,6 +38,9 @@ pub fn report(files: &[PathBuf], shared: &Shared) -> Result<Exit> {
     let reports: Vec<Report> = files.iter().map(|file| Report::load(file)).try_collect()?;
     require_one_kind(files, &reports)?;
     let mut report = merge(reports).context("no report was named")?;
+    if shared.format == Format::Perfetto && report.results.iter().all(|record| record.timeline.is_empty()) {
+        usage!("the report has no timeline: --format perfetto needs a run of `tpbench tp`");
+    }
     analyse(&mut report, shared.tolerance);
     if let Some(output) = &shared.output {
         let store = Store::new(Some(output), &report.run);

@@ -1,12 +1,16 @@
 //! A report in each output format.
 
 mod babelstream;
+mod bencher;
 mod comparison;
 mod hostlist;
+mod markdown;
 mod nccl_tests;
 mod node_burn;
 mod osu;
+mod perfetto;
 mod roofline;
+mod spreadsheet;
 mod table;
 mod text;
 mod units;
@@ -32,6 +36,14 @@ words! {
         Json = "json",
         /// The hosts with a fault, for Slurm's --exclude
         Hostlist = "hostlist",
+        /// A row a case, for spreadsheets
+        Csv = "csv",
+        /// The summary, for a ticket
+        Markdown = "markdown",
+        /// The Bencher Metric Format
+        Bencher = "bencher",
+        /// A layer's timelines, for Perfetto; for tp and scale
+        Perfetto = "perfetto",
         /// As the OSU Micro-Benchmarks print; for p2p and collective
         Osu = "osu",
         /// As nccl-tests prints; for collective
@@ -47,7 +59,8 @@ impl Format {
     /// The only commands that it can print, if it is another tool's format.
     pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
         match self {
-            Self::Text | Self::Json | Self::Hostlist => None,
+            Self::Text | Self::Json | Self::Hostlist | Self::Csv | Self::Markdown | Self::Bencher => None,
+            Self::Perfetto => Some(&[BenchmarkName::Tp, BenchmarkName::Scale]),
             Self::Osu => Some(&[BenchmarkName::P2p, BenchmarkName::Collective]),
             Self::NcclTests => Some(&[BenchmarkName::Collective]),
             Self::Babelstream => Some(&[BenchmarkName::Stream]),
@@ -69,6 +82,10 @@ impl Format {
             Self::Text => text::summary(report),
             Self::Json => serde_json::to_string_pretty(report)? + "\n",
             Self::Hostlist => hostlist::render(report),
+            Self::Csv => spreadsheet::render(report)?,
+            Self::Markdown => markdown::render(report),
+            Self::Bencher => bencher::render(report)?,
+            Self::Perfetto => perfetto::render(report)?,
             Self::Osu => osu::render(report),
             Self::NcclTests => nccl_tests::render(report),
             Self::Babelstream => babelstream::render(report),

@@ -4,6 +4,7 @@
 
 mod collective;
 mod drills;
+mod exports;
 mod failures;
 mod flags;
 mod gpu;

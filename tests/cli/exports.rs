@@ -1,0 +1,78 @@
+//! A real GPU report in the formats that other programs read.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn real() -> Value {
+    serde_json::from_str(include_str!("../fixtures/report-v1.json")).unwrap()
+}
+
+fn export(format: &str, report: &Value) -> Launch {
+    tpbench(&format!("report r.json --format {format}")).file("r.json", &report.to_string())
+}
+
+#[test]
+fn csv_has_a_row_a_case_with_exact_figures_and_no_formula() {
+    let mut report = real();
+    report["results"][1]["case"] = json!("=SUM(1,\"2\")\n");
+    let printed = export("csv", &report).exits(0).stdout;
+    let rows: Vec<HashMap<String, String>> =
+        csv::Reader::from_reader(printed.as_bytes()).deserialize().try_collect().unwrap();
+    assert_eq!(rows.len(), list(&report["results"]).len());
+    assert_eq!(rows[1]["case"], "'=SUM(1,\"2\")\n");
+    for (row, result) in rows.iter().zip(list(&report["results"])) {
+        assert_eq!(row["status"], text(&result["status"]));
+        assert_eq!(row["seconds.median"].parse().ok(), result["seconds"]["median"].as_f64());
+        assert_eq!(
+            row["metrics.flops_per_second"].parse().ok(),
+            result["metrics"]["flops_per_second"].as_f64()
+        );
+    }
+}
+
+#[test]
+fn a_hosts_name_cannot_leave_the_markdown_fence() {
+    let mut report = real();
+    report["ranks"][0]["host"] = json!("n```<b>");
+    let printed = export("markdown", &report).exits(0).stdout;
+    let parts = printed.split("````").collect_vec();
+    assert!(
+        matches!(parts[..], [verdict, tables, "\n"] if verdict.starts_with("**PASSED") && tables.contains("n```<b>")),
+        "{printed}"
+    );
+}
+
+#[test]
+fn bencher_has_nanoseconds_keeps_labels_and_leaves_out_wrong_results() {
+    let mut report = real();
+    report["results"][0]["labels"] = json!(["drill"]);
+    report["results"][1]["status"] = json!("failed");
+    let printed = export("bencher", &report).exits(1).json();
+    let results = list(&report["results"]);
+    let first = &printed[format!("{} [drill]", text(&results[0]["case"]))];
+    assert_eq!(number(&first["latency"]["value"]), 1e9 * number(&results[0]["seconds"]["median"]));
+    assert_eq!(first["flops-per-second"]["value"], results[0]["metrics"]["flops_per_second"]);
+    let passed = results.iter().filter(|result| result["status"] == "passed").count();
+    assert_eq!(printed.as_object().unwrap().len(), passed);
+}
+
+#[test]
+fn perfetto_has_every_interval_in_microseconds_or_says_there_are_none() {
+    let mut report = real();
+    let printed = export("perfetto", &report).exits(0).json();
+    let slices = list(&printed["traceEvents"]).iter().filter(|event| event["ph"] == "X");
+    let lines = list(&report["results"]).iter().filter_map(|result| result["timeline"].as_array()).flatten();
+    let saved =
+        lines.flat_map(|line| [&line["overlapped"], &line["serial"]]).filter_map(Value::as_array).flatten();
+    for (slice, interval) in slices.zip_eq(saved) {
+        assert_eq!(slice["name"], interval["name"]);
+        assert!((number(&slice["ts"]) + number(&slice["dur"]) - 1e6 * number(&interval["end"])).abs() < 1e-6);
+    }
+    report["results"].as_array_mut().unwrap().truncate(1);
+    export("perfetto", &report).exits(2).says_once(&["no timeline"]);
+    tpbench("gemm --format perfetto").exits(2).says_once(&["`tpbench tp`"]);
+}
