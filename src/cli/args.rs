@@ -48,6 +48,9 @@ pub enum Command {
     /// What changed between two saved reports. A regression gives status 1
     #[command(after_help = "Example:\n  tpbench compare before.json after.json --tolerance 3%")]
     Compare { old: PathBuf, new: PathBuf },
+    /// Prints the report's JSON Schema
+    #[command(after_help = "Example:\n  tpbench schema > report.schema.json")]
+    Schema,
     /// What is found and what is missing, with a fix for each lack
     Doctor,
     /// Pins like tpbench, selects the rank's GPU, then becomes another program

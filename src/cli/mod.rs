@@ -58,6 +58,7 @@ pub fn main() -> ExitCode {
         Ok(Cli { command: Some(Command::Compare { old, new }), shared, .. }) => {
             saved::comparison([old, new], shared)
         }
+        Ok(Cli { command: Some(Command::Schema), .. }) => saved::schema(),
         Ok(Cli { command: Some(Command::Exec(options)), shared, .. }) => exec::run(options, shared),
         Ok(Cli { command: Some(Command::Completions { shell }), .. }) => {
             let mut script = Vec::new();

@@ -1,4 +1,4 @@
-//! `report` and `compare`, which work on saved reports and start neither MPI nor CUDA.
+//! `report`, `compare` and `schema`, which are about saved reports and start neither MPI nor CUDA.
 
 use std::path::PathBuf;
 
@@ -67,4 +67,9 @@ pub fn comparison([old, new]: [&PathBuf; 2], shared: &Shared) -> Result<Exit> {
         other => usage!("compare has no {other} form: use --format text or json"),
     })?;
     Ok(if comparison.regressed { Exit::WrongResult } else { Exit::Fine })
+}
+
+pub fn schema() -> Result<Exit> {
+    print(&(serde_json::to_string_pretty(&schemars::schema_for!(Report))? + "\n"))?;
+    Ok(Exit::Fine)
 }

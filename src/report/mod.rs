@@ -9,6 +9,7 @@ mod run;
 mod step;
 mod store;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -26,7 +27,7 @@ use crate::terms::{BenchmarkName, DeviceKind, ScalingMode, words};
 const SCHEMA: u32 = 1;
 
 /// Everything that one run measured.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
     pub run: Run,
@@ -62,7 +63,7 @@ impl Report {
 }
 
 /// One layer at several widths.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Series {
     pub mode: ScalingMode,
     pub device: DeviceKind,
@@ -75,7 +76,7 @@ pub struct Series {
 
 /// One width of a scaling series.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Point {
     pub rank_count: usize,
     /// The result that this point comes from.
@@ -124,7 +125,7 @@ words! {
 }
 
 /// Something that a reader of the report should know.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub code: FindingCode,
     pub severity: Severity,

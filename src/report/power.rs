@@ -1,12 +1,13 @@
 //! Energy, and a burn-in's course over time.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Telemetry;
 use crate::terms::Meter;
 
 /// What one kind of counter measured during a case, divided among the ranks that took part.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Energy {
     pub meter: Meter,
     /// Distinct counters. One that ranks share is counted once.
@@ -17,7 +18,7 @@ pub struct Energy {
 }
 
 /// One rank's burn-in on one processor.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Burn {
     pub rank: usize,
     pub operations: usize,
@@ -29,7 +30,7 @@ pub struct Burn {
 }
 
 /// A stretch of a burn-in.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Moment {
     /// Seconds under load at its end.
     pub seconds: f64,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -46,7 +47,7 @@ words! {
 
 /// One case, over all the ranks that ran it.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Record {
     /// The case's name, the same across runs and releases.
     pub case: String,
@@ -145,7 +146,7 @@ impl Record {
 }
 
 /// The value of a `--test` flag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[serde(untagged)]
 pub enum Test {
     #[strum(transparent)]
@@ -157,7 +158,7 @@ pub enum Test {
 }
 
 /// One of tpbench's GEMMs, or any other kernel.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[serde(untagged)]
 pub enum KernelName {
     #[strum(transparent)]
@@ -168,7 +169,7 @@ pub enum KernelName {
 
 /// A case with its defaults filled in, keyed by the flags' names.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Params {
     pub test: Option<Test>,
     pub mode: Option<ScalingMode>,
@@ -239,7 +240,7 @@ pub fn overlap_name(overlap: Overlap, chunks: Option<usize>, comm_sms: Option<us
 
 /// What tpbench chose where the case left it open.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Resolved {
     /// The kernel that ran.
     pub kernel: Option<Kernel>,
@@ -285,7 +286,7 @@ pub struct Resolved {
 
 /// The comparison with an independent reference, on the rank that came out worst.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
     /// The largest normwise error of any strip. Left out where the result holds NaN or infinity.
     pub error: Option<f64>,
@@ -297,7 +298,7 @@ pub struct Check {
 }
 
 /// Statistics of the time of one operation.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Seconds {
     pub median: f64,
     pub mean: f64,
@@ -307,7 +308,7 @@ pub struct Seconds {
 }
 
 /// The slowest of the ranks or groups that ran a case side by side.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Worst {
     pub members: IdSet,
     /// Its median.
@@ -315,7 +316,7 @@ pub struct Worst {
 }
 
 /// One link of a point-to-point case.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PairTime {
     /// Where messages go one way, the sender is first.
     pub ranks: [usize; 2],
@@ -326,7 +327,7 @@ pub struct PairTime {
 
 /// Figures derived from the times. Rates are per rank, from the median, without padding.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Metrics {
     /// Of the dominant precision, in one operation.
     pub flops: Option<f64>,
@@ -387,7 +388,7 @@ words! {
 
 /// A GPU's state: one reading, or the medians of many with every reason that was seen.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Telemetry {
     pub clock_hertz: Option<f64>,
     pub watts: Option<f64>,
@@ -396,7 +397,7 @@ pub struct Telemetry {
 }
 
 /// Lists that follow `members`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PerRank {
     /// The median of each rank's own samples.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -9,7 +10,7 @@ use crate::terms::{Bound, Level, Precision};
 
 /// One ceiling, in FLOP or bytes a second.
 #[skip_serializing_none]
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Roof {
     pub rate: f64,
     /// What the device's attributes allow.
@@ -25,7 +26,7 @@ impl From<f64> for Roof {
 }
 
 /// One device's ceilings.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Roofs {
     pub compute: BTreeMap<Precision, Roof>,
     pub memory: BTreeMap<Level, Roof>,
@@ -45,7 +46,7 @@ impl Roofs {
 
 /// What one operation of a kernel does.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Work {
     pub flops: BTreeMap<Precision, f64>,
     pub bytes: BTreeMap<Level, f64>,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Unit};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -51,7 +52,7 @@ words! {
 
 /// Versions of the libraries in use.
 #[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Libraries {
     pub mpi: Option<String>,
     /// The newest CUDA version that the driver supports.
@@ -63,14 +64,14 @@ pub struct Libraries {
 }
 
 /// A node that `--keep-going` left out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Excluded {
     pub host: String,
     pub reason: String,
 }
 
 /// All calls of one kind that benchmarks made, warm-up included, averaged over the ranks.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Calls {
     /// As in `all-reduce` or `send`.
     pub call: String,
@@ -80,7 +81,7 @@ pub struct Calls {
 }
 
 /// The run's seconds on the average rank.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Spent {
     /// In the benchmarks' kernels, tuning included.
     pub compute: f64,
@@ -93,9 +94,10 @@ pub struct Spent {
 
 /// The run as a whole.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
     pub id: String,
+    #[schemars(with = "String", extend("format" = "date-time"))]
     pub started: Timestamp,
     /// Wall time so far.
     pub seconds: f64,

@@ -1,12 +1,13 @@
 //! Where a layer's step spent its time.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::terms::{Overlap, Phase};
 
 /// One operation of a step, in seconds from the step's start on that rank.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interval {
     pub name: String,
     pub phase: Phase,
@@ -18,7 +19,7 @@ pub struct Interval {
 }
 
 /// One rank's typical step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Timeline {
     pub rank: usize,
     pub overlapped: Vec<Interval>,
@@ -29,7 +30,7 @@ pub struct Timeline {
 
 /// One candidate of `--overlap best`, with its step in a short trial.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Trial {
     pub overlap: Overlap,
     pub chunks: Option<usize>,
@@ -39,7 +40,7 @@ pub struct Trial {
 
 /// One rank's seconds a step, as POP counts them.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Times {
     pub rank: usize,
     /// On the host's clock.
@@ -49,7 +50,7 @@ pub struct Times {
 }
 
 /// The same for the rank's GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuTimes {
     /// The host's time in CUDA's and NCCL's calls, waits included.
     pub runtime: f64,
@@ -63,7 +64,7 @@ pub struct GpuTimes {
 
 /// The efficiency trees of the POP Centre of Excellence, as TALP defines them.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pop {
     pub host: HostPop,
     pub device: Option<DevicePop>,
@@ -71,7 +72,7 @@ pub struct Pop {
 
 /// What both trees have. Times are of one step, and averaged over the ranks.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Efficiencies {
     /// Useful over elapsed time: the product of all other factors of the tree.
     pub parallel: f64,
@@ -87,7 +88,7 @@ pub struct Efficiencies {
 
 /// parallel = communication × load_balance × offload, and load_balance = in × out.
 #[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HostPop {
     #[serde(flatten)]
     pub common: Efficiencies,
@@ -102,7 +103,7 @@ pub struct HostPop {
 }
 
 /// parallel = communication × load_balance × orchestration.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DevicePop {
     #[serde(flatten)]
     pub common: Efficiencies,

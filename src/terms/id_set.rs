@@ -8,7 +8,10 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 const LARGEST_ID: usize = 1 << 24;
 
 /// An ordered set of numbers.
-#[derive(Clone, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, SerializeDisplay, DeserializeFromStr, schemars::JsonSchema,
+)]
+#[schemars(with = "String")]
 pub struct IdSet(BTreeSet<usize>);
 
 impl IdSet {

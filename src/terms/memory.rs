@@ -18,9 +18,11 @@ use super::words;
     Ord,
     SerializeDisplay,
     DeserializeFromStr,
+    schemars::JsonSchema,
     strum::Display,
 )]
 #[strum(serialize_all = "kebab-case")]
+#[schemars(with = "String")]
 pub enum Memory {
     /// The GPU's own.
     Device,

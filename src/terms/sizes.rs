@@ -131,7 +131,7 @@ fn parse_range(text: &str) -> Result<Vec<usize>, String> {
 }
 
 /// The dimensions of C[M,N] = A B, summed over K.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Shape {
     pub m: usize,
     pub n: usize,

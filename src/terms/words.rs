@@ -5,7 +5,7 @@ macro_rules! words {
         $(#[$meta])*
         #[derive(
             Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord,
-            serde::Serialize, serde::Deserialize, clap::ValueEnum, strum::Display,
+            serde::Serialize, serde::Deserialize, schemars::JsonSchema, clap::ValueEnum, strum::Display,
         )]
         pub enum $name {
             $(

@@ -1,4 +1,4 @@
-//! `report` and `compare` on saved reports.
+//! `report`, `compare` and `schema` on saved reports.
 
 use itertools::Itertools;
 use serde_json::{Value, json};
@@ -125,4 +125,23 @@ fn compare_counts_a_lost_case_and_refuses_runs_with_nothing_in_common() {
         .says_once(&["no measured case in common"]);
     new["run"]["complete"] = json!(false);
     assert!(with_files("compare", &[of_node(0, 1.0), new]).exits(1).stdout.contains("lost"));
+}
+
+#[test]
+fn real_reports_fit_the_schema_and_damaged_ones_do_not() {
+    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    compiler.enable_format_assertions();
+    compiler.add_resource("urn:report", tpbench("schema").exits(0).json()).unwrap();
+    let schema = compiler.compile("urn:report", &mut schemas).unwrap();
+    let published = glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/results/h200-*.json")).unwrap();
+    let published =
+        published.map(|path| serde_json::from_slice(&std::fs::read(path.unwrap()).unwrap()).unwrap());
+    for report in published.chain([of_node(0, 1.0), quick_cpu("").on_ranks(2).run().report()]) {
+        schemas.validate(&report, schema).unwrap_or_else(|error| panic!("{error:#}"));
+    }
+    for key in ["/run/started", "/results/0/status", "/results/0/seconds/median", "/ranks"] {
+        let mut damaged = of_node(0, 1.0);
+        *damaged.pointer_mut(key).unwrap() = json!("soon");
+        assert!(schemas.validate(&damaged, schema).is_err(), "{key}");
+    }
 }
