@@ -41,6 +41,8 @@ fn configuration(folder: &str, nodes: usize) -> String {
     let listeners: Vec<_> = (0..=nodes).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
     let port = |index: usize| listeners[index].local_addr().unwrap().port();
     let controller_port = port(0);
+    // Open MPI names its shared memory by host and job id, so two clusters' jobs with one id would mix messages.
+    let first_job = 1000 * u32::from(controller_port);
     let node = |node| {
         let place = format!("NodeName=n{node} NodeHostname={name} NodeAddr={host} Port={}", port(node));
         format!("{place} CPUs={CPUS} Gres=gpu:4 Features=gpu\n")
@@ -52,6 +54,7 @@ fn configuration(folder: &str, nodes: usize) -> String {
         "ClusterName=tpbench
 SlurmctldHost={name}({host})
 SlurmctldPort={controller_port}
+FirstJobId={first_job}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
