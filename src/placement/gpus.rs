@@ -1,19 +1,7 @@
 //! Giving each rank of a node one of the GPUs that it sees.
 
-use serde::{Deserialize, Serialize};
-
-use super::Machine;
+use super::{Gpu, Machine};
 use crate::terms::IdSet;
-
-/// A GPU by what every process calls it, whatever ordinal it has there.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Gpu {
-    /// As in `0009:01:00.0`.
-    pub pci: String,
-    /// Tells apart MIG instances, which share a PCI id.
-    pub uuid: Option<String>,
-    pub name: String,
-}
 
 /// A GPU for each rank, from the CPUs that it may use and the GPUs that it sees.
 ///

@@ -6,19 +6,30 @@ use anyhow::{Context, Result};
 use hwlocality::{
     Topology,
     bitmap::Bitmap,
-    object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
+    object::{
+        TopologyObject,
+        attributes::ObjectAttributes,
+        types::{OSDeviceType, ObjectType},
+    },
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
+use serde::{Deserialize, Serialize};
 
-use super::{
-    Gpu,
-    nics::{self, Nic},
-};
 use crate::{error::usage, terms::IdSet};
 
 const NVIDIA: u16 = 0x10de;
 /// The PCI class of display and 3D controllers. NVSwitches are bridges, so they fall outside it.
 const GRAPHICS_CLASS: u16 = 0x03;
+
+/// A GPU by what every process calls it, whatever ordinal it has there.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Gpu {
+    /// As in `0009:01:00.0`.
+    pub pci: String,
+    /// Tells apart MIG instances, which share a PCI id.
+    pub uuid: Option<String>,
+    pub name: String,
+}
 
 /// A core with its hardware threads.
 #[derive(Clone, Debug)]
@@ -57,8 +68,46 @@ pub(super) fn ids(bitmap: &impl AsRef<Bitmap>) -> IdSet {
     bitmap.as_ref().iter_set().map(usize::from).collect()
 }
 
-pub(super) fn cpus_of(object: &TopologyObject) -> IdSet {
+fn cpus_of(object: &TopologyObject) -> IdSet {
     object.cpuset().map(|set| ids(&*set)).unwrap_or_default()
+}
+
+/// An adapter of the fastest kind that the node has.
+#[derive(Clone, Debug)]
+pub struct Nic {
+    /// As in `mlx5_0` or `hsn0`.
+    pub name: String,
+    pub cpus: IdSet,
+    /// Its PCI domain and bus.
+    pub bus: [u32; 2],
+}
+
+/// InfiniBand's and Slingshot's adapters, or without any the others.
+fn find_nics(topology: &Topology) -> Vec<Nic> {
+    let describe = |object: &TopologyObject| {
+        let (ObjectAttributes::OSDevice(device), ObjectAttributes::PCIDevice(pci)) =
+            (object.attributes()?, object.parent()?.attributes()?)
+        else {
+            return None;
+        };
+        let name = object.name()?.to_string_lossy().into_owned();
+        let fast = match device.device_type() {
+            OSDeviceType::OpenFabrics => true,
+            OSDeviceType::Network => name.starts_with("hsn"),
+            _ => return None,
+        };
+        Some((
+            fast,
+            Nic {
+                name,
+                cpus: cpus_of(object.first_non_io_ancestor()?),
+                bus: [u32::from(pci.domain()), pci.bus_id().into()],
+            },
+        ))
+    };
+    let (fast, others): (Vec<_>, Vec<_>) =
+        topology.os_devices().filter_map(describe).partition(|(fast, _)| *fast);
+    if fast.is_empty() { others } else { fast }.into_iter().map(|(_, nic)| nic).collect()
 }
 
 fn info(object: &TopologyObject, key: &str) -> Option<String> {
@@ -115,7 +164,7 @@ impl Machine {
             cores,
             allowed: ids(&*topology.allowed_cpuset()),
             gpus: gpus.into_iter().collect(),
-            nics: nics::find(topology),
+            nics: find_nics(topology),
             caches: caches.unwrap_or_default(),
         })
     }

@@ -12,8 +12,8 @@ pub mod synthetic;
 #[cfg(test)]
 mod tests;
 
-pub use gpus::{Gpu, choose_gpus};
+pub use gpus::choose_gpus;
 pub use host::Host;
-pub use machine::Machine;
+pub use machine::{Gpu, Machine};
 pub use nics::choose_nics;
 pub use plan::{Request, Seat, plan};

@@ -1,50 +1,6 @@
 //! The network adapter that is nearest to each rank.
 
-use hwlocality::{
-    Topology,
-    object::{TopologyObject, attributes::ObjectAttributes, types::OSDeviceType},
-};
-
-use super::{Gpu, Machine, Seat, machine::cpus_of};
-use crate::terms::IdSet;
-
-/// An adapter of the fastest kind that the node has.
-#[derive(Clone, Debug)]
-pub struct Nic {
-    /// As in `mlx5_0` or `hsn0`.
-    pub name: String,
-    pub cpus: IdSet,
-    /// Its PCI domain and bus.
-    pub bus: [u32; 2],
-}
-
-/// InfiniBand's and Slingshot's adapters, or without any the others.
-pub(super) fn find(topology: &Topology) -> Vec<Nic> {
-    let describe = |object: &TopologyObject| {
-        let (ObjectAttributes::OSDevice(device), ObjectAttributes::PCIDevice(pci)) =
-            (object.attributes()?, object.parent()?.attributes()?)
-        else {
-            return None;
-        };
-        let name = object.name()?.to_string_lossy().into_owned();
-        let fast = match device.device_type() {
-            OSDeviceType::OpenFabrics => true,
-            OSDeviceType::Network => name.starts_with("hsn"),
-            _ => return None,
-        };
-        Some((
-            fast,
-            Nic {
-                name,
-                cpus: cpus_of(object.first_non_io_ancestor()?),
-                bus: [u32::from(pci.domain()), pci.bus_id().into()],
-            },
-        ))
-    };
-    let (fast, others): (Vec<_>, Vec<_>) =
-        topology.os_devices().filter_map(describe).partition(|(fast, _)| *fast);
-    if fast.is_empty() { others } else { fast }.into_iter().map(|(_, nic)| nic).collect()
-}
+use super::{Gpu, Machine, Seat, machine::Nic};
 
 /// For each rank, the least used adapter beside its GPU or its cores. Buses under one switch are numbered
 /// together, so ties go to the closest number.
