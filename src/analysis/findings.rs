@@ -1,18 +1,27 @@
 //! What a reader of the report should know.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 
-use super::{launch, outliers};
-use crate::report::{Excluded, Finding, FindingCode, Rank, Record, Report, Severity, Throttle, name_ranks};
+use super::{Criteria, expected, hardware, launch, network, outliers};
+use crate::report::{Excluded, Finding, FindingCode, Rank, Record, Report, Severity, name_ranks};
 
-pub fn find(Report { run, ranks, results, .. }: &Report, tolerance: f64) -> Vec<Finding> {
-    let wrong = results.iter().filter_map(|record| wrong_result(ranks, record));
-    wrong
-        .chain(outliers::find(ranks, results, tolerance))
-        .chain(throttled(ranks, results))
+/// The gravest first.
+pub fn find(report: &Report, criteria: &Criteria) -> Vec<Finding> {
+    let Report { run, ranks, results, .. } = report;
+    let slow = outliers::find(ranks, results, criteria.tolerance);
+    let slow_ranks = slow.iter().filter(|finding| finding.code == FindingCode::SlowRank);
+    let blamed = slow_ranks.flat_map(|finding| finding.ranks.iter().copied()).collect();
+    (results.iter().filter_map(|record| wrong_result(ranks, record)))
+        .chain(slow)
+        .chain(expected::find(ranks, results, &criteria.expected, &blamed))
+        .chain(hardware::find(ranks, results))
+        .chain(network::find(report))
         .chain(run.excluded.iter().map(excluded))
         .chain(run.notes.iter().cloned())
         .chain(launch::find(ranks))
+        .sorted_by_key(|finding| Reverse(finding.severity))
         .collect()
 }
 
@@ -32,62 +41,11 @@ fn wrong_result(ranks: &[Rank], record: &Record) -> Option<Finding> {
     })
 }
 
-/// Reaching the power cap is normal under load, so it is not among these.
-fn throttled(ranks: &[Rank], results: &[Record]) -> Vec<Finding> {
-    let causes = [
-        (Throttle::Thermal, "heat; check its cooling"),
-        (Throttle::Hardware, "its hardware; check its cooling and power supply"),
-        (Throttle::PowerBrake, "the power brake; check the node's power supply"),
-    ];
-    let of_cause = |(cause, text): (Throttle, &str)| {
-        let readings =
-            results.iter().flat_map(|record| record.members.iter().zip(&record.per_rank.telemetry));
-        let found = readings
-            .filter(|(_, gpu)| gpu.throttle.contains(&cause))
-            .map(|(&rank, _)| rank)
-            .sorted()
-            .dedup()
-            .collect_vec();
-        let message = format!("{}: the GPU was slowed by {text}", name_ranks(ranks, &found));
-        (!found.is_empty()).then_some(Finding {
-            code: FindingCode::Throttled,
-            severity: Severity::Warning,
-            ranks: found,
-            message,
-        })
-    };
-    causes.into_iter().filter_map(of_cause).collect()
-}
-
 fn excluded(Excluded { host, reason }: &Excluded) -> Finding {
     Finding {
         code: FindingCode::NodeExcluded,
         severity: Severity::Warning,
         ranks: Vec::new(),
         message: format!("{host} was left out: {reason}"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn heat_is_a_finding_and_the_power_cap_is_not() {
-        let mut report: Report =
-            serde_json::from_str(include_str!("../../tests/fixtures/report-v1.json")).unwrap();
-        assert!(
-            report
-                .results
-                .iter()
-                .flat_map(|record| &record.per_rank.telemetry)
-                .any(|gpu| gpu.throttle.contains(&Throttle::PowerCap))
-        );
-        assert_eq!(find(&report, 0.1), []);
-        report.results[0].per_rank.telemetry[0].throttle.insert(Throttle::Thermal);
-        assert_eq!(
-            find(&report, 0.1).iter().map(|finding| finding.code).collect_vec(),
-            [FindingCode::Throttled]
-        );
     }
 }

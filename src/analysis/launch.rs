@@ -72,8 +72,7 @@ mod tests {
 
     /// The findings for two ranks of a real GPU host, after a change to the second.
     fn found(change: fn(&mut Rank)) -> Vec<(FindingCode, Vec<usize>)> {
-        let report: Report =
-            serde_json::from_str(include_str!("../../tests/fixtures/report-v1.json")).unwrap();
+        let report = Report::fixture();
         let mut ranks = [0, 1].map(|rank| Rank {
             rank,
             host_cores: Some(16),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use itertools::Itertools;
 
 use crate::{
-    report::{Finding, Outcome, PerRank, Rank, Record, Report, Status, Telemetry, Worst},
+    report::{Finding, Health, Outcome, PerRank, Rank, Record, Report, Status, Telemetry, Worst},
     terms::IdSet,
 };
 
@@ -19,10 +19,9 @@ pub fn merge(reports: Vec<Report>) -> Option<Report> {
         let renumber = |mut rank: Rank| {
             rank.rank = *slots.entry((rank.host.clone(), rank.local_rank)).or_insert(merged.ranks.len());
             let number = rank.rank;
-            if number == merged.ranks.len() {
-                merged.ranks.push(rank)
-            } else {
-                merged.ranks[number] = rank
+            match merged.ranks.get_mut(number) {
+                Some(known) => *known = Rank { health: Health::merged([known.health, rank.health]), ..rank },
+                None => merged.ranks.push(rank),
             }
             number
         };
@@ -73,16 +72,10 @@ fn with_members(record: Record, members: BTreeMap<usize, (f64, Option<Telemetry>
 
 fn renumbered(mut record: Record, numbers: &[usize]) -> Record {
     let members = by_member(&record).map(|(rank, figures)| (numbers[rank], figures)).collect();
-    let Record { check, worst, pairs, times, timeline, burn, .. } = &mut record;
-    worst
-        .iter_mut()
-        .for_each(|worst| worst.members = worst.members.iter().map(|&rank| numbers[rank]).collect());
-    let named = (check.iter_mut().flat_map(|check| &mut check.failed_ranks))
-        .chain(pairs.iter_mut().flat_map(|pair| &mut pair.ranks))
-        .chain(times.iter_mut().map(|times| &mut times.rank))
-        .chain(timeline.iter_mut().map(|line| &mut line.rank))
-        .chain(burn.iter_mut().map(|burn| &mut burn.rank));
-    named.for_each(|rank| *rank = numbers[*rank]);
+    if let Some(worst) = &mut record.worst {
+        worst.members = worst.members.iter().map(|&rank| numbers[rank]).collect();
+    }
+    record.lone_ranks().for_each(|rank| *rank = numbers[*rank]);
     with_members(record, members)
 }
 

@@ -57,7 +57,7 @@ fn judged(ranks: &[Rank]) -> Vec<bool> {
 }
 
 /// A straggler looks fastest inside a collective, and a NUMA node is far from some ranks by design.
-fn is_solitary(record: &Record) -> bool {
+pub(super) fn is_solitary(record: &Record) -> bool {
     let alone = match record.benchmark {
         BenchmarkName::P2p | BenchmarkName::Collective => false,
         BenchmarkName::Tp | BenchmarkName::Scale => {
@@ -77,14 +77,11 @@ fn family(record: &Record) -> String {
     format!("{regime}{} on {}", record.benchmark, record.device)
 }
 
-/// For each slow rank, the family that it is slowest in, with its figure.
-fn slow_ranks(
-    ranks: &[Rank],
-    results: &[Record],
-    tolerance: f64,
-) -> BTreeMap<usize, (String, DeviceKind, f64)> {
-    let judged = judged(ranks);
-    let mut families: BTreeMap<(String, DeviceKind), BTreeMap<usize, Vec<f64>>> = BTreeMap::new();
+/// For each family and device, each judged rank's figures.
+type Families = BTreeMap<(String, DeviceKind), BTreeMap<usize, Vec<f64>>>;
+
+fn families(ranks: &[Rank], results: &[Record], judged: &[bool]) -> Families {
+    let mut families = Families::new();
     for record in results.iter().filter(|record| is_solitary(record)) {
         let times = record
             .members
@@ -100,6 +97,24 @@ fn slow_ranks(
             family.entry(rank).or_default().push(figure);
         }
     }
+    families
+}
+
+/// For each family of results, each rank's time over that of its like, whether it is judged or not.
+pub fn standings(ranks: &[Rank], results: &[Record]) -> Vec<(String, Vec<(usize, f64)>)> {
+    let ratios =
+        |by_rank: BTreeMap<_, _>| by_rank.into_iter().map(|(rank, all)| (rank, middle(all).exp())).collect();
+    let all = families(ranks, results, &vec![true; ranks.len()]);
+    all.into_iter().map(|((name, _), by_rank)| (name, ratios(by_rank))).collect()
+}
+
+/// For each slow rank, the family that it is slowest in, with its figure.
+fn slow_ranks(
+    ranks: &[Rank],
+    results: &[Record],
+    tolerance: f64,
+) -> BTreeMap<usize, (String, DeviceKind, f64)> {
+    let families = families(ranks, results, &judged(ranks));
     // Two ranks have no spread, but their samples do: the best lies about two deviations under the median.
     let of_samples = middle(
         results
@@ -225,9 +240,7 @@ mod tests {
 
     /// Nodes of four of a real rank, with that run's GEMM and STREAM results under normal noise.
     fn fleet(size: usize, noise: f64, seed: u64, slow: Option<usize>) -> (Vec<Rank>, Vec<Record>) {
-        static REAL: std::sync::LazyLock<Report> = std::sync::LazyLock::new(|| {
-            serde_json::from_str(include_str!("../../tests/fixtures/report-v1.json")).unwrap()
-        });
+        static REAL: std::sync::LazyLock<Report> = std::sync::LazyLock::new(Report::fixture);
         let mut ranks = vec![REAL.ranks[0].clone(); size];
         for (index, rank) in ranks.iter_mut().enumerate() {
             (rank.rank, rank.host, rank.device.uuid) =

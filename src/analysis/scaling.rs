@@ -1,8 +1,8 @@
 //! Speed-up and efficiency from the results of one layer at several widths.
 
-use super::pop;
+use super::{advice, pop};
 use crate::{
-    report::{Params, Point, Record, Series, Status},
+    report::{Params, Point, Rank, Record, Series, Status},
     terms::ScalingMode,
 };
 
@@ -17,30 +17,31 @@ fn common_params(record: &Record, mode: ScalingMode) -> Params {
     }
 }
 
-/// A series for each layer and mode. Only results that passed are points.
-pub fn series(results: &[Record]) -> Vec<Series> {
-    let mut groups: Vec<(ScalingMode, Params, Vec<&Record>)> = Vec::new();
-    for record in results.iter().filter(|record| record.status == Status::Passed) {
-        let Some(mode) = record.params.mode else { continue };
-        let params = common_params(record, mode);
-        match groups
-            .iter_mut()
-            .find(|(m, p, first)| (*m, p, first[0].device) == (mode, &params, record.device))
-        {
-            Some((.., records)) => records.push(record),
-            None => groups.push((mode, params, vec![record])),
-        }
-    }
-    let series = groups.into_iter().filter_map(|(mode, params, mut records)| {
+/// A series for each layer and mode. Only results that passed, or were predicted, are points.
+pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
+    let memory = ranks.iter().filter_map(|rank| rank.device.memory_bytes).min();
+    let usable = results.iter().filter(|record| matches!(record.status, Status::Passed | Status::Predicted));
+    let groups = Record::grouped(usable, |record| {
+        record.params.mode.map(|mode| (mode, common_params(record, mode), record.device))
+    });
+    let series = groups.into_iter().filter_map(|mut records| {
         records.sort_by_key(|record| record.rank_count);
-        let base = records[0];
-        let points = records.iter().map(|record| point(mode, base, record)).collect::<Option<_>>()?;
-        Some(Series { mode, device: base.device, params, base_rank_count: base.rank_count, points })
+        let (base, mode) = (records[0], records[0].params.mode?);
+        let points: Vec<Point> =
+            records.iter().map(|record| point(mode, base, record, memory)).collect::<Option<_>>()?;
+        Some(Series {
+            mode,
+            device: base.device,
+            params: common_params(base, mode),
+            base_rank_count: base.rank_count,
+            pays_up_to: advice::pays_up_to(&points),
+            points,
+        })
     });
     series.collect()
 }
 
-fn point(mode: ScalingMode, base: &Record, record: &Record) -> Option<Point> {
+fn point(mode: ScalingMode, base: &Record, record: &Record, memory: Option<usize>) -> Option<Point> {
     let growth = record.rank_count as f64 / base.rank_count as f64;
     let work = if mode == ScalingMode::Weak { growth } else { 1.0 };
     let speedup = record.per_second(work * base.seconds?.median)?;
@@ -58,6 +59,12 @@ fn point(mode: ScalingMode, base: &Record, record: &Record) -> Option<Point> {
             .clone()
             .zip(base.pop.as_ref())
             .map(|(own, base)| pop::scaled(*own, base, work / growth)),
+        limit: base
+            .metrics
+            .compute_only_seconds
+            .and_then(|products| advice::limit(record, products * work / growth)),
+        fit: (record.params.model.filter(|_| mode == ScalingMode::Strong))
+            .map(|model| advice::fit(model, record.rank_count, memory)),
         labels: record.labels.iter().copied().collect(),
     })
 }
@@ -83,12 +90,15 @@ mod tests {
     #[test]
     fn strong_and_weak_series_have_their_own_formulas() {
         use ScalingMode::*;
-        let all = series(&[
-            result(Strong, 4, 64, 4.0),
-            result(Strong, 1, 64, 8.0),
-            result(Weak, 1, 64, 8.0),
-            result(Weak, 4, 256, 10.0),
-        ]);
+        let all = series(
+            &[],
+            &[
+                result(Strong, 4, 64, 4.0),
+                result(Strong, 1, 64, 8.0),
+                result(Weak, 1, 64, 8.0),
+                result(Weak, 4, 256, 10.0),
+            ],
+        );
         assert_eq!(figures(&all[0]), [(1, 1.0, 1.0), (4, 2.0, 0.5)]);
         assert_eq!(figures(&all[1]), [(1, 1.0, 1.0), (4, 3.2, 0.8)]);
     }
@@ -96,8 +106,15 @@ mod tests {
     #[test]
     fn a_width_that_did_not_pass_moves_the_base() {
         let at = |ranks, seconds| result(ScalingMode::Strong, ranks, 64, seconds);
-        let all = series(&[at(1, 1.0).skipped("no room".into()), at(2, 6.0), at(8, 2.0)]);
+        let all = series(&[], &[at(1, 1.0).skipped("no room".into()), at(2, 6.0), at(8, 2.0)]);
         assert_eq!(all[0].base_rank_count, 2);
         assert_eq!(figures(&all[0]), [(2, 1.0, 1.0), (8, 3.0, 0.75)]);
+    }
+
+    #[test]
+    fn scaling_pays_while_half_of_each_rank_is_of_use() {
+        let at = |ranks, seconds| result(ScalingMode::Strong, ranks, 64, seconds);
+        assert_eq!(series(&[], &[at(1, 8.0), at(4, 3.0), at(16, 2.0)])[0].pays_up_to, Some(4));
+        assert_eq!(series(&[], &[at(1, 8.0)])[0].pays_up_to, None);
     }
 }

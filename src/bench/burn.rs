@@ -126,11 +126,8 @@ impl Task {
             gpu: Some(gpu),
             cpu: Some(cpu),
             dtype: Some(dtype),
-            m: side,
-            n: side,
-            k: side,
             bytes,
-            ..Params::default()
+            ..Params::of_shape(side.map(Shape::square))
         };
         let other = if device == DeviceKind::Cuda { cpu } else { gpu };
         Record::planned(

@@ -150,11 +150,8 @@ impl Race {
             kernel: Some(KernelName::Gemm(kernel)),
             dtype: Some(dtype),
             layout: Some(layout),
-            m: Some(shape.m),
-            n: Some(shape.n),
-            k: Some(shape.k),
             regime: Some(regime),
-            ..Params::default()
+            ..Params::of_shape(Some(shape))
         };
         Record::planned(
             BenchmarkName::Gemm,

@@ -15,7 +15,8 @@ mod tp;
 use anyhow::Result;
 use clap::Subcommand;
 
-pub use session::{Session, Settings};
+pub use session::{Scale, Session, Settings};
+pub use tp::{LayerOptions, Venue};
 
 use crate::{report::Record, terms::BenchmarkName};
 

@@ -6,7 +6,7 @@ use itertools::{Itertools, iproduct};
 
 use super::{
     Benchmark, Cases, Session, or_default,
-    tp::{LayerOptions, WIDEST_IN_SUITE},
+    tp::{LayerOptions, Venue, WIDEST_IN_SUITE},
 };
 use crate::terms::{Overlap, ScalingMode, Sizes};
 
@@ -31,17 +31,14 @@ fn default_widths(ranks: usize) -> Vec<usize> {
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
         let series = self.layer.runs(
-            session,
+            &Venue::of(session),
             Overlap::Backward,
             &self.ranks,
             &default_widths(session.world.all.size()),
         )?;
         let mut cases = Cases::new();
         for (runs, mode) in iproduct!(series, or_default(&self.mode, ScalingMode::value_variants())) {
-            for mut run in runs {
-                run.mode = Some(mode);
-                cases.push(Box::new(run));
-            }
+            cases.extend(runs.iter().map(|run| Box::new(run.scaled(mode)) as _));
         }
         Ok(cases)
     }

@@ -52,6 +52,22 @@ pub enum Scale {
     Gpu,
 }
 
+impl Scale {
+    pub fn are_few(threads: usize) -> bool {
+        threads < MANY_THREADS
+    }
+
+    pub fn new(device: DeviceKind, quick: bool, few_threads: bool) -> Self {
+        match (device, quick, few_threads) {
+            (DeviceKind::Cuda, true, _) => Self::QuickGpu,
+            (DeviceKind::Cuda, false, _) => Self::Gpu,
+            (DeviceKind::Cpu, true, _) => Self::QuickCpu,
+            (DeviceKind::Cpu, false, true) => Self::SmallCpu,
+            (DeviceKind::Cpu, false, false) => Self::LargeCpu,
+        }
+    }
+}
+
 /// The ranks that run groups of one width side by side, as one of them sees it.
 pub struct Teams {
     /// The ranks of all the groups.
@@ -105,13 +121,7 @@ impl<'a> Session<'a> {
             (Label::Drill, settings.drill.is_some()),
             (Label::Profiled, profiler::mode().profile),
         ];
-        let scale = match (on_gpu, settings.quick, world.all.any(threads < MANY_THREADS)) {
-            (true, true, _) => Scale::QuickGpu,
-            (true, false, _) => Scale::Gpu,
-            (false, true, _) => Scale::QuickCpu,
-            (false, false, true) => Scale::SmallCpu,
-            (false, false, false) => Scale::LargeCpu,
-        };
+        let scale = Scale::new(device.info().kind, settings.quick, world.all.any(Scale::are_few(threads)));
         let cuda_aware =
             !world.all.any(!on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware));
         let node: usize = world.node.broadcast(Some(world.all.rank()));

@@ -48,6 +48,8 @@ pub enum Command {
     /// What changed between two saved reports. A regression gives status 1
     #[command(after_help = "Example:\n  tpbench compare before.json after.json --tolerance 3%")]
     Compare { old: PathBuf, new: PathBuf },
+    /// How a layer would scale, simulated on the rates in a saved report
+    Predict(Box<super::predict::Options>),
     /// Prints the report's JSON Schema
     #[command(after_help = "Example:\n  tpbench schema > report.schema.json")]
     Schema,

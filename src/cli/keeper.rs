@@ -11,9 +11,9 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::analyse,
+    analysis::{Criteria, analyse},
     error::Exit,
-    report::{Outcome, Record, Report, Spent, Status, Store},
+    report::{Health, Outcome, Record, Report, Spent, Status, Store},
     world::Watchdog,
 };
 
@@ -21,7 +21,7 @@ pub struct Keeper<'a> {
     report: Report,
     store: Store,
     started: Instant,
-    tolerance: f64,
+    criteria: Criteria,
     watchdog: &'a Watchdog,
     /// Whether a save has failed since the first.
     troubled: bool,
@@ -34,7 +34,7 @@ impl<'a> Keeper<'a> {
             store: Store::new(shared.output.as_deref(), &report.run),
             report,
             started,
-            tolerance: shared.tolerance,
+            criteria: shared.criteria(),
             watchdog,
             troubled: false,
         };
@@ -43,7 +43,7 @@ impl<'a> Keeper<'a> {
 
     fn save(&mut self) -> Result<()> {
         self.report.run.seconds = self.started.elapsed().as_secs_f64();
-        analyse(&mut self.report, self.tolerance);
+        analyse(&mut self.report, &self.criteria);
         let (mut at_timeout, store) = (self.report.clone(), self.store.clone());
         if !at_timeout.run.complete {
             at_timeout.run.outcome = Outcome::TimedOut;
@@ -54,7 +54,8 @@ impl<'a> Keeper<'a> {
     }
 
     /// A disk that fills up does not stop the run: the summary still shows every result, and room may come back.
-    pub fn add(&mut self, records: Vec<Record>) {
+    pub fn add(&mut self, records: Vec<Record>, health: Vec<Option<Health>>) {
+        self.report.ranks.iter_mut().zip(health).for_each(|(rank, health)| rank.health = health);
         self.report.results.extend(records);
         if let Some(error) = self.save().err().filter(|_| !std::mem::replace(&mut self.troubled, true)) {
             tracing::warn!("going on without saving: {error:#}");
@@ -63,14 +64,10 @@ impl<'a> Keeper<'a> {
 
     pub fn finish(mut self, cli: &Cli, spent: Option<Spent>) -> Result<Exit> {
         let format = cli.shared.format;
-        let any = |status: Status| self.report.results.iter().any(|record| record.status == status);
-        let (outcome, exit) = match (
-            any(Status::Failed) || (cli.shared.strict && self.report.has_warnings()),
-            any(Status::Passed),
-        ) {
-            (true, _) => (Outcome::Failed, Exit::WrongResult),
-            (false, true) => (Outcome::Passed, Exit::Fine),
-            (false, false) => (Outcome::NothingRan, Exit::Broken),
+        let (outcome, exit) = match (cli.shared.exit(&self.report), self.report.count(Status::Passed)) {
+            (Exit::Fine, 0) => (Outcome::NothingRan, Exit::Broken),
+            (Exit::Fine, _) => (Outcome::Passed, Exit::Fine),
+            (exit, _) => (Outcome::Failed, exit),
         };
         (self.report.run.outcome, self.report.run.complete, self.report.run.spent) = (outcome, true, spent);
         let saved = self.save();

@@ -6,6 +6,7 @@ mod doctor;
 mod exec;
 mod keeper;
 mod launch;
+mod predict;
 mod roofline;
 mod run;
 mod saved;
@@ -31,7 +32,8 @@ use crate::{
     comm,
     error::{Agreed, Exit, Usage, usage},
     placement::Host,
-    trace::{self, profiler, span},
+    render::Format,
+    trace::{self, profiler, progress, span},
     world::{self, Watchdog, World, launcher},
 };
 
@@ -55,6 +57,9 @@ pub fn main() -> ExitCode {
         Ok(cli @ Cli { command: Some(Command::Report { files }), shared, .. }) => {
             require_fitting_format(cli).and_then(|()| saved::report(files, shared))
         }
+        Ok(cli @ Cli { command: Some(Command::Predict(options)), shared, .. }) => {
+            require_fitting_format(cli).and_then(|()| predict::run(options, shared))
+        }
         Ok(Cli { command: Some(Command::Compare { old, new }), shared, .. }) => {
             saved::comparison([old, new], shared)
         }
@@ -76,6 +81,7 @@ pub fn main() -> ExitCode {
 
 /// Ends the whole job from this rank alone.
 fn abort(exit: Exit, cause: &str) -> ! {
+    progress::end();
     let rank = launcher::rank().filter(|_| launcher::ranks() > Some(1));
     let who = rank.map(|rank| format!("rank {rank} on {}: ", launcher::host())).unwrap_or_default();
     // One write, so that other ranks' output cannot split the line.
@@ -85,6 +91,7 @@ fn abort(exit: Exit, cause: &str) -> ! {
 
 /// Ends a job that has stalled. One rank has the message, which names the ranks at fault.
 fn time_out(message: Option<&str>) -> ! {
+    progress::end();
     message.inspect(|message| _ = io::stderr().write_all(format!("tpbench: {message}\n").as_bytes()));
     world::abort(Exit::Timeout as u8)
 }
@@ -127,6 +134,7 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
             abort(Exit::of(&error), &format!("{error:#}"));
         }
         if world.all.is_root() {
+            progress::end();
             eprintln!("tpbench: {error:#}");
         }
         Exit::of(&error)
@@ -183,11 +191,19 @@ fn validate(cli: Cli, world: &World) -> Result<Cli> {
 
 fn require_fitting_format(cli: &Cli) -> Result<()> {
     let format = cli.shared.format;
+    if let Some(file) = cli.shared.rendered_output()
+        && !matches!(cli.command, Some(Command::Report { .. } | Command::Predict(_)))
+    {
+        usage!(
+            "a run saves its JSON report to --output: for the {format} form, write `> {}`",
+            file.display()
+        );
+    }
     let Some(fitting) = format.benchmarks() else { return Ok(()) };
     let fits = match &cli.command {
         Some(Command::Benchmark(command)) => fitting.contains(&command.name()),
         // A peer's format also decides how a run is measured, so only this one can be printed afterwards.
-        Some(Command::Report { .. }) => format == crate::render::Format::Perfetto,
+        Some(Command::Report { .. } | Command::Predict(_)) => format == Format::Perfetto,
         _ => false,
     };
     if !fits {

@@ -14,7 +14,7 @@ use crate::{
     report::{
         Finding, FindingCode, Libraries, Outcome, Report, Roofs, Run, Severity, Store, write_atomically,
     },
-    terms::{Level, Precision},
+    terms::{Level, Precision, parse_rate},
 };
 
 #[derive(Debug, clap::Args)]
@@ -41,13 +41,7 @@ pub struct Options {
 
 fn parse_roof(text: &str) -> Result<Roofs, String> {
     let (name, rate) = text.split_once('=').ok_or("write ROOF=RATE, such as dram=4.8T")?;
-    let prefixes = [("G", 1e9), ("T", 1e12), ("P", 1e15), ("", 1.0)];
-    let rate = prefixes
-        .into_iter()
-        .find_map(|(prefix, factor)| Some(rate.strip_suffix(prefix)?.parse::<f64>().ok()? * factor));
-    let rate = rate
-        .filter(|rate| (1.0..1e24).contains(rate))
-        .ok_or("write the rate as a number above zero with an optional G, T or P")?;
+    let rate = parse_rate(rate)?;
     match (Precision::from_str(name, true), Level::from_str(name, true)) {
         (Ok(precision), _) => Ok(Roofs { compute: [(precision, rate.into())].into(), ..Roofs::default() }),
         (_, Ok(level)) => Ok(Roofs { memory: [(level, rate.into())].into(), ..Roofs::default() }),
@@ -111,12 +105,11 @@ pub fn import(options: &Options, shared: &Shared) -> Result<Exit> {
         Roofs::default()
     });
     options.peak.iter().for_each(|roofs| report.roofs.extend(roofs.clone()));
-    analyse(&mut report, shared.tolerance);
+    analyse(&mut report, &shared.criteria());
     print(&shared.format.render(&report)?)?;
     store.save(&report)?;
     eprintln!("report: {}", store.path().display());
-    save_plots(options, &report, store.path())
-        .map(|()| if shared.strict && report.has_warnings() { Exit::WrongResult } else { Exit::Fine })
+    save_plots(options, &report, store.path()).map(|()| shared.exit(&report))
 }
 
 /// Without a report on disk, there are plots only where `--plots` asks.

@@ -19,12 +19,13 @@ use crate::{
     bench::{self, Case, Session},
     check::Fault,
     comm,
+    device::Sensors,
     error::{Exit, catch_skipped, usage},
     measure::ledger,
     render::{self, Format},
     report::{Libraries, Record, Report, Run},
     terms::{BenchmarkName, DeviceKind},
-    trace::span,
+    trace::{progress, span},
     world::{Watchdog, World},
 };
 
@@ -61,12 +62,17 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
     let mut keeper =
         world.all.agree(report.map(|report| Keeper::start(report, shared, started, watchdog)).transpose())?;
     for (index, case) in cases.iter().enumerate() {
-        let records =
-            run_case(&**case, &session, (shared, watchdog), &format!("[{}/{}]", index + 1, cases.len()))?;
-        if let Some(keeper) = &mut keeper {
-            keeper.add(records);
+        let name = case_name(&case.planned());
+        if keeper.is_some() {
+            progress::begin(index, cases.len(), &name);
+        }
+        let records = run_case(&**case, &session, (shared, watchdog), &name)?;
+        let health = world.all.gather(&session.device.sensors().map(Sensors::health));
+        if let Some((keeper, health)) = keeper.as_mut().zip(health) {
+            keeper.add(records, health);
         }
     }
+    progress::end();
     let spent = ledger::close(&world.all, started.elapsed().as_secs_f64());
     world.all.rest();
     watchdog.expect("closing", allowance::for_start_up(shared));
@@ -100,25 +106,27 @@ fn list(cases: &[Box<dyn Case>], format: Format) -> String {
     }
 }
 
+/// The parts in which the records' names differ are listed: gemm/cuda/naive,cublas/bf16.
+fn case_name(planned: &[Record]) -> String {
+    let names = planned.iter().map(|record| record.case.split('/').collect_vec()).collect_vec();
+    (0..names[0].len())
+        .map(|part| names.iter().filter_map(|name| name.get(part)).unique().join(","))
+        .join("/")
+}
+
 fn run_case(
     case: &dyn Case,
     session: &Session,
     (shared, watchdog): (&Shared, &Watchdog),
-    position: &str,
+    name: &str,
 ) -> Result<Vec<Record>> {
     let (all, planned) = (&session.world.all, case.planned());
-    // The parts in which the records' names differ are listed: gemm/cuda/naive,cublas/bf16.
-    let names = planned.iter().map(|record| record.case.split('/').collect_vec()).collect_vec();
-    let name = (0..names[0].len())
-        .map(|part| names.iter().filter_map(|name| name.get(part)).unique().join(","))
-        .join("/");
-    tracing::info!("{position} {name}");
     let _span = span!(Case, size = case.bytes(), "{name}");
 
     // Free memory is read once all ranks have let go of the last case's.
     all.rest();
     session.allowed.set(allowance::for_case(shared, &planned, case.bytes(), session.widest_node()));
-    watchdog.expect(&name, session.allowed.get());
+    watchdog.expect(name, session.allowed.get());
     session.fault().map_or(Ok(()), Fault::interrupt)?;
     let outcome = all
         .agree_to_run(session.require_memory(planned[0].device, case.bytes()))

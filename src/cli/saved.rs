@@ -14,7 +14,7 @@ use crate::{
     },
     error::{Exit, usage},
     render::{self, Format},
-    report::{Report, Status, Store},
+    report::{Report, Store, write_atomically},
 };
 
 /// A merged rank has one device, and a profile has no ranks to merge by.
@@ -38,18 +38,27 @@ pub fn report(files: &[PathBuf], shared: &Shared) -> Result<Exit> {
     let reports: Vec<Report> = files.iter().map(|file| Report::load(file)).try_collect()?;
     require_one_kind(files, &reports)?;
     let mut report = merge(reports).context("no report was named")?;
+    analyse(&mut report, &shared.criteria());
+    deliver(&report, files, shared)
+}
+
+/// Prints a report that was made from `inputs`, and saves it if `--output` asks.
+pub fn deliver(report: &Report, inputs: &[PathBuf], shared: &Shared) -> Result<Exit> {
     if shared.format == Format::Perfetto && report.results.iter().all(|record| record.timeline.is_empty()) {
         usage!("the report has no timeline: --format perfetto needs a run of `tpbench tp`");
     }
-    analyse(&mut report, shared.tolerance);
-    if let Some(output) = &shared.output {
-        let store = Store::new(Some(output), &report.run);
-        store.spare(files)?;
-        store.save(&report)?;
+    let store = shared.output.as_deref().map(|output| Store::new(Some(output), &report.run));
+    store.iter().try_for_each(|store| store.spare(inputs))?;
+    let rendered = shared.format.render(report)?;
+    if let Some(file) = shared.rendered_output() {
+        write_atomically(file, rendered.as_bytes()).with_context(|| {
+            format!("cannot write {} (choose another file with --output)", file.display())
+        })?;
+    } else {
+        store.iter().try_for_each(|store| store.save(report))?;
+        print(&rendered)?;
     }
-    print(&shared.format.render(&report)?)?;
-    let wrong = report.results.iter().any(|record| record.status == Status::Failed);
-    Ok(if wrong || (shared.strict && report.has_warnings()) { Exit::WrongResult } else { Exit::Fine })
+    Ok(shared.exit(report))
 }
 
 pub fn comparison([old, new]: [&PathBuf; 2], shared: &Shared) -> Result<Exit> {

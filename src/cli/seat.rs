@@ -67,6 +67,7 @@ pub fn describe(machine: &Machine, host: &str, seats: &[(Option<Gpu>, Seat)], lo
         visible_gpus: None,
         nic: choose_nics(machine, seats).swap_remove(local_rank),
         binding_errors: Vec::new(),
+        health: None,
         device: DeviceInfo {
             cache_bytes: machine.cache_bytes(cpus),
             ..DeviceInfo::named(DeviceKind::Cpu, machine.cpu_model.clone())

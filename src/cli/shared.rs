@@ -1,13 +1,16 @@
 //! The flags that all commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 
 use crate::{
+    analysis::{Criteria, Expected},
     bench::Settings,
     check::Drill,
+    error::Exit,
     render::Format,
+    report::{Report, Status},
     terms::{parse_count, parse_seconds, words},
 };
 
@@ -69,6 +72,9 @@ pub struct Shared {
     /// How much longer than its like a rank or link may take before it is called slow
     #[arg(long, global = true, value_name = "PERCENT", default_value = "10%", value_parser = parse_percent)]
     pub tolerance: f64,
+    /// A CSV file of this site's expected rates, in place of the built-in published ones
+    #[arg(long, global = true, value_name = "FILE", env = "TPBENCH_EXPECTED", value_parser = Expected::load)]
+    expected: Option<Expected>,
     /// End with status 1 on any warning
     #[arg(long, global = true)]
     pub strict: bool,
@@ -101,6 +107,26 @@ pub fn parse_tag(text: &str) -> Result<(String, String), String> {
 }
 
 impl Shared {
+    pub fn criteria(&self) -> Criteria {
+        Criteria { tolerance: self.tolerance, expected: self.expected.clone().unwrap_or_default() }
+    }
+
+    /// The output, if its name asks for a page or a textfile rather than the JSON report.
+    pub fn rendered_output(&self) -> Option<&Path> {
+        let extension = match self.format {
+            Format::Html => "html",
+            Format::Prometheus => "prom",
+            _ => return None,
+        };
+        self.output.as_deref().filter(|file| file.extension().is_some_and(|own| own == extension))
+    }
+
+    /// What a judged report ends a command with.
+    pub fn exit(&self, report: &Report) -> Exit {
+        let fails = report.count(Status::Failed) > 0 || (self.strict && report.warnings().next().is_some());
+        if fails { Exit::WrongResult } else { Exit::Fine }
+    }
+
     pub fn settings(&self) -> Settings {
         let Self { quick, iterations, duration, seed, inject: drill, .. } = *self;
         Settings {

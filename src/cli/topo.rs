@@ -22,7 +22,7 @@ use crate::{
 /// Prints the ranks of a report without results. It is saved only where `--output` asks.
 pub fn show(mut report: Report, shared: &Shared) -> Result<()> {
     (report.run.complete, report.run.outcome) = (true, Outcome::Passed);
-    analyse(&mut report, shared.tolerance);
+    analyse(&mut report, &shared.criteria());
     if let Some(path) = &shared.output {
         Store::new(Some(path), &report.run).save(&report)?;
     }

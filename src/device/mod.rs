@@ -16,7 +16,7 @@ pub use matrix::{Allocation, Matrix, Raw};
 pub use work::{Gemm, Parts, Recurrence, STREAM_SCALAR, Source, Work};
 
 use crate::{
-    report::{DeviceInfo, Libraries, Resolved, Telemetry},
+    report::{DeviceInfo, Health, Libraries, Resolved, Telemetry},
     terms::Memory,
 };
 
@@ -84,6 +84,9 @@ pub trait Event: Any {
 pub trait Sensors {
     /// Whatever can be read now. It takes well under a millisecond.
     fn read(&self) -> Telemetry;
+
+    /// What has become of the device since it was opened. It is best asked right after some load.
+    fn health(&self) -> Health;
 }
 
 /// How far a matrix is from what it should be.

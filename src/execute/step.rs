@@ -39,15 +39,7 @@ pub struct Profile {
 impl Profile {
     /// The time during which at least one of the chosen operations ran.
     pub fn busy(&self, chosen: impl Fn(&Interval) -> bool) -> f64 {
-        let by_start = self
-            .intervals
-            .iter()
-            .filter(|interval| chosen(interval))
-            .sorted_by(|a, b| a.start.total_cmp(&b.start));
-        let extend = |(sum, reached): (f64, f64), next: &Interval| {
-            (sum + (next.end - next.start.max(reached)).max(0.0), reached.max(next.end))
-        };
-        by_start.fold((0.0, 0.0), extend).0
+        Interval::busy(self.intervals.iter().filter(|interval| chosen(interval)))
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
     device::Sensors,
     report::Telemetry,
     terms::{Meter, Regime},
-    trace::{profiler, span},
+    trace::{profiler, progress, span},
     world::{Group, launcher},
 };
 
@@ -191,6 +191,7 @@ pub fn measure(
             }
             spent[index] += started.elapsed().as_secs_f64();
         }
+        progress::beat();
         let goes_on = |&index: &usize| match policy.samples {
             Some(wanted) => timings[index].samples.len() < wanted,
             None => timings[index].samples.len() < FEWEST_SAMPLES || slowest(spent[index]) < policy.duration,

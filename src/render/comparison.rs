@@ -2,11 +2,9 @@
 
 use itertools::Itertools;
 
-use super::{
-    table::{left, right, table},
-    units::{percent, seconds},
-};
+use super::table::{left, right, table};
 use crate::analysis::compare::{Case, Change, Comparison, Difference};
+use crate::terms::units::{percent, seconds};
 
 pub fn render(Comparison { regressed, cases, differences }: &Comparison) -> String {
     let counts = cases

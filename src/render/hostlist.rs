@@ -2,15 +2,11 @@
 
 use itertools::Itertools;
 
-use crate::report::{FindingCode::*, Report};
+use crate::report::Report;
 
-/// Those with a wrong, slow or throttled rank or link, and those that were left out. A poor launch is not the host's fault.
+/// Those with a faulty rank, and those that were left out.
 pub fn render(report: &Report) -> String {
-    let faults = report
-        .findings
-        .iter()
-        .filter(|finding| matches!(finding.code, WrongResult | SlowRank | SlowLink | Throttled));
-    let hosts =
-        faults.flat_map(|finding| &finding.ranks).filter_map(|&rank| Some(&report.ranks.get(rank)?.host));
+    let faulty = report.faulty_ranks();
+    let hosts = faulty.iter().filter_map(|&rank| Some(&report.ranks.get(rank)?.host));
     hosts.chain(report.run.excluded.iter().map(|node| &node.host)).sorted().dedup().join(",") + "\n"
 }

@@ -7,7 +7,7 @@ use crate::report::Report;
 
 /// The verdict in bold, then the tables in a fence that no host or kernel name can close.
 pub fn render(report: &Report) -> String {
-    let summary = text::summary(report);
+    let summary = text::tables(report);
     let (verdict, tables) = summary.split_once('\n').unwrap_or((&summary, ""));
     let runs = tables.chars().dedup_with_count().filter(|&(_, c)| c == '`');
     let fence = "`".repeat(runs.map(|(count, _)| count + 1).fold(3, usize::max));

@@ -4,16 +4,17 @@ mod babelstream;
 mod bencher;
 mod comparison;
 mod hostlist;
+mod html;
 mod markdown;
 mod nccl_tests;
 mod node_burn;
 mod osu;
 mod perfetto;
+mod prometheus;
 mod roofline;
 mod spreadsheet;
 mod table;
 mod text;
-mod units;
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -32,8 +33,12 @@ words! {
     Format {
         /// A summary for people
         Text = "text",
+        /// The same with every case
+        Tables = "tables",
         /// The whole report
         Json = "json",
+        /// One page with charts, which needs no network
+        Html = "html",
         /// The hosts with a fault, for Slurm's --exclude
         Hostlist = "hostlist",
         /// A row a case, for spreadsheets
@@ -42,6 +47,8 @@ words! {
         Markdown = "markdown",
         /// The Bencher Metric Format
         Bencher = "bencher",
+        /// Gauges for node_exporter's textfile collector
+        Prometheus = "prometheus",
         /// A layer's timelines, for Perfetto; for tp and scale
         Perfetto = "perfetto",
         /// As the OSU Micro-Benchmarks print; for p2p and collective
@@ -59,12 +66,12 @@ impl Format {
     /// The only commands that it can print, if it is another tool's format.
     pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
         match self {
-            Self::Text | Self::Json | Self::Hostlist | Self::Csv | Self::Markdown | Self::Bencher => None,
             Self::Perfetto => Some(&[BenchmarkName::Tp, BenchmarkName::Scale]),
             Self::Osu => Some(&[BenchmarkName::P2p, BenchmarkName::Collective]),
             Self::NcclTests => Some(&[BenchmarkName::Collective]),
             Self::Babelstream => Some(&[BenchmarkName::Stream]),
             Self::NodeBurn => Some(&[BenchmarkName::Burn]),
+            _ => None,
         }
     }
 
@@ -80,6 +87,9 @@ impl Format {
     pub fn render(self, report: &Report) -> Result<String> {
         Ok(match self {
             Self::Text => text::summary(report),
+            Self::Tables => text::tables(report),
+            Self::Html => html::render(report),
+            Self::Prometheus => prometheus::render(report)?,
             Self::Json => serde_json::to_string_pretty(report)? + "\n",
             Self::Hostlist => hostlist::render(report),
             Self::Csv => spreadsheet::render(report)?,
@@ -92,18 +102,6 @@ impl Format {
             Self::NodeBurn => node_burn::render(report),
         })
     }
-}
-
-/// The records in groups that share a key, in the order in which the keys first appear.
-fn grouped<'a, Key: PartialEq>(records: &[&'a Record], key: impl Fn(&Record) -> Key) -> Vec<Vec<&'a Record>> {
-    let mut groups: Vec<Vec<&Record>> = Vec::new();
-    for &record in records {
-        match groups.iter_mut().find(|group| key(group[0]) == key(record)) {
-            Some(group) => group.push(record),
-            None => groups.push(vec![record]),
-        }
-    }
-    groups
 }
 
 /// A comment line with the labels of any of the records, or nothing.

@@ -1,6 +1,6 @@
 //! The tables of nccl-tests: means over calls and ranks, and GB of 10^9 bytes.
 
-use super::{grouped, label_comment};
+use super::label_comment;
 use crate::{
     report::{Params, Record, Report},
     terms::{BenchmarkName, Collective, Dtype},
@@ -18,7 +18,8 @@ const IN_PLACE: &str = "      N/A     N/A     N/A    N/A";
 /// One table for each series of sizes.
 pub fn render(report: &Report) -> String {
     let records = report.measured(BenchmarkName::Collective);
-    let series = grouped(&records, |record| Params { bytes: None, ..record.params.clone() });
+    let series =
+        Record::grouped(records.iter().copied(), |record| Params { bytes: None, ..record.params.clone() });
     series.iter().filter_map(|series| table(report, series)).collect()
 }
 

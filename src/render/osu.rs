@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{grouped, label_comment};
+use super::label_comment;
 use crate::{
     report::{Params, Record, Report, Status, Test},
     terms::{BenchmarkName, Collective, DeviceKind, Dtype, PairTest, Transport},
@@ -14,7 +14,8 @@ const BANDWIDTH: &[&str] = &["Bandwidth (MB/s)"];
 /// One table for each series of sizes.
 pub fn render(report: &Report) -> String {
     let records = [BenchmarkName::P2p, BenchmarkName::Collective].map(|name| report.measured(name)).concat();
-    let series = grouped(&records, |record| Params { bytes: None, ..record.params.clone() });
+    let series =
+        Record::grouped(records.iter().copied(), |record| Params { bytes: None, ..record.params.clone() });
     let several_links = !records.iter().map(|record| record.params.link).all_equal();
     series.iter().filter_map(|series| table(series, several_links)).collect()
 }

@@ -10,14 +10,14 @@ use plotters::{
     style::text_anchor::{HPos, Pos, VPos},
 };
 
-use super::{
-    short_name,
-    units::{byte_rate, digits, flop_rate},
-};
+use super::short_name;
 use crate::{
     analysis::roofline::{Summed, kernels},
     report::{Report, Roofs},
-    terms::{Level, Role},
+    terms::{
+        Level, Role,
+        units::{byte_rate, digits, flop_rate},
+    },
 };
 
 const SIZE: (u32, u32) = (1000, 600);

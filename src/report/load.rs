@@ -45,15 +45,20 @@ fn parse(bytes: &[u8]) -> Result<Report> {
             "it has format {schema}, and this tpbench reads up to {SCHEMA}: use a newer one"
         ),
     }
-    let report: Report = serde_json::from_slice(bytes)?;
+    let mut report: Report = serde_json::from_slice(bytes)?;
     ensure!(
         report.ranks.iter().enumerate().all(|(index, rank)| rank.rank == index),
         "its ranks are not numbered from 0 in order"
     );
-    if let Some(record) =
-        report.results.iter().find(|record| record.ranks_named().any(|rank| rank >= report.ranks.len()))
-    {
-        bail!("{} names a rank that the report does not have", record.case);
+    for record in &mut report.results {
+        let sets = [Some(&record.members), record.worst.as_ref().map(|worst| &worst.members)];
+        let in_sets = sets.into_iter().flatten().filter_map(|set| set.last().copied()).max();
+        let highest = record.lone_ranks().map(|rank| *rank).chain(in_sets).max();
+        ensure!(
+            highest < Some(report.ranks.len()),
+            "{} names a rank that the report does not have",
+            record.case
+        );
     }
     Ok(report)
 }

@@ -1,27 +1,31 @@
 //! The JSON report: one document a run, in base units, with undefined figures left out.
 
 mod load;
+mod params;
 mod power;
 mod rank;
 mod record;
 mod roofline;
 mod run;
+mod series;
 mod step;
 mod store;
 
+use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
 
+pub use params::*;
 pub use power::*;
 pub use rank::*;
 pub use record::*;
 pub use roofline::*;
 pub use run::*;
+pub use series::*;
 pub use step::*;
 pub use store::{Store, write_atomically};
 
-use crate::terms::{BenchmarkName, DeviceKind, ScalingMode, words};
+use crate::terms::{BenchmarkName, IdSet, words};
 
 /// The format version that this release writes.
 const SCHEMA: u32 = 1;
@@ -49,8 +53,31 @@ impl Report {
         Self { schema: SCHEMA, run, ranks, results, scaling, roofs, findings }
     }
 
-    pub fn has_warnings(&self) -> bool {
-        self.findings.iter().any(|finding| finding.severity >= Severity::Warning)
+    /// The findings that are more than information.
+    pub fn warnings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.severity >= Severity::Warning)
+    }
+
+    /// The ranks whose hosts are at fault.
+    pub fn faulty_ranks(&self) -> IdSet {
+        let faults = self.findings.iter().filter(|finding| finding.code.blames_host());
+        faults.flat_map(|finding| finding.ranks.iter().copied()).collect()
+    }
+
+    /// The results with a status.
+    pub fn count(&self, status: Status) -> usize {
+        self.results.iter().filter(|record| record.status == status).count()
+    }
+
+    /// The most ranks on one host.
+    pub fn widest_node(&self) -> usize {
+        self.ranks.iter().counts_by(|rank| &rank.host).into_values().max().unwrap_or(1)
+    }
+
+    /// The suite on a real H200, in the first format.
+    #[cfg(test)]
+    pub fn fixture() -> Self {
+        serde_json::from_str(include_str!("../../tests/fixtures/report-v1.json")).unwrap()
     }
 
     /// A benchmark's results that have times.
@@ -60,38 +87,6 @@ impl Report {
             .filter(|record| record.benchmark == benchmark && record.seconds.is_some())
             .collect()
     }
-}
-
-/// One layer at several widths.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Series {
-    pub mode: ScalingMode,
-    pub device: DeviceKind,
-    /// The layer. In a weak series, `ffn` is one rank's shard.
-    pub params: Params,
-    /// The width that speed-up and efficiency refer to: the narrowest that passed.
-    pub base_rank_count: usize,
-    pub points: Vec<Point>,
-}
-
-/// One width of a scaling series.
-#[skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Point {
-    pub rank_count: usize,
-    /// The result that this point comes from.
-    pub case: String,
-    /// One step, forward and backward.
-    pub seconds: f64,
-    /// Work a second, over the base's.
-    pub speedup: f64,
-    /// Speed-up over the growth in ranks.
-    pub efficiency: f64,
-    pub communication_to_compute: Option<f64>,
-    pub tokens_per_second: Option<f64>,
-    pub exposed_communication_seconds: Option<f64>,
-    pub pop: Option<Pop>,
-    pub labels: Vec<Label>,
 }
 
 words! {
@@ -109,7 +104,14 @@ words! {
         WrongResult = "wrong_result",
         SlowRank = "slow_rank",
         SlowLink = "slow_link",
+        BelowExpectation = "below_expectation",
         Throttled = "throttled",
+        PowerCap = "power_cap",
+        EccErrors = "ecc_errors",
+        PcieDegraded = "pcie_degraded",
+        NcclSockets = "nccl_sockets",
+        PeersAtNicSpeed = "peers_at_nic_speed",
+        BandwidthCliff = "bandwidth_cliff",
         NodeExcluded = "node_excluded",
         MoreRanksThanCores = "more_ranks_than_cores",
         SharedCores = "shared_cores",
@@ -121,6 +123,17 @@ words! {
         InterruptedProfile = "interrupted_profile",
         RoundedProfile = "rounded_profile",
         MixedProfiles = "mixed_profiles",
+    }
+}
+
+impl FindingCode {
+    /// Whether it is the fault of its ranks' hosts. A poor launch or a library's setting is not.
+    pub fn blames_host(self) -> bool {
+        use FindingCode::*;
+        matches!(
+            self,
+            WrongResult | SlowRank | SlowLink | BelowExpectation | Throttled | EccErrors | PcieDegraded
+        )
     }
 }
 

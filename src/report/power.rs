@@ -1,10 +1,70 @@
-//! Energy, and a burn-in's course over time.
+//! What sensors say: a GPU's state and health, energy, and a burn-in's course over time.
+
+use std::collections::BTreeSet;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
-use super::Telemetry;
-use crate::terms::Meter;
+use crate::terms::{Meter, words};
+
+words! {
+    /// Why a GPU ran below its highest clock.
+    Throttle {
+        /// It reached its power limit, which is normal under load
+        PowerCap = "power_cap",
+        Thermal = "thermal",
+        /// The hardware halved the clock, for heat or for power
+        Hardware = "hardware",
+        /// The power supply asked it to
+        PowerBrake = "power_brake",
+        /// An administrator set a lower clock
+        ClockSetting = "clock_setting",
+        SyncBoost = "sync_boost",
+    }
+}
+
+/// A GPU's state: one reading, or the medians of many with every reason that was seen.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Telemetry {
+    pub clock_hertz: Option<f64>,
+    pub watts: Option<f64>,
+    pub celsius: Option<f64>,
+    pub throttle: BTreeSet<Throttle>,
+}
+
+/// What became of a GPU over a whole run.
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Health {
+    /// Memory errors since the run began.
+    pub ecc_corrected: Option<u64>,
+    pub ecc_uncorrected: Option<u64>,
+    /// Left out on a GH200, whose data takes another link.
+    pub pcie: Option<Pcie>,
+}
+
+impl Health {
+    /// Two runs on one GPU: the errors of both, and the later one's link.
+    pub fn merged(runs: [Option<Self>; 2]) -> Option<Self> {
+        let sum = |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).reduce(u64::saturating_add);
+        runs.into_iter().flatten().reduce(|earlier, later| Self {
+            ecc_corrected: sum(earlier.ecc_corrected, later.ecc_corrected),
+            ecc_uncorrected: sum(earlier.ecc_uncorrected, later.ecc_uncorrected),
+            ..later
+        })
+    }
+}
+
+/// The best state that a GPU's link was seen in, and the best that the GPU and its slot allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct Pcie {
+    pub generation: u32,
+    pub width: u32,
+    pub most_generation: u32,
+    pub most_width: u32,
+}
 
 /// What one kind of counter measured during a case, divided among the ranks that took part.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::Health;
 use crate::terms::{DeviceKind, Dtype, IdSet};
 
 /// One process.
@@ -37,6 +38,7 @@ pub struct Rank {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub binding_errors: Vec<String>,
     pub device: DeviceInfo,
+    pub health: Option<Health>,
 }
 
 /// A GPU, or a rank's share of the CPU.

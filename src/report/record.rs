@@ -6,11 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Burn, Energy, Pop, Timeline, Times, Trial, Work};
+use super::{Burn, Energy, Params, Pop, Resolved, Telemetry, Timeline, Times, Work};
 use crate::terms::{
-    Activation, BenchmarkName, Buffers, Collective, Company, CopyTest, DeviceKind, Dtype, Engine, IdSet,
-    Kernel, LayerKind, Layout, Level, Link, Load, Memory, Model, Overlap, PairTest, Pairing, Regime, Role,
-    ScalingMode, StreamTest, Transport, words,
+    BenchmarkName, DeviceKind, IdSet, Link,
+    units::{byte_rate, flop_rate},
+    words,
 };
 
 words! {
@@ -22,6 +22,8 @@ words! {
         Skipped = "skipped",
         /// Read from a profile, so not checked
         Imported = "imported",
+        /// Simulated, so neither run nor checked
+        Predicted = "predicted",
     }
 }
 
@@ -42,6 +44,8 @@ words! {
         Emulated = "emulated",
         /// A GPU's data went through host memory to reach MPI
         Staged = "staged",
+        /// It was simulated from other measurements
+        Predicted = "predicted",
     }
 }
 
@@ -122,16 +126,45 @@ impl Record {
         }
     }
 
-    /// Every rank number in it.
-    pub fn ranks_named(&self) -> impl Iterator<Item = usize> {
-        let Self { members, check, worst, pairs, times, timeline, burn, .. } = self;
-        (members.iter().copied())
-            .chain(check.iter().flat_map(|check| check.failed_ranks.iter().copied()))
-            .chain(worst.iter().flat_map(|worst| worst.members.iter().copied()))
-            .chain(pairs.iter().flat_map(|pair| pair.ranks))
-            .chain(times.iter().map(|times| times.rank))
-            .chain(timeline.iter().map(|line| line.rank))
-            .chain(burn.iter().map(|burn| burn.rank))
+    /// The rank numbers that stand alone in it. The others are in `members` and `worst`.
+    pub fn lone_ranks(&mut self) -> impl Iterator<Item = &mut usize> {
+        let Self { check, pairs, times, timeline, burn, .. } = self;
+        (check.iter_mut().flat_map(|check| &mut check.failed_ranks))
+            .chain(pairs.iter_mut().flat_map(|pair| &mut pair.ranks))
+            .chain(times.iter_mut().map(|times| &mut times.rank))
+            .chain(timeline.iter_mut().map(|line| &mut line.rank))
+            .chain(burn.iter_mut().map(|burn| &mut burn.rank))
+    }
+
+    /// The records in groups that share a key, in the order in which the keys first appear.
+    pub fn grouped<'a, Key: PartialEq>(
+        records: impl IntoIterator<Item = &'a Self>,
+        key: impl Fn(&'a Self) -> Key,
+    ) -> Vec<Vec<&'a Self>> {
+        let mut groups: Vec<(Key, Vec<&Self>)> = Vec::new();
+        for record in records {
+            let own = key(record);
+            match groups.iter_mut().find(|(key, _)| *key == own) {
+                Some((_, group)) => group.push(record),
+                None => groups.push((own, vec![record])),
+            }
+        }
+        groups.into_iter().map(|(_, group)| group).collect()
+    }
+
+    /// The rate that it is quoted by: FLOP, a collective's bus bytes, or bytes.
+    pub fn rate(&self) -> Option<f64> {
+        self.metrics.flops_per_second.or(self.metrics.bus_bytes_per_second).or(self.metrics.bytes_per_second)
+    }
+
+    /// A rate in the unit of [`Self::rate`].
+    pub fn format_rate(&self, rate: f64) -> String {
+        if self.metrics.flops_per_second.is_some() { flop_rate(rate) } else { byte_rate(rate) }
+    }
+
+    /// Whether ranks took turns on a core or a GPU, so that its times mean little.
+    pub fn took_turns(&self) -> bool {
+        self.labels.contains(&Label::SharedGpu) || self.labels.contains(&Label::Oversubscribed)
     }
 
     /// `amount` over the median time, if the case ran and took any.
@@ -143,145 +176,6 @@ impl Record {
     pub fn skipped(self, reason: String) -> Self {
         Self { status: Status::Skipped, reason: Some(reason), ..self }
     }
-}
-
-/// The value of a `--test` flag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
-#[serde(untagged)]
-pub enum Test {
-    #[strum(transparent)]
-    Stream(StreamTest),
-    #[strum(transparent)]
-    Pair(PairTest),
-    #[strum(transparent)]
-    Copy(CopyTest),
-}
-
-/// One of tpbench's GEMMs, or any other kernel.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
-#[serde(untagged)]
-pub enum KernelName {
-    #[strum(transparent)]
-    Gemm(Kernel),
-    #[strum(transparent)]
-    Other(String),
-}
-
-/// A case with its defaults filled in, keyed by the flags' names.
-#[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Params {
-    pub test: Option<Test>,
-    pub mode: Option<ScalingMode>,
-    pub layer: Option<LayerKind>,
-    /// The model that has these widths. In weak scaling they are one rank's.
-    pub model: Option<Model>,
-    pub activation: Option<Activation>,
-    pub sequence_parallel: Option<bool>,
-    pub overlap: Option<Overlap>,
-    pub chunks: Option<usize>,
-    pub comm_sms: Option<usize>,
-    pub comm: Option<Transport>,
-    pub emulate_ranks: Option<usize>,
-    pub role: Option<Role>,
-    /// The roof of memory that a kernel measures.
-    pub level: Option<Level>,
-    /// Nsight Compute's ID.
-    pub launch: Option<u64>,
-    pub kernel: Option<KernelName>,
-    pub dtype: Option<Dtype>,
-    pub layout: Option<Layout>,
-    pub m: Option<usize>,
-    pub n: Option<usize>,
-    pub k: Option<usize>,
-    pub tokens: Option<usize>,
-    pub hidden: Option<usize>,
-    pub ffn: Option<usize>,
-    pub regime: Option<Regime>,
-    /// The size of an array or a message, as really used.
-    pub bytes: Option<usize>,
-    pub memory: Option<Memory>,
-    pub threads: Option<usize>,
-    pub engine: Option<Engine>,
-    pub company: Option<Company>,
-    /// How many ranks further on in its node a copy's target is.
-    pub peer: Option<usize>,
-    /// What the GPU and the CPU do in a burn-in.
-    pub gpu: Option<Load>,
-    pub cpu: Option<Load>,
-    pub window: Option<usize>,
-    pub link: Option<Link>,
-    pub buffers: Option<Buffers>,
-    pub pairs: Option<Pairing>,
-    pub op: Option<Collective>,
-}
-
-impl Params {
-    /// As in `mlp-swiglu-sp`.
-    pub fn layer_name(&self) -> Option<String> {
-        let activation = self.activation.map(|activation| format!("-{activation}")).unwrap_or_default();
-        Some(format!(
-            "{}{activation}{}",
-            self.layer?,
-            if self.sequence_parallel == Some(true) { "-sp" } else { "" }
-        ))
-    }
-
-    /// As in `chunked4-sms16`.
-    pub fn overlap_name(&self) -> Option<String> {
-        Some(overlap_name(self.overlap?, self.chunks, self.comm_sms))
-    }
-}
-
-pub fn overlap_name(overlap: Overlap, chunks: Option<usize>, comm_sms: Option<usize>) -> String {
-    let chunks = chunks.map(|chunks| chunks.to_string()).unwrap_or_default();
-    format!("{overlap}{chunks}{}", comm_sms.map(|count| format!("-sms{count}")).unwrap_or_default())
-}
-
-/// What tpbench chose where the case left it open.
-#[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Resolved {
-    /// The kernel that ran.
-    pub kernel: Option<Kernel>,
-    /// What one block computes in one step, as MxNxK.
-    pub tile: Option<String>,
-    pub stages: Option<usize>,
-    /// Blocks along M and N that share their loads.
-    pub cluster: Option<String>,
-    pub split_k: Option<usize>,
-    /// Whether the activation runs inside the GEMM.
-    pub fused_epilogue: Option<bool>,
-    /// How many variants were timed to choose this one.
-    pub candidates: Option<usize>,
-    /// Registers a thread, as launched.
-    pub registers: Option<usize>,
-    /// Shared memory a block.
-    pub shared_bytes: Option<usize>,
-    /// Resident threads over the most that a multiprocessor holds.
-    pub occupancy: Option<f64>,
-    /// Threads of a CPU kernel.
-    pub threads: Option<usize>,
-    /// Whether a CPU kernel stores past the caches.
-    pub streaming_stores: Option<bool>,
-    /// Copies of the operands that the launches rotate through.
-    pub buffer_sets: Option<usize>,
-    pub comm: Option<Transport>,
-    /// The overlap that ran, with its settings.
-    pub overlap: Option<Overlap>,
-    pub chunks: Option<usize>,
-    pub comm_sms: Option<usize>,
-    /// What `best` tried.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub trials: Vec<Trial>,
-    /// Products launched in a step. Fused, it is more than the layer has only if the kernel takes no flags.
-    pub gemm_launches: Option<usize>,
-    /// The peer whose method the case follows.
-    pub method: Option<String>,
-    /// Rounds of disjoint pairs.
-    pub rounds: Option<usize>,
-    /// The pairs measured, over all the job's pairs on this kind of link.
-    pub share_of_pairs: Option<f64>,
 }
 
 /// The comparison with an independent reference, on the rank that came out worst.
@@ -368,32 +262,6 @@ pub struct Metrics {
     pub joules: Option<f64>,
     pub flops_per_joule: Option<f64>,
     pub bytes_per_joule: Option<f64>,
-}
-
-words! {
-    /// Why a GPU ran below its highest clock.
-    Throttle {
-        /// It reached its power limit, which is normal under load
-        PowerCap = "power_cap",
-        Thermal = "thermal",
-        /// The hardware halved the clock, for heat or for power
-        Hardware = "hardware",
-        /// The power supply asked it to
-        PowerBrake = "power_brake",
-        /// An administrator set a lower clock
-        ClockSetting = "clock_setting",
-        SyncBoost = "sync_boost",
-    }
-}
-
-/// A GPU's state: one reading, or the medians of many with every reason that was seen.
-#[skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Telemetry {
-    pub clock_hertz: Option<f64>,
-    pub watts: Option<f64>,
-    pub celsius: Option<f64>,
-    pub throttle: BTreeSet<Throttle>,
 }
 
 /// Lists that follow `members`.

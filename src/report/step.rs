@@ -1,5 +1,6 @@
 //! Where a layer's step spent its time.
 
+use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
@@ -16,6 +17,16 @@ pub struct Interval {
     pub communicates: bool,
     pub start: f64,
     pub end: f64,
+}
+
+impl Interval {
+    /// The time during which at least one of them ran.
+    pub fn busy<'a>(intervals: impl Iterator<Item = &'a Self>) -> f64 {
+        let extend = |(sum, reached): (f64, f64), next: &Self| {
+            (sum + (next.end - next.start.max(reached)).max(0.0), reached.max(next.end))
+        };
+        intervals.sorted_by(|a, b| a.start.total_cmp(&b.start)).fold((0.0, 0.0), extend).0
+    }
 }
 
 /// One rank's typical step.
@@ -68,6 +79,13 @@ pub struct GpuTimes {
 pub struct Pop {
     pub host: HostPop,
     pub device: Option<DevicePop>,
+}
+
+impl Pop {
+    /// The tree of whatever runs the products.
+    pub fn working(&self) -> &Efficiencies {
+        self.device.as_ref().map_or(&self.host.common, |device| &device.common)
+    }
 }
 
 /// What both trees have. Times are of one step, and averaged over the ranks.

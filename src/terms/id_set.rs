@@ -20,6 +20,12 @@ impl IdSet {
         Self(&self.0 & &other.0)
     }
 
+    /// The first and the last number of each unbroken run.
+    pub fn runs(&self) -> Vec<[usize; 2]> {
+        let ids: Vec<usize> = self.iter().copied().collect();
+        ids.chunk_by(|a, b| a + 1 == *b).map(|run| [run[0], run[run.len() - 1]]).collect()
+    }
+
     /// Whether a number is in both sets.
     pub fn meets(&self, other: &Self) -> bool {
         !self.0.is_disjoint(&other.0)
@@ -42,14 +48,10 @@ impl FromIterator<usize> for IdSet {
 
 impl fmt::Display for IdSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ids: Vec<usize> = self.iter().copied().collect();
-        let runs: Vec<String> = ids
-            .chunk_by(|a, b| a + 1 == *b)
-            .map(|run| match run {
-                [first, .., last] => format!("{first}-{last}"),
-                _ => run[0].to_string(),
-            })
-            .collect();
+        let text = |[first, last]: [usize; 2]| {
+            if first == last { first.to_string() } else { format!("{first}-{last}") }
+        };
+        let runs: Vec<String> = self.runs().into_iter().map(text).collect();
         f.pad(&runs.join(","))
     }
 }

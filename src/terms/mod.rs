@@ -6,6 +6,7 @@ mod memory;
 mod model;
 mod roofline;
 mod sizes;
+pub mod units;
 mod words;
 
 pub use id_set::IdSet;
@@ -13,5 +14,5 @@ pub use links::*;
 pub use memory::*;
 pub use model::Model;
 pub use roofline::*;
-pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_seconds};
+pub use sizes::{Shape, Sizes, format_bytes, parse_count, parse_rate, parse_seconds};
 pub use words::*;

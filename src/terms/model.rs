@@ -1,4 +1,4 @@
-//! Published language models, as far as their MLP goes.
+//! Published language models.
 
 use super::{Activation, words};
 
@@ -20,6 +20,26 @@ impl Model {
             Self::Llama3_70b => [8192, 28672],
             Self::Llama3_405b => [16384, 53248],
             Self::Gpt3_175b => [12288, 49152],
+        }
+    }
+
+    /// The whole model's, embeddings and attention included.
+    pub fn parameters(self) -> f64 {
+        match self {
+            Self::Llama3_8b => 8.03e9,
+            Self::Llama3_70b => 70.6e9,
+            Self::Llama3_405b => 405.9e9,
+            Self::Gpt3_175b => 174.6e9,
+        }
+    }
+
+    /// The attention heads of queries, and of keys and values.
+    pub fn heads(self) -> [usize; 2] {
+        match self {
+            Self::Llama3_8b => [32, 8],
+            Self::Llama3_70b => [64, 8],
+            Self::Llama3_405b => [128, 8],
+            Self::Gpt3_175b => [96, 96],
         }
     }
 

@@ -56,6 +56,20 @@ pub fn parse_seconds(text: &str) -> Result<f64, String> {
         .ok_or_else(|| format!("'{text}' is not a time above zero: write 30, 0.5s, 200ms or 5m"))
 }
 
+/// Reads `4.8T`, `25GB/s` or `989 TFLOP/s`. Rates are in powers of 1000.
+pub fn parse_rate(text: &str) -> Result<f64, String> {
+    let bare =
+        ["FLOP/s", "B/s"].iter().find_map(|unit| text.trim().strip_suffix(unit)).unwrap_or(text.trim());
+    let prefixes = [("M", 1e6), ("G", 1e9), ("T", 1e12), ("P", 1e15), ("", 1.0)];
+    prefixes
+        .into_iter()
+        .find_map(|(prefix, factor)| Some(bare.strip_suffix(prefix)?.trim().parse::<f64>().ok()? * factor))
+        .filter(|rate| (1.0..1e24).contains(rate))
+        .ok_or_else(|| {
+            format!("'{text}' is not a rate: write a number above zero with an optional M, G, T or P")
+        })
+}
+
 /// Writes a byte count in the largest binary unit that it reaches.
 pub fn format_bytes(bytes: usize) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
@@ -219,6 +233,12 @@ mod tests {
         assert_eq!("16x14kx4096".parse(), Ok(Shape::new(16, 14336, 4096)));
         assert!("16x16".parse::<Shape>().is_err());
         assert!("16x0x16".parse::<Shape>().is_err());
+    }
+
+    #[test]
+    fn rates_are_powers_of_1000_of_bytes_and_never_bits() {
+        assert_eq!(["25G", "25GB/s", "25 GB/s", "25e9"].map(parse_rate), [const { Ok(25e9) }; 4]);
+        assert!(["200Gb/s", "0", "-1G", "nan", ""].iter().all(|text| parse_rate(text).is_err()));
     }
 
     #[test]

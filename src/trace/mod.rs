@@ -1,6 +1,7 @@
 //! `tracing` spans as nested, coloured NVTX ranges, and `tracing` events as progress lines.
 
 pub mod profiler;
+pub mod progress;
 
 use std::{
     cell::RefCell,
@@ -127,7 +128,7 @@ pub fn speak(speaks: bool) {
 /// Turns on the ranges, and sends events up to `level` to standard error.
 pub fn start(level: Level) {
     let progress = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
+        .with_writer(|| progress::Log)
         .without_time()
         .with_level(false)
         .with_target(false)

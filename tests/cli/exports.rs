@@ -7,17 +7,13 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn real() -> Value {
-    serde_json::from_str(include_str!("../fixtures/report-v1.json")).unwrap()
-}
-
 fn export(format: &str, report: &Value) -> Launch {
     tpbench(&format!("report r.json --format {format}")).file("r.json", &report.to_string())
 }
 
 #[test]
 fn csv_has_a_row_a_case_with_exact_figures_and_no_formula() {
-    let mut report = real();
+    let mut report = real_report();
     report["results"][1]["case"] = json!("=SUM(1,\"2\")\n");
     let printed = export("csv", &report).exits(0).stdout;
     let rows: Vec<HashMap<String, String>> =
@@ -36,7 +32,7 @@ fn csv_has_a_row_a_case_with_exact_figures_and_no_formula() {
 
 #[test]
 fn a_hosts_name_cannot_leave_the_markdown_fence() {
-    let mut report = real();
+    let mut report = real_report();
     report["ranks"][0]["host"] = json!("n```<b>");
     let printed = export("markdown", &report).exits(0).stdout;
     let parts = printed.split("````").collect_vec();
@@ -48,7 +44,7 @@ fn a_hosts_name_cannot_leave_the_markdown_fence() {
 
 #[test]
 fn bencher_has_nanoseconds_keeps_labels_and_leaves_out_wrong_results() {
-    let mut report = real();
+    let mut report = real_report();
     report["results"][0]["labels"] = json!(["drill"]);
     report["results"][1]["status"] = json!("failed");
     let printed = export("bencher", &report).exits(1).json();
@@ -62,7 +58,7 @@ fn bencher_has_nanoseconds_keeps_labels_and_leaves_out_wrong_results() {
 
 #[test]
 fn perfetto_has_every_interval_in_microseconds_or_says_there_are_none() {
-    let mut report = real();
+    let mut report = real_report();
     let printed = export("perfetto", &report).exits(0).json();
     let slices = list(&printed["traceEvents"]).iter().filter(|event| event["ph"] == "X");
     let lines = list(&report["results"]).iter().filter_map(|result| result["timeline"].as_array()).flatten();

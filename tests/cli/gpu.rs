@@ -35,6 +35,8 @@ fn the_suite_passes_with_the_layer_on_our_kernel() {
     let device = &report["ranks"][0]["device"];
     assert!(!text(&device["uuid"]).is_empty() && !text(&device["pci"]).is_empty(), "{device:#}");
     assert!(list(&report["results"]).iter().all(|result| !has_label(result, "shared_gpu")), "{ran}");
+    let health = &report["ranks"][0]["health"];
+    assert!(health["ecc_uncorrected"] == 0, "{health:#}");
     let layers = layers(&report);
     if device["compute_capability"] != "9.0" {
         return say_skipped("only compute capability 9.0 has wgmma, so the layer's kernel is not checked");

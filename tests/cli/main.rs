@@ -3,17 +3,21 @@
 //! `TPBENCH_BINARY` names another binary to test, and `TPBENCH_TEST_DATA` a folder of other machines' files.
 
 mod collective;
+mod daemons;
 mod drills;
 mod exports;
 mod failures;
 mod flags;
 mod gpu;
+mod html;
 mod launch;
 mod layer;
 mod memory;
+mod monitoring;
 mod overlap;
 mod p2p;
 mod placement;
+mod predict;
 mod profiling;
 mod roofline;
 mod saved;

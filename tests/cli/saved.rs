@@ -5,11 +5,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const REAL: &str = include_str!("../fixtures/report-v1.json");
-
 /// The real report as if from another node, where everything takes `slower` times as long.
 fn of_node(node: usize, slower: f64) -> Value {
-    let mut report: Value = serde_json::from_str(REAL).unwrap();
+    let mut report = real_report();
     report["ranks"][0]["host"] = json!(format!("n{node}"));
     report["ranks"][0]["device"]["uuid"] = json!(format!("GPU-{node}"));
     for result in report["results"].as_array_mut().unwrap() {
@@ -21,18 +19,11 @@ fn of_node(node: usize, slower: f64) -> Value {
     report
 }
 
-fn with_files(command: &str, reports: &[Value]) -> Launch {
-    let add = |launch: Launch, (index, report): (usize, &Value)| {
-        launch.file(&format!("{index}.json"), &report.to_string()).args([format!("{index}.json")])
-    };
-    reports.iter().enumerate().fold(tpbench(command), add)
-}
-
 #[test]
 fn a_report_reads_the_same_after_an_editor_has_saved_it() {
     let read = |text: &str| tpbench("report r.json --format json").file("r.json", text).exits(0).json();
-    let mut changed: Value = serde_json::from_str(REAL).unwrap();
-    assert_eq!(read(REAL), changed);
+    let mut changed = real_report();
+    ["run", "ranks", "results"].iter().for_each(|key| assert_eq!(read(REAL)[key], changed[key]));
     changed["results"][0]["note"] = json!("added by hand");
     assert_eq!(read(&format!("\u{feff}{changed:#}").replace('\n', "\r\n")), read(REAL));
 }

@@ -105,7 +105,7 @@ pub fn check_suite(ran: &Ran, ranks: usize, device: &str) -> Value {
 /// The summary is printed once, and fits a screen.
 pub fn check_summary(ran: &Ran) {
     assert_eq!(ran.stdout.matches("PASSED").count(), 1, "{ran}");
-    assert!(ran.stdout.lines().count() <= 70, "the summary is too long: {ran}");
+    assert!(ran.stdout.lines().count() <= 55, "the summary is too long: {ran}");
     assert!(ran.stdout.lines().all(|line| line.chars().count() <= 120), "the summary is too wide: {ran}");
 }
 

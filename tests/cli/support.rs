@@ -261,3 +261,18 @@ pub fn has_label(result: &Value, label: &str) -> bool {
 pub fn assert_close(got: &Value, want: f64) {
     assert!((number(got) - want).abs() <= 1e-9 * want.abs(), "{got} is not {want}");
 }
+
+/// The suite on one H200, as the first release saved it.
+pub const REAL: &str = include_str!("../fixtures/report-v1.json");
+
+pub fn real_report() -> Value {
+    serde_json::from_str(REAL).unwrap()
+}
+
+/// A command on saved reports, which follow its other arguments.
+pub fn with_files(command: &str, reports: &[Value]) -> Launch {
+    let add = |launch: Launch, (index, report): (usize, &Value)| {
+        launch.file(&format!("{index}.json"), &report.to_string()).args([format!("{index}.json")])
+    };
+    reports.iter().enumerate().fold(tpbench(command), add)
+}

@@ -40,3 +40,47 @@ fn a_wide_tolerance_lets_a_slow_rank_pass() {
     assert_eq!(launch.exits(0).stdout, "\n");
     assert!(tpbench("--tolerance fast").exits(2).stderr.contains("10%"));
 }
+
+#[test]
+fn a_sites_own_table_replaces_the_published_one() {
+    let judge = |table: &str| {
+        let launch = with_files("report --strict --expected site.csv --format hostlist", &[real_report()]);
+        launch.file("site.csv", table)
+    };
+    let row = |rate: &str| {
+        format!("\u{feff}device,case,published,floor,source\r\n*H200,stream/cuda/*,{rate},0.9,ours\r\n")
+    };
+    assert_eq!(judge(&row("4000 GB/s")).exits(0).stdout, "\n");
+    assert_eq!(judge(&row("6T")).exits(1).stdout, "vm\n");
+    assert!(judge(&row("fast")).exits(2).stderr.contains("row 1: 'fast' is not a rate"));
+    assert!(judge("case,rate\n").exits(2).stderr.contains("no column `device`"));
+}
+
+#[test]
+fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_advice() {
+    let summary = with_files("report", &[real_report()]).exits(0).stdout;
+    let mut lines = summary.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
+    for start in [
+        "PASSED: 25 passed, 15 skipped;",
+        "info: rank 0 (vm): the GPU reached its power cap",
+        "gemm cuda best bf16 tn 8192x8192x8192 burst 840 TFLOP/s 1.02 78%",
+        "stream cuda triad fp64 2 GiB 4404 GB/s 91%",
+        "strong scaling: llama3-8b",
+        "1 658019 compute 119.7 GiB yes yes",
+        "Attention is not timed",
+    ] {
+        assert!(lines.any(|line| line.starts_with(start)), "no `{start}` in its place:\n{summary}");
+    }
+    assert!(!summary.contains("naive"));
+    assert!(with_files("report --format tables", &[real_report()]).exits(0).stdout.contains("naive"));
+}
+
+#[test]
+fn progress_is_a_bar_on_a_terminal_and_lines_in_a_log() {
+    let run = || quick_cpu("stream --test copy --bytes 64K,128K").env("TERM", "xterm");
+    let log = run().exits(0).stderr;
+    assert!(log.contains("[2/2] stream/cpu/") && !log.contains('\x1b'), "{log}");
+    let on_terminal = "import pty, sys; pty.spawn(sys.argv[1:])";
+    let screen = run().file("terminal.py", on_terminal).under("python3 terminal.py").exits(0).stdout;
+    assert!(screen.contains("] 1/2 ") && screen.contains("PASSED") && !screen.contains("[2/2]"), "{screen}");
+}

@@ -73,11 +73,8 @@ impl Probe {
             level,
             kernel,
             dtype: Some(dtype),
-            m: side,
-            n: side,
-            k: side,
             bytes,
-            ..Params::default()
+            ..Params::of_shape(side.map(Shape::square))
         };
         Record::planned(BenchmarkName::Roofline, device, &format!("{role}/{name}/{dtype}/{size}"), params)
     }

@@ -33,11 +33,16 @@ pub struct LayerRun {
     pub(super) choices: Vec<Choice>,
     pub(super) width: usize,
     /// The scaling series that this is a point of.
-    pub mode: Option<ScalingMode>,
+    pub(super) mode: Option<ScalingMode>,
 }
 
 impl LayerRun {
-    pub(super) fn whole_layer(&self) -> Layer {
+    /// The same as a point of a scaling series.
+    pub fn scaled(&self, mode: ScalingMode) -> Self {
+        Self { mode: Some(mode), ..self.clone() }
+    }
+
+    pub fn whole_layer(&self) -> Layer {
         let shards = if self.mode == Some(ScalingMode::Weak) { self.width } else { 1 };
         Layer { ffn: self.layer.ffn * shards, ..self.layer }
     }
@@ -65,15 +70,16 @@ impl LayerRun {
         )
     }
 
-    /// Rank 0's schedule for each candidate.
-    pub(super) fn outlines(&self) -> Vec<Schedule> {
-        self.candidates()
-            .iter()
-            .map(|&choice| self.whole_layer().schedule(self.plan(choice, 0), 0, 0))
-            .collect()
+    /// Rank 0's plan for each candidate, with the multiprocessors that it leaves to NCCL.
+    pub fn plans(&self) -> Vec<(Plan, Option<usize>)> {
+        self.candidates().iter().map(|&choice| (self.plan(choice, 0), choice.comm_sms)).collect()
     }
 
-    pub(super) fn record(&self) -> Record {
+    pub(super) fn outlines(&self) -> Vec<Schedule> {
+        self.plans().into_iter().map(|(plan, _)| self.whole_layer().schedule(plan, 0, 0)).collect()
+    }
+
+    pub fn record(&self) -> Record {
         let Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel } = self.whole_layer();
         let Self { kernel, regime, width, mode, overlap, comm, .. } = *self;
         let fixed = Some(self.choices[0]).filter(|_| overlap != Overlap::Best);

@@ -14,7 +14,7 @@ use crate::{
     comm,
     error::usage,
     layer::Layer,
-    terms::{Activation, Dtype, Kernel, LayerKind, Model, Overlap, Regime, Sizes, Transport},
+    terms::{Activation, DeviceKind, Dtype, Kernel, LayerKind, Model, Overlap, Regime, Sizes, Transport},
 };
 
 /// The suite's widest group, so that it takes no longer on thousands of ranks.
@@ -24,6 +24,30 @@ const MOST_CHUNKS: usize = 64;
 const MOST_EMULATED: usize = 64;
 /// What Transformer Engine leaves to its reduce-scatter.
 const NCCL_MULTIPROCESSORS: usize = 16;
+
+/// What the cases of a layer depend on, besides the flags.
+pub struct Venue {
+    pub device: DeviceKind,
+    pub scale: Scale,
+    pub multiprocessors: Option<usize>,
+    pub ranks: usize,
+    /// For collectives, unless the flags name one.
+    pub library: Transport,
+}
+
+impl Venue {
+    /// All ranks must call it.
+    pub fn of(session: &Session) -> Self {
+        let lacks_nccl = session.lacks(comm::require(session.kind(), Transport::Nccl));
+        Self {
+            device: session.kind(),
+            scale: session.scale,
+            multiprocessors: session.device.info().multiprocessors,
+            ranks: session.world.all.size(),
+            library: if lacks_nccl { Transport::Mpi } else { Transport::Nccl },
+        }
+    }
+}
 
 /// The flags that describe a layer and how it runs.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -81,11 +105,11 @@ fn or_sizes(given: &Option<Sizes>, default: &[usize]) -> Vec<usize> {
 }
 
 impl LayerOptions {
-    fn validate(&self, session: &Session) -> Result<()> {
+    fn validate(&self, venue: &Venue) -> Result<()> {
         if self.dtype.contains(&Dtype::Fp8) {
             usage!("the layer has no fp8 form, since its products feed each other: pass --dtype bf16");
         }
-        let multiprocessors = session.device.info().multiprocessors.map_or(usize::MAX, |all| all / 2);
+        let multiprocessors = venue.multiprocessors.map_or(usize::MAX, |all| all / 2);
         let bounds = [
             ("chunks", &self.chunks, MOST_CHUNKS),
             ("emulate-ranks", &self.emulate_ranks, MOST_EMULATED),
@@ -100,8 +124,8 @@ impl LayerOptions {
     }
 
     /// Every layer that the flags describe, with its model if it has one.
-    fn layers(&self, session: &Session) -> Vec<(Layer, Option<Model>)> {
-        let [tokens, hidden, ffn] = match session.scale {
+    fn layers(&self, venue: &Venue) -> Vec<(Layer, Option<Model>)> {
+        let [tokens, hidden, ffn] = match venue.scale {
             Scale::QuickCpu => [128, 256, 512],
             Scale::SmallCpu | Scale::QuickGpu => [512, 512, 2048],
             Scale::LargeCpu => [2048, 4096, 14336],
@@ -115,10 +139,14 @@ impl LayerOptions {
         let by_hand = by_hand.map(|(hidden, ffn, activation)| ([hidden, ffn], activation)).collect_vec();
         let of_model = |model: &Model| (model.widths(), model.activation());
         let shapes = or_default(&self.model.iter().map(of_model).collect_vec(), &by_hand);
-        let is_mlp = session.on_gpu() || !self.model.is_empty() || !self.activation.is_empty();
+        let is_mlp =
+            venue.device == DeviceKind::Cuda || !self.model.is_empty() || !self.activation.is_empty();
         let layers = iproduct!(
             or_default(&self.layer, &[if is_mlp { LayerKind::Mlp } else { LayerKind::Column }]),
-            or_default(&self.dtype, &[if session.on_gpu() { Dtype::Bf16 } else { Dtype::Fp32 }]),
+            or_default(
+                &self.dtype,
+                &[if venue.device == DeviceKind::Cuda { Dtype::Bf16 } else { Dtype::Fp32 }]
+            ),
             or_sizes(&self.tokens, &[tokens]),
             shapes,
             or_default(&self.sequence_parallel, &[false])
@@ -157,29 +185,25 @@ impl LayerOptions {
     /// Every combination of the flags, at each of the widths in `ranks` or else `default`.
     pub fn runs(
         &self,
-        session: &Session,
+        venue: &Venue,
         overlap: Overlap,
         ranks: &Option<Sizes>,
         default: &[usize],
     ) -> Result<Vec<Vec<LayerRun>>> {
-        self.validate(session)?;
-        let (widths, started) = (or_sizes(ranks, default), session.world.all.size());
+        self.validate(venue)?;
+        let (widths, started) = (or_sizes(ranks, default), venue.ranks);
         if let Some(width) = widths.iter().find(|&&width| width > started) {
             usage!(
                 "--ranks {width} is more than the {started} that were started: lower it, or start more with srun -n{width}"
             );
         }
-        let usual = match self.emulate_ranks {
-            Some(_) => Transport::Pinned,
-            None if session.lacks(comm::require(session.kind(), Transport::Nccl)) => Transport::Mpi,
-            None => Transport::Nccl,
-        };
+        let usual = if self.emulate_ranks.is_some() { Transport::Pinned } else { venue.library };
         let mut runs = Vec::new();
         for ((layer, model), regime, comm, overlap, kernel) in iproduct!(
-            self.layers(session),
+            self.layers(venue),
             or_default(
                 &self.regime,
-                &[if session.scale == Scale::Gpu { Regime::Sustained } else { Regime::Burst }]
+                &[if venue.scale == Scale::Gpu { Regime::Sustained } else { Regime::Burst }]
             ),
             or_default(&self.comm, &[usual]),
             or_default(&self.overlap, &[overlap]),
@@ -187,7 +211,7 @@ impl LayerOptions {
         ) {
             let choices = self.choices(overlap, comm, false);
             for choices in choices.chunks(if overlap == Overlap::Best { choices.len() } else { 1 }) {
-                let (device, choices) = (session.kind(), choices.to_vec());
+                let (device, choices) = (venue.device, choices.to_vec());
                 let run = LayerRun {
                     device,
                     layer,
@@ -224,7 +248,8 @@ pub struct Options {
 
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
-        let runs = self.layer.runs(session, Overlap::Best, &self.ranks, &[session.world.all.size()])?;
+        let runs =
+            self.layer.runs(&Venue::of(session), Overlap::Best, &self.ranks, &[session.world.all.size()])?;
         Ok(runs.into_iter().flatten().map(|run| Box::new(run) as _).collect())
     }
 }

@@ -18,6 +18,10 @@ mod tests;
 use std::{ffi::c_void, rc::Rc};
 
 use anyhow::{Result, ensure};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,
+    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+};
 
 pub use driver::{Visible, is_installed, visible};
 pub use memory::Memory;
@@ -44,7 +48,7 @@ pub struct Cuda {
     info: DeviceInfo,
     context: Rc<Context>,
     catalogue: Catalogue,
-    sensors: Option<nvml_wrapper::Device<'static>>,
+    sensors: Option<sensors::Monitor>,
     /// Whether its kernels can use any host memory, as a GH200's can.
     reaches_pageable: bool,
 }
@@ -61,10 +65,10 @@ impl Cuda {
         let context = Rc::new(Context::open(gpu)?);
         profiler::connect(driver::switch_profiler);
         context.load(&reference::sources())?;
-        let sensors = gpu.info.uuid.as_deref().and_then(sensors::open);
-        let reaches_pageable = gpu
-            .attribute(cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)?
-            != 0;
+        let reaches_pageable = gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0;
+        // Only a GPU with a coherent link to its CPU does so, and its data then bypasses PCIe.
+        let coherent = gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)? != 0;
+        let sensors = gpu.info.uuid.as_deref().and_then(|uuid| sensors::Monitor::open(uuid, !coherent));
         Ok(Self {
             info: gpu.info.clone(),
             sensors,

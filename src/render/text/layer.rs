@@ -4,16 +4,16 @@ use itertools::Itertools;
 
 use super::{Columns, other_labels, results, time};
 use crate::{
-    render::{
-        table::{Column, left, right, table},
+    render::table::{Column, left, right, table},
+    report::{Efficiencies, Label, Params, Point, Record, Series, overlap_name},
+    terms::{
+        Overlap, ScalingMode,
         units::{flop_rate, percent, ratio, seconds},
     },
-    report::{Efficiencies, Label, Params, Point, Record, Series, overlap_name},
-    terms::{Overlap, ScalingMode},
 };
 
 /// What the rows of a layer's table share: all but the kernel and the overlap.
-fn layer_title(params: &Params) -> Option<String> {
+pub fn layer_title(params: &Params) -> Option<String> {
     let model = params.model.map(|model| format!("{model} ")).unwrap_or_default();
     Some(format!(
         "{model}{} {} {}x{}x{}",
@@ -61,10 +61,7 @@ fn layer_columns() -> Columns {
 /// A table for each series, under its title. POP's factors are the GPU's where there is one.
 pub fn scaling(series: &Series, common: &[Label]) -> String {
     fn factor(heading: &'static str, part: fn(&Efficiencies) -> Option<f64>) -> Column<'static, Point> {
-        right(heading, move |point: &Point| {
-            let pop = point.pop.as_ref()?;
-            part(pop.device.as_ref().map_or(&pop.host.common, |device| &device.common)).map(percent)
-        })
+        right(heading, move |point: &Point| part(point.pop.as_ref()?.working()).map(percent))
     }
     let columns = vec![
         right("ranks", |point: &Point| Some(point.rank_count)),
@@ -77,6 +74,10 @@ pub fn scaling(series: &Series, common: &[Label]) -> String {
         factor("comm", |tree| Some(tree.communication)),
         left("", |point: &Point| Some(other_labels(&point.labels, common))),
     ];
+    format!("{}\n{}", series_title(series), table(&series.points.iter().collect_vec(), columns))
+}
+
+pub fn series_title(series: &Series) -> String {
     let Series { mode, params, base_rank_count, .. } = series;
     let each = if *mode == ScalingMode::Weak { " a rank" } else { "" };
     let base =
@@ -91,8 +92,5 @@ pub fn scaling(series: &Series, common: &[Label]) -> String {
             .chain(params.overlap_name().map(|name| format!(", overlap {name}")))
             .join(""),
     );
-    format!(
-        "{mode} scaling: {layer}{each}{how}{base}\n{}",
-        table(&series.points.iter().collect_vec(), columns)
-    )
+    format!("{mode} scaling: {layer}{each}{how}{base}")
 }

@@ -4,13 +4,12 @@ use itertools::Itertools;
 
 use super::{Columns, other_labels, results, time};
 use crate::{
-    render::{
-        grouped,
-        table::{Column, left, right, table},
+    render::table::{Column, left, right, table},
+    report::{Label, PairTime, Params, Record, Report, Status},
+    terms::{
+        BenchmarkName, Pairing, Transport, format_bytes,
         units::{byte_rate, digits, percent, seconds},
     },
-    report::{Label, PairTime, Params, Record, Report, Status},
-    terms::{BenchmarkName, Pairing, Transport, format_bytes},
 };
 
 /// The headings of a link matrix. A job with more ranks gets its slowest pairs instead.
@@ -20,7 +19,7 @@ const SLOWEST_PAIRS: usize = 5;
 pub fn sections(report: &Report, common: &[Label]) -> Vec<String> {
     let p2p = report.measured(BenchmarkName::P2p);
     let every_pair = p2p.iter().copied().filter(|r| r.params.pairs == Some(Pairing::All)).collect_vec();
-    let matrices = grouped(&every_pair, |r| Params { link: None, ..r.params.clone() });
+    let matrices = Record::grouped(every_pair.iter().copied(), |r| Params { link: None, ..r.params.clone() });
     let mut sections = vec![results(&p2p, p2p_columns(), common)];
     sections.extend(matrices.iter().filter_map(|records| links(report, records)));
     sections.push(collectives(&report.measured(BenchmarkName::Collective), common));
@@ -120,7 +119,7 @@ fn collectives(records: &[&Record], common: &[Label]) -> String {
         Some(other_labels(shared.sorted().dedup(), common))
     };
     columns.push(left("", labels));
-    let rows = grouped(records, |r| Params { comm: None, ..r.params.clone() });
+    let rows = Record::grouped(records.iter().copied(), |r| Params { comm: None, ..r.params.clone() });
     table(&rows.iter().collect_vec(), columns)
 }
 

@@ -4,12 +4,12 @@ use itertools::Itertools;
 
 use super::{Columns, MOST_LINES, results, time};
 use crate::{
-    render::{
-        table::{left, right, table},
+    render::table::{left, right, table},
+    report::{Label, Moment, Record, Report},
+    terms::{
+        BenchmarkName, Company, DeviceKind, format_bytes,
         units::{byte_rate, digits, flop_rate, percent},
     },
-    report::{Label, Moment, Record, Report},
-    terms::{BenchmarkName, Company, DeviceKind, format_bytes},
 };
 
 pub fn sections(report: &Report, common: &[Label]) -> Vec<String> {

@@ -1,71 +1,119 @@
 //! The summary for people.
 
-mod layer;
+mod advice;
+pub(super) mod layer;
 mod links;
 mod memory;
+pub(super) mod overview;
 mod roofline;
 
 use itertools::Itertools;
 
-use super::{
-    table::{Column, left, right, table},
-    units::{flop_rate, percent, ratio, seconds},
-};
+use super::table::{Column, left, right, table};
 use crate::{
-    report::{KernelName, Label, Outcome, Rank, Record, Report, Status},
-    terms::{BenchmarkName, IdSet, format_bytes},
+    report::{Finding, KernelName, Label, Outcome, Rank, Record, Report, Status},
+    terms::{
+        BenchmarkName, IdSet, format_bytes,
+        units::{flop_rate, percent, ratio, seconds},
+    },
 };
 
 /// Longer lists are cut, so the summary fits a screen at any number of ranks.
 const MOST_LINES: usize = 8;
 const WIDTH: usize = 120;
 
+/// A line a benchmark where there are several, and otherwise every case.
 pub fn summary(report: &Report) -> String {
-    // Labels that every figure has are said once, in the heading.
     let measured = report.results.iter().filter(|record| record.seconds.is_some());
-    let common = measured.map(|record| record.labels.clone()).reduce(|a, b| &a & &b).unwrap_or_default();
-    let common = &common.into_iter().collect_vec();
-    let sections = [
-        heading(report, common) + &ranks(&report.ranks[..report.ranks.len().min(MOST_LINES / 2)]),
-        results(&report.measured(BenchmarkName::Gemm), gemm_columns(), common),
-    ];
-    let sections = (sections.into_iter())
-        .chain(memory::sections(report, common))
-        .chain(links::sections(report, common))
-        .chain([layer::layers(&report.measured(BenchmarkName::Tp), common)])
-        .chain(report.scaling.iter().map(|series| layer::scaling(series, common)))
-        .chain(roofline::sections(report))
-        .chain([remarks(report)]);
+    let benchmarks = measured.map(|record| record.benchmark).filter(|&name| name != BenchmarkName::Scale);
+    if benchmarks.unique().count() < 2 {
+        return tables(report);
+    }
+    let common = &common_labels(report);
+    let hint = "Every case: tpbench report FILE --format tables\n".to_owned();
+    join(
+        [heading(report, common) + &findings(report), overview::render(report, common)]
+            .into_iter()
+            .chain(scaling(report, common))
+            .chain([first_ranks(report), skips(report) + &hint]),
+    )
+}
+
+/// Every case.
+pub fn tables(report: &Report) -> String {
+    let common = &common_labels(report);
+    join(
+        [heading(report, common) + &findings(report), first_ranks(report)]
+            .into_iter()
+            .chain([results(&report.measured(BenchmarkName::Gemm), gemm_columns(), common)])
+            .chain(memory::sections(report, common))
+            .chain(links::sections(report, common))
+            .chain([layer::layers(&report.measured(BenchmarkName::Tp), common)])
+            .chain(scaling(report, common))
+            .chain(roofline::sections(report))
+            .chain([basis(report), skips(report)]),
+    )
+}
+
+fn join(sections: impl Iterator<Item = String>) -> String {
     sections.filter(|section| !section.is_empty()).join("\n")
+}
+
+/// Labels that every figure has are said once, in the heading.
+pub(super) fn common_labels(report: &Report) -> Vec<Label> {
+    let measured = report.results.iter().filter(|record| record.seconds.is_some());
+    measured.map(|record| record.labels.clone()).reduce(|a, b| &a & &b).into_iter().flatten().collect()
+}
+
+/// The series, then the advice on them.
+pub(super) fn scaling(report: &Report, common: &[Label]) -> Vec<String> {
+    let of_series = |series| {
+        let advice = advice::applies(report, series).then(|| advice::render(series));
+        [layer::scaling(series, common), advice.unwrap_or_default()]
+    };
+    let has_layers =
+        report.results.iter().any(|record| record.params.layer.is_some() && record.seconds.is_some());
+    report
+        .scaling
+        .iter()
+        .flat_map(of_series)
+        .chain(has_layers.then(|| format!("{}\n", advice::CAVEAT)))
+        .collect()
+}
+
+fn first_ranks(report: &Report) -> String {
+    ranks(&report.ranks[..report.ranks.len().min(MOST_LINES / 2)])
 }
 
 fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn heading(report: &Report, labels: &[Label]) -> String {
-    let count = |status: Status| report.results.iter().filter(|record| record.status == status).count();
+/// The verdict, in one line.
+pub(super) fn heading(report: &Report, labels: &[Label]) -> String {
+    let statuses = [Status::Passed, Status::Imported, Status::Predicted, Status::Failed, Status::Skipped];
+    let counts =
+        statuses.map(|status| (report.count(status), status)).into_iter().filter(|(count, _)| *count > 0);
+    let warnings =
+        Some(report.warnings().count()).filter(|&count| count > 0).map(|count| plural(count, "warning"));
+    let counts = counts.map(|(count, status)| format!("{count} {status}")).chain(warnings).join(", ");
+    if report.ranks.is_empty() {
+        return format!("{counts}\n");
+    }
+    let hosts = plural(report.ranks.iter().map(|rank| &rank.host).unique().count(), "host");
+    let machine = format!("{} on {hosts}", plural(report.ranks.len(), "rank"));
+    let tail = if labels.is_empty() { String::new() } else { format!(" [{}]", labels.iter().join(", ")) };
     let verdict = match report.run.outcome {
+        _ if labels.contains(&Label::Predicted) => {
+            return format!("PREDICTED: {counts}; from {machine}{tail}\n");
+        }
         Outcome::Passed => "PASSED",
         Outcome::Failed => "FAILED",
         Outcome::NothingRan => "NOTHING RAN",
         Outcome::Incomplete => "INCOMPLETE",
         Outcome::TimedOut => "TIMED OUT",
     };
-    let counts = [Status::Passed, Status::Imported, Status::Failed, Status::Skipped]
-        .into_iter()
-        .filter(|&status| count(status) > 0);
-    let counts = counts.map(|status| format!("{} {status}", count(status))).join(", ");
-    if report.ranks.is_empty() {
-        return format!("{counts}\n");
-    }
-    let hosts = plural(report.ranks.iter().map(|rank| &rank.host).unique().count(), "host");
-    let labels = if labels.is_empty() { String::new() } else { format!(" [{}]", labels.iter().join(", ")) };
-    format!(
-        "{verdict}: {counts}; {} on {hosts}, {}{labels}\n",
-        plural(report.ranks.len(), "rank"),
-        seconds(report.run.seconds)
-    )
+    format!("{verdict}: {counts}; {machine}, {}{tail}\n", seconds(report.run.seconds))
 }
 
 /// Where each rank sits.
@@ -134,7 +182,7 @@ fn gemm_columns() -> Columns {
             (asked, _) => Some(asked.to_string()),
         }),
         left("type", |r: &Record| Some(format!("{} {}", r.params.dtype?, r.params.layout?))),
-        left("shape", |r: &Record| Some(format!("{}x{}x{}", r.params.m?, r.params.n?, r.params.k?))),
+        left("shape", |r: &Record| r.params.shape()),
         left("regime", |r: &Record| r.params.regime),
         time("time"),
         right("rate", |r: &Record| r.metrics.flops_per_second.map(flop_rate)),
@@ -142,24 +190,33 @@ fn gemm_columns() -> Columns {
     ]
 }
 
-/// The findings, then the skipped cases by reason.
-fn remarks(report: &Report) -> String {
-    let findings = report.findings.iter().map(|finding| {
-        textwrap::fill(
-            &format!("{}: {}", finding.severity, finding.message),
-            textwrap::Options::new(WIDTH)
-                .subsequent_indent("  ")
-                .break_words(false)
-                .word_splitter(textwrap::WordSplitter::NoHyphenation),
-        )
-    });
-    let skipped = || report.results.iter().filter(|record| record.status == Status::Skipped);
-    let skips = skipped().unique_by(|record| &record.reason).map(|first| {
-        let others = skipped().filter(|record| record.reason == first.reason).count() - 1;
-        let others = if others > 0 { format!(" and {others} more") } else { String::new() };
-        format!("skipped {}{others}: {}", first.case, first.reason.as_deref().unwrap_or_default())
-    });
-    let mut lines = findings.chain(skips).collect_vec();
+fn findings(report: &Report) -> String {
+    let wrapping = textwrap::Options::new(WIDTH)
+        .subsequent_indent("  ")
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let line =
+        |finding: &Finding| textwrap::fill(&format!("{}: {}", finding.severity, finding.message), &wrapping);
+    first_lines(report.findings.iter().map(line).collect())
+}
+
+/// What a prediction rests on.
+fn basis(report: &Report) -> String {
+    let all = report.results.iter().flat_map(|record| &record.resolved.basis).unique();
+    all.map(|source| format!("from {source}\n")).collect()
+}
+
+/// The skipped cases by reason.
+fn skips(report: &Report) -> String {
+    let skipped = report.results.iter().filter(|record| record.status == Status::Skipped);
+    let line = |alike: Vec<&Record>| {
+        let others = if alike.len() > 1 { format!(" and {} more", alike.len() - 1) } else { String::new() };
+        format!("skipped {}{others}: {}", alike[0].case, alike[0].reason.as_deref().unwrap_or_default())
+    };
+    first_lines(Record::grouped(skipped, |record| &record.reason).into_iter().map(line).collect())
+}
+
+fn first_lines(mut lines: Vec<String>) -> String {
     if lines.len() > MOST_LINES {
         let cut = lines.split_off(MOST_LINES).len();
         lines.push(format!("and {cut} more, in the report"));

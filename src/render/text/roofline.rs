@@ -7,10 +7,12 @@ use crate::{
     render::{
         short_name,
         table::{left, right, table},
-        units::{byte_rate, digits, flop_rate, percent, seconds},
     },
     report::{Report, Roof},
-    terms::{Level, Role},
+    terms::{
+        Level, Role,
+        units::{byte_rate, digits, flop_rate, percent, seconds},
+    },
 };
 
 const MOST_KERNELS: usize = 40;

@@ -4,29 +4,25 @@
 //! takes jobs from anyone else.
 
 use std::{
-    env,
     fs::{self, File, Permissions},
     io::Read,
     net::TcpListener,
     os::unix::fs::PermissionsExt,
     path::PathBuf,
-    process::{Child, Command, Stdio},
-    thread,
-    time::{Duration, Instant},
 };
 
 use tempfile::TempDir;
 
-use crate::support::{Launch, leave_any_allocation};
+use crate::{
+    daemons::{Daemons, wait_until},
+    support::Launch,
+};
 
 /// The CPUs that each node claims, whatever it has: those of the largest site.
 pub const CPUS: usize = 288;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-
 pub struct Cluster {
-    /// Each with the name of its log.
-    daemons: Vec<(String, Child)>,
+    daemons: Daemons,
     folder: TempDir,
 }
 
@@ -81,7 +77,8 @@ GresTypes=gpu
 impl Cluster {
     /// Returns once the nodes, which are n1, n2 and so on, take jobs.
     pub fn start(nodes: usize) -> Self {
-        let mut cluster = Self { daemons: Vec::new(), folder: TempDir::new().unwrap() };
+        let folder = TempDir::new().unwrap();
+        let mut cluster = Self { daemons: Daemons::new(folder.path()), folder };
         let folder = cluster.folder.path().to_str().unwrap().to_owned();
         fs::write(cluster.path("slurm.conf"), configuration(&folder, nodes)).unwrap();
         // Slurm counts a GPU only if it has a device file, and never opens it.
@@ -96,15 +93,13 @@ impl Cluster {
         // --force accepts a socket in a folder that only this user can enter.
         let files = "--socket=munge.socket --key-file=munge.key --pid-file=munge.pid --seed-file=munge.seed";
         cluster.spawn("munged", &format!("--foreground --force {files}"));
-        cluster.wait_until("MUNGE's socket", || cluster.path("munge.socket").exists());
+        wait_until("MUNGE's socket", || cluster.path("munge.socket").exists());
         cluster.spawn("slurmctld", "-D");
         for node in 1..=nodes {
             fs::create_dir(cluster.path(&format!("n{node}"))).unwrap();
             cluster.spawn("slurmd", &format!("-D -N n{node}"));
         }
-        cluster.wait_until("idle nodes", || {
-            cluster.ask("sinfo --noheader --partition=test --format=%T") == "idle"
-        });
+        wait_until("idle nodes", || cluster.ask("sinfo --noheader --partition=test --format=%T") == "idle");
         cluster
     }
 
@@ -121,39 +116,7 @@ impl Cluster {
         self.folder.path().join(name)
     }
 
-    /// `timeout` ends the daemon should the test itself be killed.
     fn spawn(&mut self, daemon: &str, arguments: &str) {
-        let name = format!("{daemon}-{}.log", self.daemons.len());
-        let log = File::create(self.path(&name)).unwrap();
-        let mut command = Command::new("timeout");
-        leave_any_allocation(&mut command);
-        command.args(["--kill-after=10", "900", daemon]).args(arguments.split(' '));
-        command.env("SLURM_CONF", self.path("slurm.conf")).current_dir(self.folder.path());
-        command.env("PATH", format!("{}:/usr/sbin", env::var("PATH").unwrap()));
-        command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
-        self.daemons.push((name, command.spawn().unwrap()));
-    }
-
-    pub fn wait_until(&self, what: &str, ready: impl Fn() -> bool) {
-        let started = Instant::now();
-        while !ready() {
-            assert!(started.elapsed() < PATIENCE, "waited in vain for {what}; scripts/test installs Slurm");
-            thread::sleep(Duration::from_millis(100));
-        }
-    }
-}
-
-impl Drop for Cluster {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            for (name, _) in &self.daemons {
-                eprintln!("-- {name}\n{}", fs::read_to_string(self.path(name)).unwrap_or_default());
-            }
-        }
-        for (_, daemon) in self.daemons.iter_mut().rev() {
-            // SAFETY: the child has not been waited for, so the id is still its own.
-            unsafe { libc::kill(daemon.id() as libc::pid_t, libc::SIGTERM) };
-            let _ = daemon.wait();
-        }
+        self.daemons.spawn(daemon, arguments, &[("SLURM_CONF", self.path("slurm.conf"))]);
     }
 }

@@ -6,6 +6,7 @@ mod templates;
 use std::{fs, time::Duration};
 
 use self::cluster::Cluster;
+use crate::daemons::wait_until;
 use crate::{
     suite::{check_suite, check_summary},
     support::*,
@@ -64,9 +65,9 @@ fn a_job_that_slurm_ends_leaves_its_finished_results() {
     let sbatch = format!("sbatch --parsable {}/slurm/generic.sbatch {endless}", templates::ROOT);
     let ran = templates::from_checkout(&cluster, &sbatch).exits(0);
     let path = ran.folder().join("r.json");
-    cluster.wait_until("a result", || fs::read_to_string(&path).is_ok_and(|text| text.contains("passed")));
+    wait_until("a result", || fs::read_to_string(&path).is_ok_and(|text| text.contains("passed")));
     cluster.ask(&format!("scancel {}", ran.stdout.trim()));
-    cluster.wait_until("the job's end", || cluster.ask("squeue --noheader").is_empty());
+    wait_until("the job's end", || cluster.ask("squeue --noheader").is_empty());
     let report = read_json(&path);
     assert!(report["run"]["complete"] == false && report["results"][0]["status"] == "passed", "{report:#}");
 }

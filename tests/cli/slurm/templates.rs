@@ -11,6 +11,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::cluster::{CPUS, Cluster};
+use crate::daemons::wait_until;
 use crate::support::*;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -52,7 +53,7 @@ impl StandIns {
 }
 
 fn wait_for_all_jobs(cluster: &Cluster) {
-    cluster.wait_until("an empty queue", || cluster.ask("squeue --noheader").is_empty());
+    wait_until("an empty queue", || cluster.ask("squeue --noheader").is_empty());
 }
 
 fn read(ran: &Ran, name: &str) -> String {

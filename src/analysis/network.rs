@@ -1,0 +1,183 @@
+//! Known signatures of a network that is set up wrongly. None is one host's fault.
+
+use itertools::Itertools;
+
+use crate::{
+    report::{Finding, FindingCode, Label, Params, Record, Report, Severity, Status, Test, name_ranks},
+    terms::{
+        BenchmarkName, Buffers, CopyTest, DeviceKind, Link, PairTest, Transport, format_bytes,
+        units::byte_rate,
+    },
+};
+
+/// From this size, a rate is the link's rather than its latency's.
+const BULK_BYTES: usize = 1 << 20;
+/// A 200 Gb/s adapter, for jobs on one node. One NVLink of an A100 is as fast, and a pair has several.
+const USUAL_ADAPTER: f64 = 25e9;
+/// Libraries switch protocols below this size. A drop above it is more likely a cache's.
+const LARGEST_SWITCH: usize = 4 << 20;
+
+pub fn find(report: &Report) -> Vec<Finding> {
+    let is_clean = |record: &&Record| {
+        record.status == Status::Passed && !record.took_turns() && !record.labels.contains(&Label::Profiled)
+    };
+    let clean = report.results.iter().filter(is_clean).collect_vec();
+    let bulk = clean.iter().copied().filter(|record| record.params.bytes >= Some(BULK_BYTES)).collect_vec();
+    let adapter = fastest(&bulk, |record| {
+        is_one_way(record, Link::InterNode) && record.params.buffers == Some(Buffers::HostHost)
+    });
+    let adapter = adapter.map(|(_, rate)| rate);
+    sockets(report, &bulk, adapter)
+        .into_iter()
+        .chain(peers_at_adapter_speed(report, &bulk, adapter))
+        .chain(cliffs(&clean))
+        .collect()
+}
+
+fn warning(code: FindingCode, ranks: Vec<usize>, message: String) -> Finding {
+    Finding { code, severity: Severity::Warning, ranks, message }
+}
+
+fn is_one_way(Record { params, .. }: &Record, link: Link) -> bool {
+    params.test == Some(Test::Pair(PairTest::Bandwidth)) && params.link == Some(link)
+}
+
+fn fastest<'a>(records: &[&'a Record], chosen: impl Fn(&Record) -> bool) -> Option<(&'a Record, f64)> {
+    let rates =
+        records.iter().filter(|record| chosen(record)).filter_map(|&record| Some((record, record.rate()?)));
+    rates.max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// Over RDMA, NCCL across nodes is at least as fast as one adapter. Over sockets it has a small part of that.
+fn sockets(report: &Report, bulk: &[&Record], adapter: Option<f64>) -> Option<Finding> {
+    let per_node = report.widest_node();
+    let (record, rate) = fastest(bulk, |record| {
+        let spans = record.benchmark == BenchmarkName::Collective && record.rank_count > per_node;
+        record.params.comm == Some(Transport::Nccl) && (spans || is_one_way(record, Link::InterNode))
+    })?;
+    let asked = report.run.environment.get("NCCL_NET").is_some_and(|net| net.eq_ignore_ascii_case("socket"));
+    let evidence = match adapter {
+        _ if asked => "NCCL_NET is Socket".to_owned(),
+        Some(adapter) if rate < adapter / 3.0 => {
+            format!("MPI has {} between the same nodes", byte_rate(adapter))
+        }
+        _ => return None,
+    };
+    let message = format!(
+        "NCCL seems to use TCP sockets: it has {} at best, in {}, and {evidence}; load the site's network plug-in \
+         (aws-ofi-nccl on Slingshot), and look for NET/Socket under NCCL_DEBUG=INFO",
+        byte_rate(rate),
+        record.case
+    );
+    Some(warning(FindingCode::NcclSockets, Vec::new(), message))
+}
+
+/// Each way of moving data straight between two GPUs is judged by its best size.
+fn peers_at_adapter_speed(report: &Report, bulk: &[&Record], adapter: Option<f64>) -> Option<Finding> {
+    let (adapter, whose) =
+        adapter.map_or((USUAL_ADAPTER, "a usual adapter's"), |rate| (rate, "the network's"));
+    let direct = |record: &Record| {
+        let pair =
+            is_one_way(record, Link::IntraNode) && record.params.buffers == Some(Buffers::DeviceDevice);
+        let copy = record.params.test == Some(Test::Copy(CopyTest::DeviceToDevice));
+        record.device == DeviceKind::Cuda && (pair || copy) && !record.labels.contains(&Label::Staged)
+    };
+    let best_of = |comm| fastest(bulk, |record| direct(record) && record.params.comm == comm);
+    let (record, rate) = [Some(Transport::Mpi), Some(Transport::Nccl), None]
+        .into_iter()
+        .filter_map(best_of)
+        .find(|(_, rate)| *rate < 1.2 * adapter)?;
+    let members = record.members.iter().copied().collect_vec();
+    let message = format!(
+        "{}: GPUs of one node exchange at {} in {}, and {whose} speed is {}, so NVLink is not in use; let each rank \
+         see all GPUs (--gpu-bind=none), and check `nvidia-smi topo -m` and the library's IPC settings",
+        name_ranks(&report.ranks, &members),
+        byte_rate(rate),
+        record.case,
+        byte_rate(adapter)
+    );
+    Some(warning(FindingCode::PeersAtNicSpeed, members, message))
+}
+
+/// In a sweep, a size whose best sample has under half the rate of the worst of the size before.
+fn cliffs(clean: &[&Record]) -> Vec<Finding> {
+    let messages = clean.iter().copied().filter(|record| {
+        matches!(record.benchmark, BenchmarkName::P2p | BenchmarkName::Collective)
+            && record.params.bytes <= Some(LARGEST_SWITCH)
+    });
+    let sweeps = Record::grouped(messages, |record| {
+        (record.rank_count, Params { bytes: None, ..record.params.clone() })
+    });
+    let cliff = |(small, large): (&Record, &Record)| {
+        let [before, after] = [small.params.bytes?, large.params.bytes?];
+        let fall = (before as f64 / small.seconds?.p95) / (after as f64 / large.seconds?.min);
+        let message = format!(
+            "{}: the rate falls {fall:.1} times from {} to {}, as at a switch of protocol; move the library's \
+             threshold (UCX_RNDV_THRESH, FI_CXI_RDZV_THRESHOLD, an eager limit or NCCL_PROTO)",
+            large.case,
+            format_bytes(before),
+            format_bytes(after)
+        );
+        (fall > 2.0).then(|| warning(FindingCode::BandwidthCliff, Vec::new(), message))
+    };
+    let first_cliff = |sweep: Vec<&Record>| {
+        sweep.into_iter().sorted_by_key(|record| record.params.bytes).tuple_windows().find_map(cliff)
+    };
+    sweeps.into_iter().filter_map(first_cliff).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{FindingCode::*, *};
+    use crate::measure::summarise;
+
+    fn pair(link: Link, comm: Transport, bytes: usize, rate: f64) -> Record {
+        let (device, buffers) = match comm {
+            Transport::Mpi => (DeviceKind::Cpu, Buffers::HostHost),
+            _ => (DeviceKind::Cuda, Buffers::DeviceDevice),
+        };
+        let (test, buffers) = (Some(Test::Pair(PairTest::Bandwidth)), Some(buffers));
+        let params = Params {
+            test,
+            buffers,
+            link: Some(link),
+            comm: Some(comm),
+            bytes: Some(bytes),
+            ..Params::default()
+        };
+        let mut record = Record::planned(BenchmarkName::P2p, device, "bw", params);
+        (record.status, record.seconds) = (Status::Passed, Some(summarise(&[bytes as f64 / rate])));
+        record.metrics.bytes_per_second = Some(rate);
+        record
+    }
+
+    fn codes(results: &[Record]) -> Vec<FindingCode> {
+        find(&Report { results: results.to_vec(), ..Report::fixture() })
+            .iter()
+            .map(|finding| finding.code)
+            .collect()
+    }
+
+    #[test]
+    fn nccl_is_judged_by_the_adapter_that_mpi_shows() {
+        let with = |link, rate| {
+            [pair(Link::InterNode, Transport::Mpi, 4 << 20, 24e9), pair(link, Transport::Nccl, 4 << 20, rate)]
+        };
+        assert_eq!(codes(&with(Link::InterNode, 21e9)), []);
+        assert_eq!(codes(&with(Link::InterNode, 2.3e9)), [NcclSockets]);
+        assert_eq!(codes(&with(Link::IntraNode, 90e9)), []);
+        assert_eq!(codes(&with(Link::IntraNode, 23e9)), [PeersAtNicSpeed]);
+        let mut shared = with(Link::IntraNode, 1e9);
+        shared[1].labels.insert(Label::SharedGpu);
+        assert_eq!(codes(&shared), []);
+    }
+
+    #[test]
+    fn a_cliff_is_a_fall_to_under_half() {
+        let sweep = |rates: [f64; 3]| {
+            [0, 1, 2].map(|step| pair(Link::InterNode, Transport::Mpi, 8192 << step, rates[step] * 1e9))
+        };
+        assert_eq!(codes(&sweep([8.0, 6.0, 12.0])), []);
+        assert_eq!(codes(&sweep([8.0, 3.0, 12.0])), [BandwidthCliff]);
+    }
+}

@@ -1,0 +1,179 @@
+//! What a collective costs: hops of latency, and the time of whichever kind of link has the most to carry.
+
+use anyhow::Result;
+
+use super::rates::{Rates, apart};
+use crate::{
+    error::skip,
+    layer::{Action, Layer, Plan},
+    report::{Label, Params, Record, Test},
+    terms::{
+        Activation, BenchmarkName, Buffers, Collective, CopyTest, DeviceKind, Link, Overlap, PairTest,
+        Transport,
+        units::{byte_rate, seconds},
+    },
+};
+
+const LINKS: [Link; 2] = [Link::IntraNode, Link::InterNode];
+/// Below this size, a time says more about latency than about bandwidth.
+const BULK_BYTES: f64 = 65536.0;
+
+/// What the user says of the machine. The lists are for inside a node, then across nodes.
+#[derive(Debug)]
+pub struct Given {
+    pub ranks_per_node: usize,
+    pub latency: [Option<f64>; 2],
+    pub bandwidth: [Option<f64>; 2],
+}
+
+/// What a collective asks of one rank's link of one kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Load {
+    hops: f64,
+    bytes: f64,
+}
+
+/// Inside a node it is a ring. Across nodes, all of a node's adapters share the bytes, and latency is a tree's.
+fn loads(collective: Collective, bytes: f64, [ranks, per_node]: [usize; 2]) -> [Load; 2] {
+    let passes = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
+    let [ranks, inside, nodes] =
+        [ranks, ranks.min(per_node), ranks.div_ceil(per_node)].map(|count| count as f64);
+    let ring = if inside > 1.0 { (ranks - 1.0) / ranks } else { 0.0 };
+    [(inside - 1.0, ring), (nodes.log2().ceil(), (nodes - 1.0) / ranks)]
+        .map(|(hops, share)| Load { hops: passes * hops, bytes: passes * share * bytes })
+}
+
+fn layer_of(params: &Params) -> Option<Layer> {
+    Some(Layer {
+        kind: params.layer?,
+        tokens: params.tokens?,
+        hidden: params.hidden?,
+        ffn: params.ffn?,
+        dtype: params.dtype?,
+        activation: params.activation.unwrap_or(Activation::Swiglu),
+        sequence_parallel: params.sequence_parallel?,
+    })
+}
+
+/// The collectives that a result timed, each with its bytes, and their seconds together.
+fn collectives_of(record: &Record) -> Option<(Vec<(Collective, f64)>, f64)> {
+    let (params, metrics) = (&record.params, &record.metrics);
+    if record.benchmark == BenchmarkName::Collective {
+        let op = params.op.filter(|op| op.sums() || *op == Collective::AllGather)?;
+        return Some((vec![(op, params.bytes? as f64)], record.seconds?.median));
+    }
+    let layer = layer_of(params)?;
+    let step = layer.schedule(Plan::new(&layer, [0, record.rank_count], Overlap::None, 1, false), 0, 0);
+    let all = step.operations.iter().filter_map(|operation| match &operation.action {
+        Action::Collective(op, data) => Some((*op, (data.elements() * layer.dtype.bytes()) as f64)),
+        _ => None,
+    });
+    Some((all.collect(), metrics.serial_seconds? - metrics.compute_only_seconds?))
+}
+
+impl Rates<'_> {
+    pub fn collective(&self, collective: Collective, bytes: f64, ranks: usize) -> Result<f64> {
+        let (mut waiting, mut moving) = (0.0, 0.0_f64);
+        for (link, load) in
+            LINKS.into_iter().zip(loads(collective, bytes, [ranks, self.given.ranks_per_node]))
+        {
+            if load.hops > 0.0 {
+                waiting += load.hops * self.latency(link);
+                moving = moving.max(load.bytes / self.bandwidth(link, Some(collective), bytes)?);
+            }
+        }
+        Ok(waiting + moving)
+    }
+
+    /// The seconds of one copy into a peer of the node.
+    pub fn push(&self, bytes: f64) -> Result<f64> {
+        Ok(self.latency(Link::IntraNode) + bytes / self.bandwidth(Link::IntraNode, None, bytes)?)
+    }
+
+    fn measured_latency(&self, link: Link) -> Option<f64> {
+        self.nearest(|record| {
+            let params = &record.params;
+            let fits = params.test == Some(Test::Pair(PairTest::Latency)) && params.link == Some(link);
+            let distance = (record.device != self.asked.device, params.bytes?);
+            (fits && (params.bytes? as f64) < BULK_BYTES).then_some((distance, record.seconds?.median))
+        })
+    }
+
+    fn latency(&self, link: Link) -> f64 {
+        let given = self.given.latency[link as usize];
+        given.inspect(|&latency| self.note(format!("--{link}-latency {}", seconds(latency))));
+        given.or_else(|| self.measured_latency(link)).unwrap_or_else(|| {
+            self.note(format!("an {link} latency of zero, since none was measured or given"));
+            0.0
+        })
+    }
+
+    fn bandwidth(&self, link: Link, collective: Option<Collective>, bytes: f64) -> Result<f64> {
+        let given = self.given.bandwidth[link as usize];
+        given.inspect(|&rate| self.note(format!("--{link}-bandwidth {}", byte_rate(rate))));
+        let measured = || self.of_groups(link, collective, bytes).or_else(|| self.of_pairs(link, bytes));
+        match given.or_else(measured) {
+            Some(rate) => Ok(rate),
+            None => skip!(
+                "the report has no {link} bandwidth, and nodes have {} rank(s): give one, as in --{link}-bandwidth \
+                 {}, or change --ranks-per-node",
+                self.given.ranks_per_node,
+                if link == Link::IntraNode { "300GB/s" } else { "25GB/s" }
+            ),
+        }
+    }
+
+    /// The bandwidth that explains a group's collectives, which use all of a rank's links and include the sums.
+    fn of_groups(&self, link: Link, collective: Option<Collective>, bytes: f64) -> Option<f64> {
+        let (per_node, latencies) =
+            (self.report.widest_node(), LINKS.map(|link| self.measured_latency(link)));
+        self.nearest(|record| {
+            let ranks = record.rank_count;
+            let limiting = LINKS[usize::from(ranks > per_node)];
+            let fits = (limiting, record.device, record.params.comm)
+                == (link, self.asked.device, self.asked.params.comm);
+            let (all, seconds) = (fits && (2..=self.report.ranks.len()).contains(&ranks))
+                .then(|| collectives_of(record))??;
+            let &(op, size) = all.first().filter(|(_, size)| *size >= BULK_BYTES)?;
+            let (mut waiting, mut carried) = (0.0, 0.0);
+            for loads in all.iter().map(|&(op, size)| loads(op, size, [ranks, per_node])) {
+                waiting += loads
+                    .iter()
+                    .zip(latencies)
+                    .map(|(load, hop)| load.hops * hop.unwrap_or(0.0))
+                    .sum::<f64>();
+                carried += loads[link as usize].bytes;
+            }
+            Some(((Some(op) != collective, apart(size, bytes)), carried / (seconds - waiting)))
+        })
+    }
+
+    /// Across nodes, host buffers show the adapter's speed for a GPU too, unless the layer itself is staged.
+    fn of_pairs(&self, link: Link, bytes: f64) -> Option<f64> {
+        let on_gpu = self.asked.device == DeviceKind::Cuda;
+        self.nearest(|record| {
+            let params = &record.params;
+            let pair = params.test == Some(Test::Pair(PairTest::Bandwidth)) && params.link == Some(link);
+            let copy = params.test == Some(Test::Copy(CopyTest::DeviceToDevice)) && link == Link::IntraNode;
+            let staged = on_gpu && self.asked.params.comm == Some(Transport::Mpi);
+            let own_path =
+                record.device == self.asked.device && record.labels.contains(&Label::Staged) == staged;
+            let adapter = link == Link::InterNode && params.buffers == Some(Buffers::HostHost);
+            let distance = (!own_path, apart(params.bytes? as f64, bytes));
+            ((pair || copy) && (own_path || adapter)).then_some((distance, record.metrics.bytes_per_second?))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_all_reduce_loads_each_kind_of_link_as_its_bus_bandwidth_says() {
+        let of = |group| loads(Collective::AllReduce, 64.0, group).map(|load| (load.hops, load.bytes));
+        assert_eq!(of([4, 4]), [(6.0, 96.0), (0.0, 0.0)]);
+        assert_eq!(of([8, 4]), [(6.0, 112.0), (2.0, 16.0)]);
+        assert_eq!(of([8, 1]), [(0.0, 0.0), (6.0, 112.0)]);
+    }
+}

@@ -1,0 +1,125 @@
+//! What products and copies cost, from the nearest measurement in a report.
+
+use std::{cell::RefCell, collections::BTreeSet};
+
+use anyhow::Result;
+
+use super::Given;
+use crate::{
+    error::skip,
+    report::{DeviceInfo, Label, Record, Report, Status, Test},
+    terms::{BenchmarkName, CopyTest, DeviceKind, Engine, Memory, Shape, StreamTest},
+};
+
+/// What a prediction rests on.
+#[derive(Default)]
+pub struct Used {
+    pub sources: BTreeSet<String>,
+    /// The caveats of those measurements.
+    pub labels: BTreeSet<Label>,
+}
+
+/// A report's rates, for one case.
+pub struct Rates<'a> {
+    pub report: &'a Report,
+    pub given: &'a Given,
+    pub asked: &'a Record,
+    pub used: RefCell<Used>,
+}
+
+/// How far apart two sizes are.
+pub fn apart(a: f64, b: f64) -> f64 {
+    (a / b).ln().abs()
+}
+
+/// A product's sides by size, since a kernel is about as fast in every layout.
+fn sides(Shape { m, n, k }: Shape) -> [f64; 3] {
+    let mut sides = [m, n, k];
+    sides.sort_unstable();
+    sides.map(|side| side as f64)
+}
+
+/// A measured product and its rate. A layer's products count as one, at the rate that they have alone.
+fn product_of(record: &Record) -> Option<(Shape, f64)> {
+    let (params, rate) = (&record.params, record.metrics.flops_per_second?);
+    if record.benchmark == BenchmarkName::Gemm {
+        return Some((params.shape()?, rate));
+    }
+    let shape = Shape::new(params.tokens?, params.ffn?.div_ceil(record.rank_count.max(1)), params.hidden?);
+    Some((shape, rate * record.seconds?.median / record.metrics.compute_only_seconds?))
+}
+
+impl Rates<'_> {
+    pub fn device(&self) -> &DeviceInfo {
+        &self.report.ranks[0].device
+    }
+
+    pub fn note(&self, source: String) {
+        self.used.borrow_mut().sources.insert(source);
+    }
+
+    /// Of the passed results that give a `(distance, figure)`, the nearest one's figure.
+    pub fn nearest<Distance: PartialOrd>(
+        &self,
+        offer: impl Fn(&Record) -> Option<(Distance, f64)>,
+    ) -> Option<f64> {
+        let passed = self.report.results.iter().filter(|record| record.status == Status::Passed);
+        let offers = passed.filter_map(|record| Some((record, offer(record)?)));
+        let (record, (_, figure)) = offers
+            .filter(|(_, (_, figure))| figure.is_finite() && *figure > 0.0)
+            .reduce(|best, next| if next.1.0 < best.1.0 { next } else { best })?;
+        self.note(record.case.clone());
+        // Emulation leaves a layer's products as they are.
+        self.used.borrow_mut().labels.extend(record.labels.iter().filter(|&&label| label != Label::Emulated));
+        Some(figure)
+    }
+
+    /// The seconds of a product that moves `bytes` of memory.
+    pub fn product(&self, shape: Shape, bytes: f64) -> Result<f64> {
+        let (asked, wanted) = (&self.asked.params, sides(shape));
+        let rate = self.nearest(|record| {
+            let params = &record.params;
+            let (measured, rate) = product_of(record)?;
+            let distance: f64 = sides(measured).iter().zip(wanted).map(|(a, b)| apart(*a, b).powi(2)).sum();
+            let alike = (record.device, &params.kernel, params.dtype)
+                == (self.asked.device, &asked.kernel, asked.dtype);
+            alike.then_some(((params.regime != asked.regime, distance), rate))
+        });
+        let Some(rate) = rate else {
+            let (kernel, dtype) =
+                asked.kernel.as_ref().zip(asked.dtype).expect("a layer has a kernel and a type");
+            skip!(
+                "the report has no {dtype} product on {kernel}: merge in a run of `tpbench gemm --kernel {kernel} --dtype {dtype}`"
+            );
+        };
+        Ok((shape.flops() / rate).max(self.memory(bytes)))
+    }
+
+    /// The seconds that the device's memory needs for `bytes`, or none where that is not known.
+    pub fn memory(&self, bytes: f64) -> f64 {
+        let own = if self.asked.device == DeviceKind::Cuda { Memory::Device } else { Memory::System };
+        let measured = self.nearest(|record| {
+            let rate = record.metrics.bytes_per_second?;
+            let triad = record.params.test == Some(Test::Stream(StreamTest::Triad));
+            let fits = (record.benchmark, record.device, record.params.memory)
+                == (BenchmarkName::Stream, self.asked.device, Some(own));
+            fits.then_some(((record.labels.contains(&Label::CacheResident), !triad, -rate), rate))
+        });
+        measured.or(self.device().peak_bytes_per_second).map_or(0.0, |rate| bytes / rate)
+    }
+
+    /// The seconds of sending `bytes` to an emulated peer while as many come back.
+    pub fn exchange(&self, bytes: f64) -> Result<f64> {
+        let test = if self.asked.device == DeviceKind::Cuda { CopyTest::BothWays } else { CopyTest::Local };
+        let rate = self.nearest(|Record { params, metrics, .. }| {
+            let distance = (params.engine != Some(Engine::CopyEngine), apart(params.bytes? as f64, bytes));
+            (params.test == Some(Test::Copy(test))).then_some((distance, metrics.bytes_per_second?))
+        });
+        match rate {
+            Some(rate) => Ok(2.0 * bytes / rate),
+            None => skip!(
+                "the report has no copy to emulate with: merge in a run of `tpbench copy --test {test}`"
+            ),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! `tpbench predict`: the cases of `scale`, simulated rather than run.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{saved, shared::Shared};
+use crate::{
+    analysis::{
+        analyse,
+        predict::{Given, Question, predict},
+    },
+    bench::{LayerOptions, Scale, Venue},
+    error::{Exit, usage},
+    report::{Outcome, Report, Run, Status},
+    terms::{DeviceKind, Overlap, ScalingMode, Sizes, Transport, parse_count, parse_rate, parse_seconds},
+};
+
+const MOST_RANKS: usize = 1 << 16;
+/// The GPUs of a GH200 or A100 node, for a report of one rank.
+const USUAL_NODE: usize = 4;
+
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  tpbench predict suite.json --ranks 8,64,1024 --model llama3-70b --inter-node-bandwidth 25GB/s"
+)]
+pub struct Options {
+    /// A saved report, with the rates of products and of links
+    file: PathBuf,
+    /// Group widths [default: 1:64]
+    #[arg(long, value_name = "N", value_parser = Sizes::counts)]
+    ranks: Option<Sizes>,
+    /// What stays fixed. In weak scaling, --ffn is each rank's shard
+    #[arg(long, value_delimiter = ',', default_value = "strong")]
+    mode: Vec<ScalingMode>,
+    /// Ranks on a node [default: as in the report, or 4 if that has one rank]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    ranks_per_node: Option<usize>,
+    /// What one rank can send to the others of its node, such as 300GB/s [default: as measured]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    intra_node_bandwidth: Option<f64>,
+    /// One way inside a node, such as 2us [default: as measured]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+    intra_node_latency: Option<f64>,
+    /// What one rank can send to other nodes, such as 25GB/s [default: as measured]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    inter_node_bandwidth: Option<f64>,
+    /// One way across nodes [default: as measured]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+    inter_node_latency: Option<f64>,
+    #[command(flatten)]
+    layer: LayerOptions,
+}
+
+impl Options {
+    /// The cases that `scale` would list on the report's machine, if it had any number of ranks.
+    fn questions(&self, report: &Report, quick: bool) -> Result<Vec<Question>> {
+        let Some(first) = report.ranks.first() else {
+            usage!("{} is an imported profile: give the report of a run", self.file.display());
+        };
+        if let Some(width) = self.ranks.iter().flat_map(|ranks| &ranks.0).find(|&&width| width > MOST_RANKS) {
+            usage!("--ranks {width} is too many: use at most {MOST_RANKS}");
+        }
+        let device = first.device.kind;
+        let has_nccl = device == DeviceKind::Cuda && report.run.libraries.nccl.is_some();
+        let venue = Venue {
+            device,
+            scale: Scale::new(device, quick, report.ranks.iter().any(|rank| Scale::are_few(rank.threads))),
+            multiprocessors: first.device.multiprocessors,
+            ranks: MOST_RANKS,
+            library: if has_nccl { Transport::Nccl } else { Transport::Mpi },
+        };
+        let series = self.layer.runs(&venue, Overlap::Backward, &self.ranks, &[1, 2, 4, 8, 16, 32, 64])?;
+        let runs = series.iter().cartesian_product(self.mode.iter().unique());
+        let runs = runs.flat_map(|(runs, &mode)| runs.iter().map(move |run| run.scaled(mode)));
+        Ok(runs
+            .map(|run| Question { record: run.record(), layer: run.whole_layer(), plans: run.plans() })
+            .collect())
+    }
+}
+
+pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
+    let source = Report::load(&options.file)?;
+    let usual_node = if source.ranks.len() > 1 { source.widest_node() } else { USUAL_NODE };
+    let given = Given {
+        ranks_per_node: options.ranks_per_node.unwrap_or(usual_node),
+        latency: [options.intra_node_latency, options.inter_node_latency],
+        bandwidth: [options.intra_node_bandwidth, options.inter_node_bandwidth],
+    };
+    let questions = options.questions(&source, shared.quick)?;
+    let results: Vec<_> =
+        questions.into_iter().map(|question| predict(&source, &given, question)).try_collect()?;
+    if results.iter().all(|record| record.status == Status::Skipped) {
+        let reason = results.iter().find_map(|record| record.reason.as_deref()).unwrap_or_default();
+        usage!("nothing can be predicted from {}: {reason}", options.file.display());
+    }
+    let run = Run::begin(shared.seed, shared.tag.iter().cloned().collect(), source.run.libraries);
+    let mut report = Report::new(Run { complete: true, outcome: Outcome::Passed, ..run }, source.ranks);
+    report.results = results;
+    analyse(&mut report, &shared.criteria());
+    saved::deliver(&report, std::slice::from_ref(&options.file), shared)
+}

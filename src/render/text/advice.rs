@@ -1,0 +1,59 @@
+//! What each width of a layer gives, what limits it, and whether its model would fit.
+
+use itertools::Itertools;
+
+use crate::{
+    render::table::{left, right, table},
+    report::{Heads, Point, Report, Series},
+    terms::{DeviceKind, ScalingMode, format_bytes, units::percent},
+};
+
+pub const CAVEAT: &str =
+    "Attention is not timed: these are the figures of one layer's products, not of a whole model.";
+
+/// Weak series get advice only where there is no strong one, which is what a model's width follows.
+pub fn applies(report: &Report, series: &Series) -> bool {
+    series.mode == ScalingMode::Strong || report.scaling.iter().all(|series| series.mode == ScalingMode::Weak)
+}
+
+pub fn render(series: &Series) -> String {
+    let device = if series.device == DeviceKind::Cuda { "GPU" } else { "rank" };
+    let columns = vec![
+        right("width", |point: &Point| Some(point.rank_count)),
+        right(format!("tokens/s a {device}"), |point: &Point| point.tokens_per_second.map(f64::round)),
+        left("limited by", |point: &Point| point.limit.map(|limit| limit.to_string().replace('_', " "))),
+        right(format!("state a {device}"), |point: &Point| {
+            Some(format_bytes(point.fit?.state_bytes as usize))
+        }),
+        left("fits", |point: &Point| Some(if point.fit?.fits? { "yes" } else { "no" })),
+        left("heads divide", |point: &Point| {
+            Some(match point.fit?.heads {
+                Heads::Divide => "yes",
+                Heads::Replicated => "with key and value heads copied",
+                Heads::Uneven => "no",
+            })
+        }),
+    ];
+    table(&series.points.iter().collect_vec(), columns)
+        + &sentences(series).iter().map(|line| format!("{line}\n")).join("")
+}
+
+fn sentences(Series { points, pays_up_to, params, .. }: &Series) -> Vec<String> {
+    let paying = pays_up_to.map(|width| match points.iter().find(|point| point.rank_count > width) {
+        Some(next) => format!(
+            "Scaling stops paying past width {width}: at {} the efficiency is {}.",
+            next.rank_count,
+            percent(next.efficiency)
+        ),
+        None => format!("Scaling still pays at width {width}, the widest here."),
+    });
+    let known = points.iter().any(|point| point.fit.is_some_and(|fit| fit.fits.is_some()));
+    let fitting = params.model.filter(|_| known).map(|model| {
+        let state = format!("The weights, gradients and Adam state of {model}, before activations,");
+        match points.iter().find(|point| point.fit.is_some_and(|fit| fit.fits == Some(true))) {
+            Some(point) => format!("{state} fit from width {}.", point.rank_count),
+            None => format!("{state} fit at none of these widths: add pipeline stages."),
+        }
+    });
+    paying.into_iter().chain(fitting).collect()
+}

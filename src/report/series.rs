@@ -1,0 +1,82 @@
+//! Scaling series, with what each width means for a model.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{Label, Params, Pop};
+use crate::terms::{DeviceKind, ScalingMode, words};
+
+/// One layer at several widths.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Series {
+    pub mode: ScalingMode,
+    pub device: DeviceKind,
+    /// The layer. In a weak series, `ffn` is one rank's shard.
+    pub params: Params,
+    /// The width that speed-up and efficiency refer to: the narrowest that passed.
+    pub base_rank_count: usize,
+    pub points: Vec<Point>,
+    /// The width with the most speed-up among those with an efficiency of a half or more.
+    pub pays_up_to: Option<usize>,
+}
+
+/// One width of a scaling series.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Point {
+    pub rank_count: usize,
+    /// The result that this point comes from.
+    pub case: String,
+    /// One step, forward and backward.
+    pub seconds: f64,
+    /// Work a second, over the base's.
+    pub speedup: f64,
+    /// Speed-up over the growth in ranks.
+    pub efficiency: f64,
+    pub communication_to_compute: Option<f64>,
+    pub tokens_per_second: Option<f64>,
+    pub exposed_communication_seconds: Option<f64>,
+    pub pop: Option<Pop>,
+    pub limit: Option<Limit>,
+    /// In a strong series of a named model.
+    pub fit: Option<Fit>,
+    pub labels: Vec<Label>,
+}
+
+words! {
+    /// What keeps a step from being shorter.
+    Limit {
+        /// The products themselves: no loss reaches a tenth of the step
+        Compute = "compute",
+        Communication = "communication",
+        /// The products lose speed as their shards shrink
+        SmallProducts = "small_products",
+        /// Some ranks compute for longer than others
+        Imbalance = "imbalance",
+        /// Ranks took turns on a core or a GPU
+        Sharing = "sharing",
+    }
+}
+
+words! {
+    /// How a model's attention heads go into a width.
+    Heads {
+        Divide = "divide",
+        /// The query heads divide, and several ranks hold each key and value head
+        Replicated = "replicated",
+        Uneven = "uneven",
+    }
+}
+
+/// A whole model divided among the ranks of one width.
+#[skip_serializing_none]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Fit {
+    /// A rank's weights, gradients and optimiser state, without activations.
+    pub state_bytes: f64,
+    /// Whether that fits the smallest device's memory, where that is known.
+    pub fits: Option<bool>,
+    pub heads: Heads,
+}

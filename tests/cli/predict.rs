@@ -1,0 +1,104 @@
+//! `predict` on a real H200's rates, against arithmetic done by hand.
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const LINKS: &str = "--intra-node-bandwidth 300GB/s --inter-node-bandwidth 25GB/s";
+/// The bytes of llama3-70b's Y at 8192 tokens.
+const Y: f64 = 2.0 * 8192.0 * 8192.0;
+
+fn predicted(flags: &str, report: &Value) -> Value {
+    with_files(&format!("predict {flags} --format json"), std::slice::from_ref(report)).exits(0).json()
+}
+
+fn steps(report: &Value) -> Vec<f64> {
+    list(&report["results"]).iter().map(|result| number(&result["seconds"]["median"])).collect()
+}
+
+#[test]
+fn a_step_without_overlap_is_its_products_and_two_all_reduces() {
+    let flags = format!(
+        "--model llama3-70b --ranks 4,8 --overlap none {LINKS} --intra-node-latency 1us --inter-node-latency 5us"
+    );
+    let report = predicted(&flags, &real_report());
+    let all_reduces = [6e-6 + 1.5 * Y / 300e9, 16e-6 + 0.25 * Y / 25e9];
+    for (result, all_reduce) in list(&report["results"]).iter().zip_eq(all_reduces) {
+        assert!(result["status"] == "predicted" && result["labels"] == json!(["predicted"]), "{result:#}");
+        assert_close(&result["metrics"]["exposed_communication_seconds"], 2.0 * all_reduce);
+        let flops = 18.0 * 8192.0 * 8192.0 * 28672.0 / number(&result["rank_count"]);
+        let rate = flops / number(&result["metrics"]["compute_only_seconds"]);
+        assert!((696e12..702e12).contains(&rate), "{rate} is not the sustained rate");
+    }
+}
+
+#[test]
+fn overlap_hides_communication_and_best_is_the_fastest() {
+    let flags = format!(
+        "--model llama3-70b --ranks 4 --sequence-parallel --overlap none,backward,chunked,fused,best {LINKS}"
+    );
+    let report = predicted(&format!("{flags} --comm-sms 0"), &real_report());
+    let [none, backward, chunked, fused, best] = steps(&report)[..] else { panic!("{report:#}") };
+    let products = number(&report["results"][0]["metrics"]["compute_only_seconds"]);
+    assert!(none > backward && backward > chunked && chunked > products, "{:?}", steps(&report));
+    assert!(
+        best <= fused.min(chunked) && fused < 1.02 * products && best >= products,
+        "{:?}",
+        steps(&report)
+    );
+}
+
+#[test]
+fn the_summary_says_where_scaling_stops_paying_and_what_it_rests_on() {
+    let summary =
+        with_files(&format!("predict --ranks 8,64,1024 --model llama3-70b {LINKS}"), &[real_report()])
+            .exits(0)
+            .stdout;
+    for part in [
+        "PREDICTED",
+        "stops paying past width 8",
+        "fit from width 8",
+        "from --inter-node-bandwidth 25.0 GB/s",
+    ] {
+        assert!(summary.contains(part), "no `{part}`: {summary}");
+    }
+}
+
+#[test]
+fn what_the_report_lacks_is_named_with_its_flag() {
+    let refuses = |flags: &str, part: &str| {
+        with_files(&format!("predict {flags}"), &[real_report()]).exits(2).says_once(&[part])
+    };
+    refuses("--ranks 4", "--intra-node-bandwidth");
+    refuses("--ranks 8 --intra-node-bandwidth 300G", "--inter-node-bandwidth");
+    refuses("--ranks 1 --dtype fp16", "tpbench gemm --kernel best --dtype fp16");
+    refuses(&format!("--ranks 8 --overlap fused {LINKS}"), "one node");
+    refuses("--ranks 1M", "at most 65536");
+    refuses("--ranks 1 --output 0.json", "would overwrite");
+}
+
+#[test]
+fn a_measured_layer_gives_the_link_that_explains_it() {
+    let layer = "--quick --ranks 2 --mode strong --overlap none";
+    let mut measured = tpbench(&format!("scale {layer} --device cpu")).on_ranks(2).passes();
+    let metrics = &mut measured["results"][0]["metrics"];
+    metrics["serial_seconds"] = json!(number(&metrics["compute_only_seconds"]) + 0.25);
+    let result = &predicted(layer, &measured)["results"][0];
+    assert_eq!(result["case"], measured["results"][0]["case"]);
+    assert_close(&result["metrics"]["exposed_communication_seconds"], 0.25);
+}
+
+#[test]
+fn links_come_from_the_suite_and_their_labels_follow() {
+    let suite = quick_cpu("--skip tp,scale --inject slow:1").on_ranks(2).passes();
+    let result = &predicted("--ranks 2", &suite)["results"][0];
+    let basis = result["resolved"]["basis"].to_string();
+    assert!(
+        ["collective/cpu/all-reduce", "p2p/cpu/latency", "gemm/cpu/best"]
+            .iter()
+            .all(|case| basis.contains(case)),
+        "{basis}"
+    );
+    assert!(has_label(result, "drill"), "{result:#}");
+}
