@@ -82,21 +82,20 @@ struct Job {
 }
 
 impl Job {
-    /// While tasks are in the background, a product runs in panels of rows, and they advance in between.
+    /// While tasks are in the background, a product runs in panels, and they advance in between. Each panel packs
+    /// one operand again, so the longer side is the one to cut.
     fn multiply(&self, product: &Gemm) -> Result<()> {
         const PANELS: usize = 8;
-        const SHORTEST_PANEL: usize = 64;
+        const THINNEST_PANEL: usize = 192;
         let Shape { m, n, .. } = product.shape();
-        let mut first = 0;
-        while first < m {
-            let height = if self.background.is_idle() {
-                m
-            } else {
-                m.div_ceil(PANELS).next_multiple_of(SHORTEST_PANEL)
-            };
-            gemm::run(&self.team, &product.part(first..m.min(first + height), 0..n))?;
+        let (length, mut first) = (m.max(n), 0);
+        while first < length {
+            let thickness = length.div_ceil(PANELS).next_multiple_of(THINNEST_PANEL);
+            let end = if self.background.is_idle() { length } else { length.min(first + thickness) };
+            let panel = if m >= n { product.part(first..end, 0..n) } else { product.part(0..m, first..end) };
+            gemm::run(&self.team, &panel)?;
             self.background.advance();
-            first += height;
+            first = end;
         }
         product.epilogue.iter().for_each(|epilogue| rows::epilogue(&self.team, &product.c, epilogue));
         Ok(())

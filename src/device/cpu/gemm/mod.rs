@@ -1,13 +1,14 @@
 //! GEMM on the CPU. Each thread multiplies its own block of C, on one of three rungs.
 
 mod packed;
+mod tile;
 
 use std::{io, ops::Range};
 
 use anyhow::{Context, Result};
 use num_traits::Float;
 
-pub use self::packed::Lane;
+pub use self::tile::Lane;
 use super::{
     memory::{row, row_mut},
     require_native,
@@ -145,7 +146,7 @@ impl<T: Float + 'static> Block<'_, T> {
         }
     }
 
-    /// The `gemm` crate, which has kernels for thin shapes and for processors with 16 vector registers.
+    /// The `gemm` crate, which has kernels for thin shapes and for older processors.
     fn by_library(&mut self) {
         let (a, b, first_row, first_col) = (self.a, self.b, self.rows.start, self.cols.start);
         // SAFETY: the sizes and strides describe this block of C and the operands' parts for it.
