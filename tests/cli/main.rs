@@ -14,6 +14,7 @@ mod launch;
 mod layer;
 mod memory;
 mod monitoring;
+mod network;
 mod overlap;
 mod p2p;
 mod placement;

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Usage: unshare --net --mount --uts bash network.sh SLOTS SLOW_HOST PROGRAM [ARGUMENT...]
+#
+# Runs PROGRAM under mpirun on hosts n0, n1 and so on, with the ranks in SLOTS, such as 2,1,1. Each host has its own
+# name and network namespace, and a cable to one switch. Cables carry 400 Mbit/s, and that of SLOW_HOST a fifth.
+# All of it lies inside the caller's namespaces, and ends with them.
+set -euo pipefail
+slots=$1 slow=$2 index=0 hosts=()
+shift 2
+
+mount --types tmpfs none /run
+ip link add switch type bridge
+ip link set switch up
+for count in ${slots//,/ }; do
+    host=n$index rate=400mbit
+    [[ $host != "$slow" ]] || rate=80mbit
+    ip netns add "$host"
+    ip link add "to-$host" type veth peer name cable netns "$host"
+    ip link set "to-$host" master switch up
+    ip -netns "$host" address add "10.0.0.$((index + 1))/24" dev cable
+    ip -netns "$host" link set cable up
+    ip -netns "$host" link set lo up
+    tc qdisc add dev "to-$host" root tbf rate "$rate" burst 64kb limit 8mb
+    tc -netns "$host" qdisc add dev cable root tbf rate "$rate" burst 64kb limit 8mb
+    echo "10.0.0.$((index + 1)) $host" >>hosts
+    hosts+=("$host:$count") index=$((index + 1))
+done
+echo "127.0.0.1 localhost" >>hosts
+mount --bind hosts /etc/hosts
+
+# What mpirun takes for ssh.
+cat >enter <<'END'
+#!/bin/sh
+host=$1
+shift
+exec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"
+END
+chmod +x enter
+export OMPI_MCA_plm_rsh_agent=$PWD/enter OMPI_MCA_plm_rsh_no_tree_spawn=1 OMPI_MCA_mpi_yield_when_idle=1
+export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp
+exec ./enter n0 mpirun --host "$(IFS=, && echo "${hosts[*]}")" --bind-to none "${@@Q}"
