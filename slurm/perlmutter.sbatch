@@ -7,7 +7,8 @@ set -e
 
 # Build with the same modules: GPU support aborts MPI in a binary that lacks Cray's GTL library.
 module load PrgEnv-gnu cudatoolkit craype-accel-nvidia80 nccl
-export MPICH_GPU_SUPPORT_ENABLED=${MPICH_GPU_SUPPORT_ENABLED:-1} MPICH_OFI_NIC_POLICY=GPU
+# No MPICH_OFI_NIC_POLICY=GPU: a rank takes its GPU after MPI starts, so all would get the first GPU's adapter.
+export MPICH_GPU_SUPPORT_ENABLED=${MPICH_GPU_SUPPORT_ENABLED:-1}
 
 [[ -x slurm/launch ]] || : "${TPBENCH_ROOT:?set it to the checkout, or submit from there}"
 exec "${TPBENCH_ROOT:-.}/slurm/launch" "$@"

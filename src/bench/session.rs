@@ -12,11 +12,11 @@ use crate::{
     cache::fingerprint,
     check::{Drill, Fault},
     comm::{self, Communicator},
-    device::Device,
+    device::{Device, pages},
     error::{Skipped, catch_skipped, skip},
     measure::{Batch, Choices, Policy, Tuner},
-    report::{Label, Record},
-    terms::{DeviceKind, Method, Regime, Transport, format_bytes},
+    report::{Label, Rank, Record},
+    terms::{DeviceKind, IdSet, Method, Regime, Transport, format_bytes},
     trace::profiler,
     world::{Group, World},
 };
@@ -98,30 +98,34 @@ pub struct Session<'a> {
     /// What applies to every figure of this rank.
     pub(super) labels: BTreeSet<Label>,
     gpu_sharers: usize,
+    /// The NUMA nodes that the rank is bound to, and the ranks that are bound to any of them.
+    binding: (IdSet, usize),
     teams: RefCell<BTreeMap<usize, Option<Rc<Teams>>>>,
     choices: Choices,
     measured: RefCell<BTreeMap<String, Option<Record>>>,
 }
 
 impl<'a> Session<'a> {
-    /// All ranks must call it. `threads` and `shares_cores` describe this rank's seat.
+    /// All ranks must call it. `seat` is this rank's record.
     pub fn new(
         world: &'a World,
         [device, host]: [Rc<dyn Device>; 2],
         settings: Settings,
-        threads: usize,
-        shares_cores: bool,
+        seat: &Rank,
     ) -> Self {
         let uuid = &device.info().uuid;
         let gpu_sharers = world.node.all_gather(uuid).iter().filter(|other| *other == uuid).count();
+        let numa: IdSet = seat.numa.iter().copied().collect();
+        let numa_sharers = world.node.all_gather(&numa).iter().filter(|other| other.meets(&numa)).count();
         let on_gpu = device.info().kind == DeviceKind::Cuda;
         let labels = [
             (Label::SharedGpu, on_gpu && gpu_sharers > 1),
-            (Label::Oversubscribed, shares_cores),
+            (Label::Oversubscribed, seat.shares_cores),
             (Label::Drill, settings.drill.is_some()),
             (Label::Profiled, profiler::mode().profile),
         ];
-        let scale = Scale::new(device.info().kind, settings.quick, world.all.any(Scale::are_few(threads)));
+        let scale =
+            Scale::new(device.info().kind, settings.quick, world.all.any(Scale::are_few(seat.threads)));
         let cuda_aware =
             !world.all.any(!on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware));
         let node: usize = world.node.broadcast(Some(world.all.rank()));
@@ -138,6 +142,7 @@ impl<'a> Session<'a> {
             cuda_aware,
             labels,
             gpu_sharers,
+            binding: (numa, numa_sharers),
             teams: RefCell::default(),
             allowed: Cell::new(0.0),
             choices: Choices::default(),
@@ -203,18 +208,14 @@ impl<'a> Session<'a> {
 
     /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
     pub fn require_memory(&self, kind: DeviceKind, bytes: usize) -> Result<()> {
-        let (device, sharers, memory) = match kind {
-            DeviceKind::Cpu => (&self.host, self.world.node.size(), "host"),
-            DeviceKind::Cuda => (&self.device, self.gpu_sharers, "GPU"),
-        };
-        let (needed, free) = (bytes.saturating_mul(sharers), device.free_bytes()?);
-        if needed > free {
-            let (needed, free) = (format_bytes(needed), format_bytes(free));
-            skip!(
-                "needs {needed} of {memory} memory for {sharers} rank(s), and {free} is free: use a smaller size"
-            );
+        if kind == DeviceKind::Cuda {
+            return require_room(bytes, self.gpu_sharers, "GPU memory", self.device.free_bytes()?);
         }
-        Ok(())
+        require_room(bytes, self.world.node.size(), "host memory", self.host.free_bytes()?)?;
+        // The binding is strict, so the kernel would kill the rank rather than use another NUMA node.
+        let (numa, sharers) = &self.binding;
+        pages::free_within(numa)
+            .map_or(Ok(()), |free| require_room(bytes, *sharers, &format!("NUMA {numa}"), free))
     }
 
     /// Divides the ranks into groups of `width` that fill a node before they span two.
@@ -284,4 +285,14 @@ impl<'a> Session<'a> {
             .flat_map(|teams| teams.communicators.take().into_values())
             .try_for_each(|comm| comm.close())
     }
+}
+
+/// A `Skip` unless each of `sharers` can have `bytes`.
+pub(super) fn require_room(bytes: usize, sharers: usize, memory: &str, free: usize) -> Result<()> {
+    let needed = bytes.saturating_mul(sharers);
+    if needed > free {
+        let (needed, free) = (format_bytes(needed), format_bytes(free));
+        skip!("needs {needed} of {memory} for {sharers} rank(s), and {free} is free: use a smaller size");
+    }
+    Ok(())
 }

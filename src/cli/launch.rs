@@ -2,15 +2,14 @@
 
 use std::{env, thread, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::world::{World, launcher};
 
 /// Under an srun with no MPI plugin, Open MPI would abort as it starts, without naming the fix.
 pub fn require_a_plugin() -> Result<(), Option<String>> {
-    let is_open_mpi = || World::library().is_some_and(|name| name.starts_with("Open MPI"));
     match launcher::ranks() {
-        Some(started) if started > 1 && !launcher::serves_mpi() && is_open_mpi() => {
+        Some(started) if started > 1 && !launcher::serves_mpi() && World::is_open_mpi() => {
             Err(mismatch(started, 1, launcher::rank().unwrap_or(0)))
         }
         _ => Ok(()),
@@ -54,6 +53,27 @@ pub fn require_one_program(world: &World) -> Result<()> {
             own.1
         );
         Ok(())
+    };
+    world.all.agree(compare())
+}
+
+/// Defaults can follow a node's hardware, and ranks with different cases would wait for each other in vain.
+pub fn require_one_plan(world: &World, cases: &[String]) -> Result<()> {
+    let first: Vec<String> = world.all.broadcast(world.all.is_root().then(|| cases.to_vec()));
+    let compare = || match cases
+        .iter()
+        .map(Some)
+        .chain([None])
+        .zip(first.iter().map(Some).chain([None]))
+        .find(|(a, b)| a != b)
+    {
+        None => Ok(()),
+        Some((own, theirs)) => {
+            let [own, theirs] = [own, theirs].map(|case| case.map_or("nothing", String::as_str));
+            bail!(
+                "it would run {own} where rank 0 runs {theirs}: run unlike nodes apart, and merge their reports"
+            )
+        }
     };
     world.all.agree(compare())
 }

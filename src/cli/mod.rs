@@ -33,6 +33,7 @@ use crate::{
     error::{Agreed, Exit, Usage, usage},
     placement::Host,
     render::Format,
+    terms::BenchmarkName,
     trace::{self, profiler, progress, span},
     world::{self, Watchdog, World, launcher},
 };
@@ -120,7 +121,9 @@ fn run_job(parsed: Result<Cli, Usage>) -> Result<Exit> {
         message.inspect(|message| eprintln!("tpbench: {message}"));
         return Ok(Exit::Broken);
     }
-    let mut world = World::start(host.machine.cores_in(&job_cpus).len())?;
+    let messages_only = matches!(&parsed, Ok(Cli { command: Some(Command::Benchmark(command)), .. })
+        if matches!(command.name(), BenchmarkName::P2p | BenchmarkName::Collective));
+    let mut world = World::start(host.machine.cores_in(&job_cpus).len(), messages_only)?;
     if let Err(message) = launch::require_whole_world(&world) {
         message.inspect(|message| eprintln!("tpbench: {message}"));
         world.finish();

@@ -10,7 +10,7 @@ use super::{
     allowance,
     args::{Cli, Command, Suite},
     keeper::Keeper,
-    print,
+    launch, print,
     seat::Seated,
     shared::Shared,
     topo,
@@ -41,7 +41,7 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
             ranks,
         )
     });
-    let session = Session::new(world, devices, shared.settings(), record.threads, record.shares_cores);
+    let session = Session::new(world, devices, shared.settings(), &record);
     let cases = world.all.agree(match &cli.command {
         Some(Command::Topo(_)) => {
             return world
@@ -54,6 +54,8 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
         Some(Command::Run(suite)) => suite_cases(suite, &session),
         _ => suite_cases(&cli.suite, &session),
     })?;
+    let names = cases.iter().map(|case| case_name(&case.planned())).collect_vec();
+    launch::require_one_plan(world, &names)?;
     if shared.dry_run {
         report.map_or(Ok(()), |_| print(&list(&cases, shared.format)))?;
         return Ok(Exit::Fine);
@@ -61,12 +63,11 @@ pub fn run(cli: &Cli, world: &World, seated: Seated, started: Instant, watchdog:
 
     let mut keeper =
         world.all.agree(report.map(|report| Keeper::start(report, shared, started, watchdog)).transpose())?;
-    for (index, case) in cases.iter().enumerate() {
-        let name = case_name(&case.planned());
+    for (index, (case, name)) in cases.iter().zip(&names).enumerate() {
         if keeper.is_some() {
-            progress::begin(index, cases.len(), &name);
+            progress::begin(index, cases.len(), name);
         }
-        let records = run_case(&**case, &session, (shared, watchdog), &name)?;
+        let records = run_case(&**case, &session, (shared, watchdog), name)?;
         let health = world.all.gather(&session.device.sensors().map(Sensors::health));
         if let Some((keeper, health)) = keeper.as_mut().zip(health) {
             keeper.add(records, health);

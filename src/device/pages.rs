@@ -77,14 +77,25 @@ fn field(text: &str, key: &str) -> Option<usize> {
 
 /// What one NUMA node has free, or holds only as cached files.
 pub fn free_on(node: u16) -> Result<usize> {
-    let Ok(text) = fs::read_to_string(format!("{NODES}/node{node}/meminfo")) else {
-        skip!("there is no NUMA node {node}: those with memory are {}", nodes());
+    match free_under(Path::new(NODES), [usize::from(node)]) {
+        Some(free) => Ok(free),
+        None => skip!("there is no NUMA node {node}: those with memory are {}", nodes()),
+    }
+}
+
+/// The same for the nodes of a binding, unless that leaves none out.
+pub fn free_within(binding: &IdSet) -> Option<usize> {
+    free_under(Path::new(NODES), binding.iter().copied())
+        .filter(|_| !binding.is_empty() && !binding.is_superset(&nodes()))
+}
+
+fn free_under(folder: &Path, nodes: impl IntoIterator<Item = usize>) -> Option<usize> {
+    let of_node = |node| {
+        let text = fs::read_to_string(folder.join(format!("node{node}/meminfo"))).ok()?;
+        let kinds = ["MemFree:", "Active(file):", "Inactive(file):"];
+        Some(kinds.iter().filter_map(|key| field(&text, key)).sum::<usize>() << 10)
     };
-    Ok(["MemFree:", "Active(file):", "Inactive(file):"]
-        .iter()
-        .filter_map(|key| field(&text, key))
-        .sum::<usize>()
-        << 10)
+    nodes.into_iter().map(of_node).sum()
 }
 
 /// What the node's ranks can take between them.
@@ -122,6 +133,23 @@ fn room_in_groups(root: &Path, groups: &str) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_binding_has_the_free_and_cached_memory_of_its_own_nodes() {
+        let root = tempfile::tempdir().unwrap();
+        for node in [0, 1, 4] {
+            let text = format!(
+                "Node {node} MemTotal: 900 kB\nNode {node} MemFree: 100 kB\nNode {node} Inactive(file): 20 kB\n"
+            );
+            crate::report::write_atomically(
+                &root.path().join(format!("node{node}/meminfo")),
+                text.as_bytes(),
+            )
+            .unwrap();
+        }
+        assert_eq!(free_under(root.path(), [0, 1]), Some(240 << 10));
+        assert_eq!(free_under(root.path(), [0, 2]), None);
+    }
 
     #[test]
     fn a_limit_on_any_enclosing_group_counts_and_cached_files_do_not() {

@@ -30,8 +30,8 @@ pub struct World {
 impl World {
     /// Starts MPI. Call it before any thread exists.
     ///
-    /// `cores` is how many cores the job has on this host.
-    pub fn start(cores: usize) -> Result<Self> {
+    /// `cores` is how many cores the job has on this host. `messages_only` says that nothing else will be timed.
+    pub fn start(cores: usize, messages_only: bool) -> Result<Self> {
         if launcher::ranks_on_this_host().is_some_and(|ranks| ranks > cores) {
             // A small all-reduce takes a thousand times longer when waiting ranks spin on shared cores.
             launcher::set_default("OMPI_MCA_mpi_yield_when_idle", "1");
@@ -42,10 +42,11 @@ impl World {
         }
         // tpbench prints the cause of an abort itself; Open MPI's banner would bury it.
         launcher::set_default("OMPI_MCA_orte_execute_quiet", "1");
-        // Only this thread calls MPI. At any higher level Open MPI takes locks, which add a fifth to a small
-        // message's latency.
-        let (universe, _) =
-            mpi::initialize_with_threading(Threading::Single).context("MPI is already started")?;
+        // Only this thread calls MPI, beside others that compute. At that level Open MPI takes locks, which add a
+        // fifth to a small message's latency, so messages alone are timed at the lowest, as OSU times them.
+        let level =
+            if messages_only && Self::is_open_mpi() { Threading::Single } else { Threading::Funneled };
+        let (universe, _) = mpi::initialize_with_threading(level).context("MPI is already started")?;
         let all = Group::new(universe.world());
         let node = all.split_by_host();
         Ok(Self { universe: ManuallyDrop::new(universe), all, node, started: None })
@@ -56,6 +57,10 @@ impl World {
         let text = mpi::environment::library_version().ok()?;
         let first = text.split(['\n', ',', '\0']).next()?;
         Some(first.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    pub fn is_open_mpi() -> bool {
+        Self::library().is_some_and(|name| name.starts_with("Open MPI"))
     }
 
     /// Goes on without the ranks that are `unfit`, which form a world of their own. Whole nodes must agree.

@@ -7,14 +7,14 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::{
-    bench::{Case, Session, collect::Measured},
+    bench::{Case, Session, collect::Measured, session::require_room},
     check::{Expectation, Verdict},
     device::{Device, Matrix, STREAM_SCALAR, Work, pages},
     error::skip,
     math::{Formula, Pointwise, Random, Span},
     measure::{Policy, Rotation, Subject, is_cache_resident, measure, measure_alone, median},
     report::{Params, Record, Resolved, Test},
-    terms::{BenchmarkName, Company, DeviceKind, Dtype, Memory, Regime, StreamTest, format_bytes},
+    terms::{BenchmarkName, Company, DeviceKind, Dtype, Memory, Regime, StreamTest},
 };
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -84,14 +84,12 @@ impl Arrays {
                 "the CPU cannot run on a GPU's memory: on a GH200, name that memory's node as --memory numa:N"
             ),
             Memory::Numa(node) => {
-                let (needed, free) = (bytes.saturating_mul(session.world.node.size()), pages::free_on(node)?);
-                if needed > free {
-                    skip!(
-                        "needs {} of NUMA node {node}, and {} is free: use a smaller size",
-                        format_bytes(needed),
-                        format_bytes(free)
-                    );
-                }
+                require_room(
+                    bytes,
+                    session.world.node.size(),
+                    &format!("NUMA node {node}"),
+                    pages::free_on(node)?,
+                )?;
             }
             Memory::Managed | Memory::SystemGpu => session.require_memory(session.kind(), bytes)?,
             _ => {}

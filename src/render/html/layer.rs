@@ -36,8 +36,10 @@ pub fn scaling(report: &Report) -> Vec<Markup> {
         let widths =
             series.points.iter().map(|at| (at.rank_count as f64, at.rank_count.to_string())).collect_vec();
         let ideal = |width: f64| if strong { width / series.base_rank_count as f64 } else { 100.0 };
-        let mut guide =
-            widths.iter().map(|(width, _)| point(*width, ideal(*width), "ideal".into())).collect_vec();
+        let mut guide = widths
+            .iter()
+            .map(|(width, _)| point(*width, ideal(*width), format!("ideal: {}", ideal(*width))))
+            .collect_vec();
         guide.last_mut()?.label = "ideal".into();
         let axis = if strong {
             Axis::Steps(

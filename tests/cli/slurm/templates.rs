@@ -83,7 +83,7 @@ fn every_template_runs_one_rank_a_gpu_with_its_settings() {
         ("juwels-booster", "booster", 12, "OpenMPI", ("SLURM_JOB_NAME", "tpbench")),
         ("leonardo", "boost_usr_prod", 8, "openmpi", ("SLURM_JOB_NAME", "tpbench")),
         ("marenostrum5", "acc", 20, "nvidia-hpc-sdk", ("SLURM_MPI_TYPE", "pmix")),
-        ("perlmutter", "test", 32, "craype-accel-nvidia80", ("MPICH_OFI_NIC_POLICY", "GPU")),
+        ("perlmutter", "test", 32, "craype-accel-nvidia80", ("MPICH_GPU_SUPPORT_ENABLED", "1")),
     ];
     let templates = glob::glob(&format!("{ROOT}/slurm/*.sbatch")).unwrap();
     assert_eq!(templates.count(), sites.len(), "a template has no test");
