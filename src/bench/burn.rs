@@ -44,6 +44,11 @@ pub struct Options {
     bytes: Option<Sizes>,
 }
 
+/// A burn-in takes too long to be in the suite.
+pub fn suite(_: &Session) -> Result<Cases> {
+    Ok(Cases::new())
+}
+
 impl Benchmark for Options {
     fn cases(&self, session: &Session) -> Result<Cases> {
         let gpu = self.gpu.unwrap_or(if session.on_gpu() { Load::Gemm } else { Load::None });

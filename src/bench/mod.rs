@@ -42,84 +42,60 @@ trait Benchmark {
     fn cases(&self, session: &Session) -> Result<Cases>;
 }
 
-/// A benchmark as a command.
-#[derive(Debug, Subcommand)]
-pub enum Command {
-    /// Matrix products on each rank's device, beside cuBLAS
-    #[command(
-        after_help = "Example:\n  srun -n4 tpbench gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16"
-    )]
-    Gemm(gemm::Options),
-    /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
-    #[command(after_help = "Example:\n  srun -n4 tpbench stream --memory all")]
-    Stream(stream::Options),
-    /// Copies between host and GPU and between GPUs, by copy engine and by kernel
-    #[command(after_help = "Example:\n  srun -n4 tpbench copy --test h2d,d2d --company together")]
-    Copy(copy::Options),
-    /// OSU-style bandwidth and latency between pairs of ranks, over MPI or NCCL
-    #[command(after_help = "Example:\n  srun -n4 tpbench p2p --test bw --bytes 4M --buffers dd --pairs all")]
-    P2p(p2p::Options),
-    /// Collectives over MPI and NCCL side by side, with algorithm and bus bandwidth
-    #[command(
-        after_help = "Example:\n  srun -n4 tpbench collective --op all-reduce --bytes 8:1G --format nccl-tests"
-    )]
-    Collective(collective::Options),
-    /// A tensor-parallel layer, forward and backward
-    #[command(
-        after_help = "Example:\n  srun -n4 tpbench tp --model llama3-70b --sequence-parallel --overlap none,best"
-    )]
-    Tp(tp::Options),
-    /// The layer on groups of growing width: strong and weak scaling
-    #[command(
-        after_help = "Example:\n  srun -n4 tpbench scale --model llama3-70b --mode strong --ranks 1,2,4"
-    )]
-    Scale(scale::Options),
-    /// The GPU and the CPU under load at once, checked throughout
-    #[command(after_help = "Example:\n  srun -n4 tpbench burn --gpu gemm --cpu stream --duration 10m")]
-    Burn(burn::Options),
-}
-
-impl Command {
-    pub fn name(&self) -> BenchmarkName {
-        match self {
-            Self::Gemm(_) => BenchmarkName::Gemm,
-            Self::Stream(_) => BenchmarkName::Stream,
-            Self::Copy(_) => BenchmarkName::Copy,
-            Self::P2p(_) => BenchmarkName::P2p,
-            Self::Collective(_) => BenchmarkName::Collective,
-            Self::Tp(_) => BenchmarkName::Tp,
-            Self::Scale(_) => BenchmarkName::Scale,
-            Self::Burn(_) => BenchmarkName::Burn,
+/// Makes each line a command and a part of the suite. Its module has `Options` and `suite`.
+macro_rules! benchmarks {
+    ($($(#[$about:meta])+ $name:ident: $module:ident, $example:literal;)+) => {
+        /// A benchmark as a command.
+        #[derive(Debug, Subcommand)]
+        pub enum Command {
+            $(
+                $(#[$about])+
+                #[command(after_help = concat!("Example:\n  srun -n4 tpbench ", $example))]
+                $name($module::Options),
+            )+
         }
-    }
 
-    pub fn cases(&self, session: &Session) -> Result<Cases> {
-        let benchmark: &dyn Benchmark = match self {
-            Self::Gemm(options) => options,
-            Self::Stream(options) => options,
-            Self::Copy(options) => options,
-            Self::P2p(options) => options,
-            Self::Collective(options) => options,
-            Self::Tp(options) => options,
-            Self::Scale(options) => options,
-            Self::Burn(options) => options,
-        };
-        benchmark.cases(session)
-    }
+        impl Command {
+            pub fn name(&self) -> BenchmarkName {
+                match self {
+                    $(Self::$name(_) => BenchmarkName::$name,)+
+                }
+            }
+
+            pub fn cases(&self, session: &Session) -> Result<Cases> {
+                match self {
+                    $(Self::$name(options) => options.cases(session),)+
+                }
+            }
+        }
+
+        /// A benchmark's cases in the suite.
+        pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
+            match name {
+                $(BenchmarkName::$name => $module::suite(session),)+
+                BenchmarkName::Roofline => Ok(Cases::new()),
+            }
+        }
+    };
 }
 
-/// A benchmark's cases in the suite.
-pub fn suite(name: BenchmarkName, session: &Session) -> Result<Cases> {
-    match name {
-        BenchmarkName::Gemm => gemm::suite(session),
-        BenchmarkName::Stream => stream::suite(session),
-        BenchmarkName::Copy => copy::suite(session),
-        BenchmarkName::P2p => p2p::suite(session),
-        BenchmarkName::Collective => collective::suite(session),
-        BenchmarkName::Tp => tp::suite(session),
-        BenchmarkName::Scale => scale::Options::default().cases(session),
-        BenchmarkName::Burn | BenchmarkName::Roofline => Ok(Vec::new()),
-    }
+benchmarks! {
+    /// Matrix products on each rank's device, beside cuBLAS
+    Gemm: gemm, "gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16";
+    /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
+    Stream: stream, "stream --memory all";
+    /// Copies between host and GPU and between GPUs, by copy engine and by kernel
+    Copy: copy, "copy --test h2d,d2d --company together";
+    /// OSU-style bandwidth and latency between pairs of ranks, over MPI or NCCL
+    P2p: p2p, "p2p --test bw --bytes 4M --buffers dd --pairs all";
+    /// Collectives over MPI and NCCL side by side, with algorithm and bus bandwidth
+    Collective: collective, "collective --op all-reduce --bytes 8:1G --format nccl-tests";
+    /// A tensor-parallel layer, forward and backward
+    Tp: tp, "tp --model llama3-70b --sequence-parallel --overlap none,best";
+    /// The layer on groups of growing width: strong and weak scaling
+    Scale: scale, "scale --model llama3-70b --mode strong --ranks 1,2,4";
+    /// The GPU and the CPU under load at once, checked throughout
+    Burn: burn, "burn --gpu gemm --cpu stream --duration 10m";
 }
 
 /// A list flag's values without repeats, or `default` if it was not given.

@@ -44,6 +44,10 @@ impl Benchmark for Options {
     }
 }
 
+pub fn suite(session: &Session) -> Result<Cases> {
+    Options::default().cases(session)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -46,38 +46,36 @@ pub fn main() -> ExitCode {
         parsed => parsed
             .map_err(|error| Usage(error.to_string().trim_start_matches("error: ").trim_end().to_owned())),
     };
-    let outcome = match &parsed {
-        Ok(cli @ Cli { command: Some(Command::Topo(Topo { topology: Some(path), ranks })), shared, .. }) => {
-            require_fitting_format(cli).and_then(|()| topo::plan_for(path, ranks.map(usize::from), shared))
-        }
-        Ok(cli @ Cli { command: Some(Command::Roofline(options)), shared, .. })
-            if !options.ncu.is_empty() =>
-        {
-            require_fitting_format(cli).and_then(|()| roofline::import(options, shared))
-        }
-        Ok(cli @ Cli { command: Some(Command::Report { files }), shared, .. }) => {
-            require_fitting_format(cli).and_then(|()| saved::report(files, shared))
-        }
-        Ok(cli @ Cli { command: Some(Command::Predict(options)), shared, .. }) => {
-            require_fitting_format(cli).and_then(|()| predict::run(options, shared))
-        }
-        Ok(Cli { command: Some(Command::Compare { old, new }), shared, .. }) => {
-            saved::comparison([old, new], shared)
-        }
-        Ok(Cli { command: Some(Command::Schema), .. }) => saved::schema(),
-        Ok(Cli { command: Some(Command::Exec(options)), shared, .. }) => exec::run(options, shared),
-        Ok(Cli { command: Some(Command::Completions { shell }), .. }) => {
-            let mut script = Vec::new();
-            clap_complete::generate(*shell, &mut Cli::command(), "tpbench", &mut script);
-            print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
-        }
-        _ => run_job(parsed),
-    };
+    let outcome = parsed.as_ref().ok().and_then(run_alone).unwrap_or_else(|| run_job(parsed));
     let exit = outcome.unwrap_or_else(|error| {
         eprintln!("tpbench: {error:#}");
         Exit::of(&error)
     });
     ExitCode::from(exit as u8)
+}
+
+/// Runs a command that starts no MPI, if it is one.
+fn run_alone(cli: &Cli) -> Option<Result<Exit>> {
+    let (shared, fitting) = (&cli.shared, || require_fitting_format(cli));
+    Some(match cli.command.as_ref()? {
+        Command::Topo(Topo { topology: Some(path), ranks }) => {
+            fitting().and_then(|()| topo::plan_for(path, ranks.map(usize::from), shared))
+        }
+        Command::Roofline(options) if !options.ncu.is_empty() => {
+            fitting().and_then(|()| roofline::import(options, shared))
+        }
+        Command::Report { files } => fitting().and_then(|()| saved::report(files, shared)),
+        Command::Predict(options) => fitting().and_then(|()| predict::run(options, shared)),
+        Command::Compare { old, new } => saved::comparison([old, new], shared),
+        Command::Schema => saved::schema(),
+        Command::Exec(options) => exec::run(options, shared),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "tpbench", &mut script);
+            print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
+        }
+        _ => return None,
+    })
 }
 
 /// Ends the whole job from this rank alone.

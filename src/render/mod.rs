@@ -28,53 +28,85 @@ use crate::{
     terms::{BenchmarkName, Method, words},
 };
 
-words! {
-    /// What goes to standard output.
-    Format {
-        /// A summary for people
-        Text = "text",
-        /// The same with every case
-        Tables = "tables",
-        /// The whole report
-        Json = "json",
-        /// One page with charts, which needs no network
-        Html = "html",
-        /// The hosts with a fault, for Slurm's --exclude
-        Hostlist = "hostlist",
-        /// A row a case, for spreadsheets
-        Csv = "csv",
-        /// The summary, for a ticket
-        Markdown = "markdown",
-        /// The Bencher Metric Format
-        Bencher = "bencher",
-        /// Gauges for node_exporter's textfile collector
-        Prometheus = "prometheus",
-        /// A layer's timelines, for Perfetto; for tp and scale
-        Perfetto = "perfetto",
-        /// As the OSU Micro-Benchmarks print; for p2p and collective
-        Osu = "osu",
-        /// As nccl-tests prints; for collective
-        NcclTests = "nccl-tests",
-        /// As BabelStream prints; for stream
-        Babelstream = "babelstream",
-        /// As node-burn prints; for burn
-        NodeBurn = "node-burn",
+/// Makes each line a value of `--format`, with the function that prints it and any commands that it is limited to.
+macro_rules! formats {
+    ($($(#[$about:meta])+ $name:ident = $word:literal, $render:expr $(, for $($benchmark:ident)|+)?;)+) => {
+        words! {
+            /// What goes to standard output.
+            Format { $($(#[$about])+ $name = $word,)+ }
+        }
+
+        impl Format {
+            pub fn render(self, report: &Report) -> Result<String> {
+                match self {
+                    $(Self::$name => $render(report).printed(),)+
+                }
+            }
+
+            /// The only commands that it can print, if it is another tool's format.
+            pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
+                let only: &[BenchmarkName] = match self {
+                    $(Self::$name => &[$($(BenchmarkName::$benchmark),+)?],)+
+                };
+                Some(only).filter(|only| !only.is_empty())
+            }
+        }
+    };
+}
+
+formats! {
+    /// A summary for people
+    Text = "text", text::summary;
+    /// The same with every case
+    Tables = "tables", text::tables;
+    /// The whole report
+    Json = "json", json;
+    /// One page with charts, which needs no network
+    Html = "html", html::render;
+    /// The hosts with a fault, for Slurm's --exclude
+    Hostlist = "hostlist", hostlist::render;
+    /// A row a case, for spreadsheets
+    Csv = "csv", spreadsheet::render;
+    /// The summary, for a ticket
+    Markdown = "markdown", markdown::render;
+    /// The Bencher Metric Format
+    Bencher = "bencher", bencher::render;
+    /// Gauges for node_exporter's textfile collector
+    Prometheus = "prometheus", prometheus::render;
+    /// A layer's timelines, for Perfetto; for tp and scale
+    Perfetto = "perfetto", perfetto::render, for Tp | Scale;
+    /// As the OSU Micro-Benchmarks print; for p2p and collective
+    Osu = "osu", osu::render, for P2p | Collective;
+    /// As nccl-tests prints; for collective
+    NcclTests = "nccl-tests", nccl_tests::render, for Collective;
+    /// As BabelStream prints; for stream
+    Babelstream = "babelstream", babelstream::render, for Stream;
+    /// As node-burn prints; for burn
+    NodeBurn = "node-burn", node_burn::render, for Burn;
+}
+
+/// What a format's function returns, whether or not it can fail.
+trait Printed {
+    fn printed(self) -> Result<String>;
+}
+
+impl Printed for String {
+    fn printed(self) -> Result<String> {
+        Ok(self)
     }
 }
 
-impl Format {
-    /// The only commands that it can print, if it is another tool's format.
-    pub fn benchmarks(self) -> Option<&'static [BenchmarkName]> {
-        match self {
-            Self::Perfetto => Some(&[BenchmarkName::Tp, BenchmarkName::Scale]),
-            Self::Osu => Some(&[BenchmarkName::P2p, BenchmarkName::Collective]),
-            Self::NcclTests => Some(&[BenchmarkName::Collective]),
-            Self::Babelstream => Some(&[BenchmarkName::Stream]),
-            Self::NodeBurn => Some(&[BenchmarkName::Burn]),
-            _ => None,
-        }
+impl Printed for Result<String> {
+    fn printed(self) -> Result<String> {
+        self
     }
+}
 
+fn json(report: &Report) -> Result<String> {
+    Ok(serde_json::to_string_pretty(report)? + "\n")
+}
+
+impl Format {
     /// How collectives must be timed for it.
     pub fn method(self) -> Option<Method> {
         match self {
@@ -82,25 +114,6 @@ impl Format {
             Self::NcclTests => Some(Method::NcclTests),
             _ => None,
         }
-    }
-
-    pub fn render(self, report: &Report) -> Result<String> {
-        Ok(match self {
-            Self::Text => text::summary(report),
-            Self::Tables => text::tables(report),
-            Self::Html => html::render(report),
-            Self::Prometheus => prometheus::render(report)?,
-            Self::Json => serde_json::to_string_pretty(report)? + "\n",
-            Self::Hostlist => hostlist::render(report),
-            Self::Csv => spreadsheet::render(report)?,
-            Self::Markdown => markdown::render(report),
-            Self::Bencher => bencher::render(report)?,
-            Self::Perfetto => perfetto::render(report)?,
-            Self::Osu => osu::render(report),
-            Self::NcclTests => nccl_tests::render(report),
-            Self::Babelstream => babelstream::render(report),
-            Self::NodeBurn => node_burn::render(report),
-        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The JSON report: one document a run, in base units, with undefined figures left out.
 
+mod finding;
 mod load;
 mod params;
 mod power;
@@ -15,6 +16,7 @@ use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use finding::*;
 pub use params::*;
 pub use power::*;
 pub use rank::*;
@@ -25,7 +27,7 @@ pub use series::*;
 pub use step::*;
 pub use store::{Store, write_atomically};
 
-use crate::terms::{BenchmarkName, IdSet, words};
+use crate::terms::{BenchmarkName, IdSet};
 
 /// The format version that this release writes.
 const SCHEMA: u32 = 1;
@@ -87,63 +89,6 @@ impl Report {
             .filter(|record| record.benchmark == benchmark && record.seconds.is_some())
             .collect()
     }
-}
-
-words! {
-    /// How much a finding matters.
-    Severity {
-        Info = "info",
-        Warning = "warning",
-        Error = "error",
-    }
-}
-
-words! {
-    /// The kind of a finding.
-    FindingCode {
-        WrongResult = "wrong_result",
-        SlowRank = "slow_rank",
-        SlowLink = "slow_link",
-        BelowExpectation = "below_expectation",
-        Throttled = "throttled",
-        PowerCap = "power_cap",
-        EccErrors = "ecc_errors",
-        PcieDegraded = "pcie_degraded",
-        NcclSockets = "nccl_sockets",
-        PeersAtNicSpeed = "peers_at_nic_speed",
-        BandwidthCliff = "bandwidth_cliff",
-        NodeExcluded = "node_excluded",
-        MoreRanksThanCores = "more_ranks_than_cores",
-        SharedCores = "shared_cores",
-        FarCores = "far_cores",
-        OneCore = "one_core",
-        BindingRefused = "binding_refused",
-        HiddenPeers = "hidden_peers",
-        TensorEstimate = "tensor_estimate",
-        InterruptedProfile = "interrupted_profile",
-        RoundedProfile = "rounded_profile",
-        MixedProfiles = "mixed_profiles",
-    }
-}
-
-impl FindingCode {
-    /// Whether it is the fault of its ranks' hosts. A poor launch or a library's setting is not.
-    pub fn blames_host(self) -> bool {
-        use FindingCode::*;
-        matches!(
-            self,
-            WrongResult | SlowRank | SlowLink | BelowExpectation | Throttled | EccErrors | PcieDegraded
-        )
-    }
-}
-
-/// Something that a reader of the report should know.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
-    pub code: FindingCode,
-    pub severity: Severity,
-    pub ranks: Vec<usize>,
-    pub message: String,
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod group;
 pub mod launcher;
+mod wait;
 mod watchdog;
 
 use std::{
@@ -14,7 +15,8 @@ use anyhow::{Context, Result};
 use mpi::{Threading, environment::Universe, traits::AsRaw};
 
 pub use group::Group;
-pub use watchdog::{Watchdog, waiting};
+pub use wait::waiting;
+pub use watchdog::Watchdog;
 
 /// A started job. Only [`World::finish`] finalises MPI: a rank that fails alone must not wait there.
 pub struct World {

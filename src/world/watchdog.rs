@@ -7,38 +7,19 @@
 use std::{
     fs,
     path::PathBuf,
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
 
 use itertools::Itertools;
 
-use super::{Group, launcher};
+use super::{Group, launcher, wait::is_waiting};
 use crate::terms::IdSet;
 
 const TICK: Duration = Duration::from_millis(100);
 /// For all ranks to answer, and again for one of them to speak.
 const GRACE: Duration = Duration::from_secs(2);
-
-static WAITS: AtomicUsize = AtomicUsize::new(0);
-
-/// While it lives, this rank counts as waiting for others.
-pub struct Waiting(());
-
-pub fn waiting() -> Waiting {
-    WAITS.fetch_add(1, Ordering::Relaxed);
-    Waiting(())
-}
-
-impl Drop for Waiting {
-    fn drop(&mut self) {
-        WAITS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
 
 #[derive(Clone)]
 struct Phase {
@@ -76,7 +57,7 @@ impl Watchdog {
                 {
                     // Holding the lock keeps the main thread from going on, should it wake now.
                     let state = shared.lock().unwrap_or_else(PoisonError::into_inner);
-                    let waits = WAITS.load(Ordering::Relaxed) > 0;
+                    let waits = is_waiting();
                     state.on_expiry.iter().for_each(|callback| callback());
                     end(roll.call(&phase, waits).as_deref());
                 }

@@ -5,7 +5,6 @@ use std::{rc::Rc, time::Instant};
 use anyhow::Result;
 use memmap2::{MmapMut, MmapRaw};
 
-use super::Exchange;
 use crate::{
     bench::Session,
     check::{Fault, Verdict},
@@ -14,7 +13,7 @@ use crate::{
     error::Skip,
     math::mix,
     measure::{Subject, ledger},
-    terms::{Dtype, PairTest, format_bytes},
+    terms::{Buffers, Dtype, PairTest, format_bytes},
     trace::span,
     world::{Group, waiting},
 };
@@ -32,10 +31,19 @@ fn in_ordinary_pages(size: [usize; 2]) -> Result<Matrix> {
     Ok(Matrix::within(Rc::new(MmapRaw::from(pages)), 0, size, Dtype::Fp64))
 }
 
+/// What the two ends send each other.
+#[derive(Clone, Copy)]
+pub struct Messages {
+    pub test: PairTest,
+    pub buffers: Buffers,
+    pub bytes: usize,
+    pub window: usize,
+}
+
 /// An operation is one iteration, and its time that of one message.
 pub struct End<'a> {
     session: &'a Session<'a>,
-    exchange: &'a Exchange,
+    messages: Messages,
     /// Whose memory the buffers are.
     device: &'a dyn Device,
     /// The job's ranks of this end and of the other.
@@ -51,14 +59,14 @@ impl<'a> End<'a> {
     /// `pair` holds this rank's position in `group`, which has all ranks node by node.
     pub fn new(
         session: &'a Session,
-        exchange: &'a Exchange,
+        messages: Messages,
         pair: [usize; 2],
         group: &Rc<Group>,
         nccl: Option<&Rc<dyn Communicator>>,
     ) -> Result<Self> {
-        let Exchange { test, bytes, window, .. } = *exchange;
+        let Messages { test, buffers, bytes, window } = messages;
         let side = usize::from(pair[1] == group.rank());
-        let (leads, peer, on_gpu) = (side == 0, pair[1 - side], exchange.buffers.on_gpu()[side]);
+        let (leads, peer, on_gpu) = (side == 0, pair[1 - side], buffers.on_gpu()[side]);
         let device = if on_gpu { &*session.device } else { &*session.host };
         let buffer = |used: bool| {
             let size = [1, if used { bytes.div_ceil(WORD).max(1) } else { 1 }];
@@ -74,7 +82,7 @@ impl<'a> End<'a> {
         let mpi = comm::blocking_mpi(group, (on_gpu && !session.cuda_aware).then_some(&session.device));
         Ok(Self {
             session,
-            exchange,
+            messages,
             device,
             ranks: [group.rank(), peer].map(|position| session.by_node[position].0),
             sent: sends.then_some(sent),
@@ -86,7 +94,7 @@ impl<'a> End<'a> {
 
     /// Each piece of a buffer, with what `sender` puts in it. No byte is 0 or 255, which faults leave.
     fn pieces(&self, buffer: &Matrix, sender: usize) -> impl Iterator<Item = (Matrix, Vec<u8>)> {
-        let (seed, bytes) = (mix(self.session.settings.seed, sender as u64), self.exchange.bytes);
+        let (seed, bytes) = (mix(self.session.settings.seed, sender as u64), self.messages.bytes);
         (0..bytes).step_by(PIECE).map(move |first| {
             let length = PIECE.min(bytes - first);
             let words = first / WORD..(first + length).div_ceil(WORD);
@@ -107,14 +115,14 @@ impl<'a> End<'a> {
             self.session.fault().inspect(|fault| fault.spoil_message(&mut arrived));
             wrong += arrived.iter().zip(&expected).filter(|(arrived, expected)| arrived != expected).count();
         }
-        let error = wrong as f64 / self.exchange.bytes.max(1) as f64;
+        let error = wrong as f64 / self.messages.bytes.max(1) as f64;
         Ok(Verdict::new(error, 0.0, format!("the message from rank {sender}")))
     }
 }
 
 impl Subject for End<'_> {
     fn run(&mut self, iterations: usize) -> Result<f64> {
-        let Exchange { test, bytes, window, .. } = *self.exchange;
+        let Messages { test, bytes, window, .. } = self.messages;
         let (_span, _waiting) = (span!(Communication, size = bytes, "p2p {test}"), waiting());
         let messages = if test == PairTest::Latency { 2 } else { window };
         let slow_link = self.session.fault().filter(|&fault| fault == Fault::SlowLink);

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    end::{End, PIECE},
+    end::{End, Messages, PIECE},
     rounds::{Nodes, Round},
 };
 use crate::{
@@ -136,13 +136,14 @@ impl Exchange {
         let teams = session.teams(all.size()).context("every rank is in the group of all")?;
         let nccl =
             (self.comm == Transport::Nccl).then(|| session.communicator(&teams, self.comm, 0)).transpose()?;
-        let position = teams.own.rank();
+        let Self { test, buffers, bytes, window, .. } = *self;
+        let (position, messages) = (teams.own.rank(), Messages { test, buffers, bytes, window });
         for round in &self.plan.rounds {
             let own = round.iter().copied().find(|pair| pair.contains(&position));
             let both = all.split(own.map(|pair| pair[0]), position);
             let at_once = self.test == PairTest::MessageRate;
             let senders_and_receivers = at_once.then(|| all.split(own.map(|_| 0), position)).flatten();
-            let end = own.map(|pair| End::new(session, self, pair, &teams.own, nccl.as_ref()));
+            let end = own.map(|pair| End::new(session, messages, pair, &teams.own, nccl.as_ref()));
             let mut end = all.agree_to_run(end.transpose())?;
             let team = senders_and_receivers.as_ref().or(both.as_ref());
             let timed =

@@ -158,7 +158,7 @@ pub fn files() -> Vec<&'static File<'static>> {
 }
 
 /// Changes whenever a kernel does.
-pub fn kernels_fingerprint() -> &'static str {
+fn kernels_fingerprint() -> &'static str {
     static FINGERPRINT: LazyLock<String> =
         LazyLock::new(|| fingerprint(files().iter().map(|file| file.contents())));
     &FINGERPRINT

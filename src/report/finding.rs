@@ -1,0 +1,63 @@
+//! What a reader of the report should know.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::terms::words;
+
+words! {
+    /// How much a finding matters.
+    Severity {
+        Info = "info",
+        Warning = "warning",
+        Error = "error",
+    }
+}
+
+words! {
+    /// The kind of a finding.
+    FindingCode {
+        WrongResult = "wrong_result",
+        SlowRank = "slow_rank",
+        SlowLink = "slow_link",
+        BelowExpectation = "below_expectation",
+        Throttled = "throttled",
+        PowerCap = "power_cap",
+        EccErrors = "ecc_errors",
+        PcieDegraded = "pcie_degraded",
+        NcclSockets = "nccl_sockets",
+        PeersAtNicSpeed = "peers_at_nic_speed",
+        BandwidthCliff = "bandwidth_cliff",
+        NodeExcluded = "node_excluded",
+        MoreRanksThanCores = "more_ranks_than_cores",
+        SharedCores = "shared_cores",
+        FarCores = "far_cores",
+        OneCore = "one_core",
+        BindingRefused = "binding_refused",
+        HiddenPeers = "hidden_peers",
+        TensorEstimate = "tensor_estimate",
+        InterruptedProfile = "interrupted_profile",
+        RoundedProfile = "rounded_profile",
+        MixedProfiles = "mixed_profiles",
+    }
+}
+
+impl FindingCode {
+    /// Whether it is the fault of its ranks' hosts. A poor launch or a library's setting is not.
+    pub(super) fn blames_host(self) -> bool {
+        use FindingCode::*;
+        matches!(
+            self,
+            WrongResult | SlowRank | SlowLink | BelowExpectation | Throttled | EccErrors | PcieDegraded
+        )
+    }
+}
+
+/// Something that a reader of the report should know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub code: FindingCode,
+    pub severity: Severity,
+    pub ranks: Vec<usize>,
+    pub message: String,
+}
