@@ -97,14 +97,20 @@ impl Tuner<'_> {
             batch: Batch::Seconds(1e-3),
             ..Policy::new(Regime::Burst, true, true)
         };
-        let last = match self.regime {
-            Regime::Burst => Policy { samples: Some(7), ..Policy::new(Regime::Burst, true, true) },
-            Regime::Sustained => {
-                Policy { heating: 0.3, rest: 0.0, batch: Batch::Seconds(0.1), samples: Some(4), ..burst }
-            }
+        let sustained = |seconds, samples| Policy {
+            heating: 0.3,
+            rest: 0.0,
+            batch: Batch::Seconds(seconds),
+            samples: Some(samples),
+            ..burst
+        };
+        // At the power cap the most frugal variant wins, and a burst does not show which that is.
+        let rounds = match self.regime {
+            Regime::Burst => [burst, Policy { samples: Some(7), ..Policy::new(Regime::Burst, true, true) }],
+            Regime::Sustained => [sustained(0.1, 2), sustained(0.2, 3)],
         };
         let mut field: Vec<usize> = (0..names.len()).collect();
-        for (policy, go_on) in [(burst, FINALISTS), (last, 1)] {
+        for (policy, go_on) in rounds.into_iter().zip([FINALISTS, 1]) {
             let ranked = self.race(sets, &field, &policy)?;
             for &(variant, seconds) in &ranked {
                 tracing::debug!(
