@@ -26,10 +26,12 @@ fn a_step_without_overlap_is_its_products_and_two_all_reduces() {
     let all_reduces = [6e-6 + 1.5 * Y / 300e9, 16e-6 + 0.25 * Y / 25e9];
     for (result, all_reduce) in list(&report["results"]).iter().zip_eq(all_reduces) {
         assert!(result["status"] == "predicted" && result["labels"] == json!(["predicted"]), "{result:#}");
-        assert_close(&result["metrics"]["exposed_communication_seconds"], 2.0 * all_reduce);
+        assert_close(&result["metrics"]["communication_seconds"], 2.0 * all_reduce);
         let flops = 18.0 * 8192.0 * 8192.0 * 28672.0 / number(&result["rank_count"]);
         let rate = flops / number(&result["metrics"]["compute_only_seconds"]);
         assert!((696e12..702e12).contains(&rate), "{rate} is not the sustained rate");
+        let rested = flops / number(&result["metrics"]["compute_seconds"]);
+        assert!(rate < rested && rested < 841e12, "{rested} is not between that and a burst's");
     }
 }
 
@@ -81,12 +83,14 @@ fn what_the_report_lacks_is_named_with_its_flag() {
 #[test]
 fn a_measured_layer_gives_the_link_that_explains_it() {
     let layer = "--quick --ranks 2 --mode strong --overlap none";
-    let mut measured = tpbench(&format!("scale {layer} --device cpu")).on_ranks(2).passes();
-    let metrics = &mut measured["results"][0]["metrics"];
-    metrics["serial_seconds"] = json!(number(&metrics["compute_only_seconds"]) + 0.25);
+    let measured = tpbench(&format!("scale {layer} --device cpu")).on_ranks(2).passes();
+    let transfers = list(&measured["results"][0]["timeline"][0]["overlapped"])
+        .iter()
+        .filter(|interval| interval["communicates"] == true);
+    let seconds = transfers.map(|interval| number(&interval["end"]) - number(&interval["start"])).sum();
     let result = &predicted(layer, &measured)["results"][0];
     assert_eq!(result["case"], measured["results"][0]["case"]);
-    assert_close(&result["metrics"]["exposed_communication_seconds"], 0.25);
+    assert_close(&result["metrics"]["communication_seconds"], seconds);
 }
 
 #[test]

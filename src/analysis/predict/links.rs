@@ -6,7 +6,7 @@ use super::rates::{Rates, apart};
 use crate::{
     error::skip,
     layer::{Action, Layer, Plan},
-    report::{Label, Params, Record, Test},
+    report::{Interval, Label, Params, Record, Test},
     terms::{
         Activation, BenchmarkName, Buffers, Collective, CopyTest, DeviceKind, Link, Overlap, PairTest,
         Transport,
@@ -17,14 +17,6 @@ use crate::{
 const LINKS: [Link; 2] = [Link::IntraNode, Link::InterNode];
 /// Below this size, a time says more about latency than about bandwidth.
 const BULK_BYTES: f64 = 65536.0;
-
-/// What the user says of the machine. The lists are for inside a node, then across nodes.
-#[derive(Debug)]
-pub struct Given {
-    pub ranks_per_node: usize,
-    pub latency: [Option<f64>; 2],
-    pub bandwidth: [Option<f64>; 2],
-}
 
 /// What a collective asks of one rank's link of one kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -57,7 +49,7 @@ fn layer_of(params: &Params) -> Option<Layer> {
 
 /// The collectives that a result timed, each with its bytes, and their seconds together.
 fn collectives_of(record: &Record) -> Option<(Vec<(Collective, f64)>, f64)> {
-    let (params, metrics) = (&record.params, &record.metrics);
+    let params = &record.params;
     if record.benchmark == BenchmarkName::Collective {
         let op = params.op.filter(|op| op.sums() || *op == Collective::AllGather)?;
         return Some((vec![(op, params.bytes? as f64)], record.seconds?.median));
@@ -68,7 +60,9 @@ fn collectives_of(record: &Record) -> Option<(Vec<(Collective, f64)>, f64)> {
         Action::Collective(op, data) => Some((*op, (data.elements() * layer.dtype.bytes()) as f64)),
         _ => None,
     });
-    Some((all.collect(), metrics.serial_seconds? - metrics.compute_only_seconds?))
+    let line = record.timeline.first()?;
+    let serial = if line.serial.is_empty() { &line.overlapped } else { &line.serial };
+    Some((all.collect(), Interval::busy(serial.iter().filter(|interval| interval.communicates))))
 }
 
 impl Rates<'_> {

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use anyhow::Result;
 use itertools::Itertools;
 
-pub use links::Given;
+pub use rates::Given;
 
 use self::{rates::Rates, simulate::simulate};
 use crate::{

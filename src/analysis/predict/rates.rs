@@ -4,12 +4,19 @@ use std::{cell::RefCell, collections::BTreeSet};
 
 use anyhow::Result;
 
-use super::Given;
 use crate::{
     error::skip,
     report::{DeviceInfo, Label, Record, Report, Status, Test},
-    terms::{BenchmarkName, CopyTest, DeviceKind, Engine, Memory, Shape, StreamTest},
+    terms::{BenchmarkName, CopyTest, DeviceKind, Engine, Memory, Regime, Shape, StreamTest},
 };
+
+/// What the user says of the machine. The lists are for inside a node, then across nodes.
+#[derive(Debug)]
+pub struct Given {
+    pub ranks_per_node: usize,
+    pub latency: [Option<f64>; 2],
+    pub bandwidth: [Option<f64>; 2],
+}
 
 /// What a prediction rests on.
 #[derive(Default)]
@@ -74,17 +81,28 @@ impl Rates<'_> {
         Some(figure)
     }
 
-    /// The seconds of a product that moves `bytes` of memory.
-    pub fn product(&self, shape: Shape, bytes: f64) -> Result<f64> {
+    fn product_rate(&self, shape: Shape, regime: Option<Regime>) -> Option<f64> {
         let (asked, wanted) = (&self.asked.params, sides(shape));
-        let rate = self.nearest(|record| {
+        self.nearest(|record| {
             let params = &record.params;
             let (measured, rate) = product_of(record)?;
             let distance: f64 = sides(measured).iter().zip(wanted).map(|(a, b)| apart(*a, b).powi(2)).sum();
             let alike = (record.device, &params.kernel, params.dtype)
                 == (self.asked.device, &asked.kernel, asked.dtype);
-            alike.then_some(((params.regime != asked.regime, distance), rate))
-        });
+            alike.then_some(((params.regime != regime, distance), rate))
+        })
+    }
+
+    /// The seconds of a product that moves `bytes` of memory, where products run for the share `duty` of the time.
+    pub fn product(&self, shape: Shape, bytes: f64, duty: f64) -> Result<f64> {
+        let asked = &self.asked.params;
+        let mut rate = self.product_rate(shape, asked.regime);
+        if self.asked.device == DeviceKind::Cuda && asked.regime == Some(Regime::Sustained) && duty < 1.0 {
+            // The cap holds the mean power, which grows with the cube of the clock. A burst has no cap.
+            let uncapped = self.product_rate(shape, Some(Regime::Burst));
+            rate =
+                rate.zip(uncapped).map(|(capped, uncapped)| (capped / duty.cbrt()).min(uncapped).max(capped));
+        }
         let Some(rate) = rate else {
             let (kernel, dtype) =
                 asked.kernel.as_ref().zip(asked.dtype).expect("a layer has a kernel and a type");
