@@ -25,6 +25,11 @@ for count in ${slots//,/ }; do
     echo "10.0.0.$((index + 1)) $host" >>hosts
     hosts+=("$host:$count") index=$((index + 1))
 done
+# A cable takes up to a second to carry anything.
+for host in "${hosts[@]%:*}"; do
+    until ip -netns "$host" link show cable | grep --quiet 'state UP' &&
+        bridge link show dev "to-$host" | grep --quiet 'state forwarding'; do sleep 0.1; done
+done
 echo "127.0.0.1 localhost" >>hosts
 mount --bind hosts /etc/hosts
 
@@ -37,5 +42,6 @@ exec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"
 END
 chmod +x enter
 export OMPI_MCA_plm_rsh_agent=$PWD/enter OMPI_MCA_plm_rsh_no_tree_spawn=1 OMPI_MCA_mpi_yield_when_idle=1
-export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp
-exec ./enter n0 mpirun --host "$(IFS=, && echo "${hosts[*]}")" --bind-to none "${@@Q}"
+export OMPI_MCA_orte_leave_session_attached=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader,tcp
+# No exec: the switch lasts only while a process is in its namespace.
+./enter n0 mpirun --host "$(IFS=, && echo "${hosts[*]}")" --bind-to none "${@@Q}"
