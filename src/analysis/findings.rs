@@ -41,7 +41,7 @@ fn wrong_result(ranks: &[Rank], record: &Record) -> Option<Finding> {
     })
 }
 
-fn excluded(Excluded { host, reason }: &Excluded) -> Finding {
+fn excluded(Excluded { host, reason, .. }: &Excluded) -> Finding {
     Finding {
         code: FindingCode::NodeExcluded,
         severity: Severity::Warning,

@@ -43,8 +43,12 @@ fn figures<Key>(times: Vec<(Key, f64)>) -> Vec<(Key, f64)> {
         .collect()
 }
 
-fn percent_slower(figure: f64) -> String {
-    format!("{:.0}%", 100.0 * figure.exp_m1())
+fn how_much(figure: f64) -> String {
+    if figure.exp() < 2.0 {
+        format!("{:.0}%", 100.0 * figure.exp_m1())
+    } else {
+        format!("{:.1} times", figure.exp())
+    }
 }
 
 /// The ranks whose times mean something: those with their own cores and their own GPU.
@@ -188,7 +192,7 @@ pub fn find(ranks: &[Rank], results: &[Record], tolerance: f64) -> Vec<Finding> 
         findings.push(finding(
             FindingCode::SlowRank,
             &[rank],
-            format!("{} slower than its like in {family}; {fix}", percent_slower(*figure)),
+            format!("{} slower than its like in {family}; {fix}", how_much(*figure)),
         ));
     }
 
@@ -211,7 +215,7 @@ pub fn find(ranks: &[Rank], results: &[Record], tolerance: f64) -> Vec<Finding> 
                 "{} of its {} {link} links are about {} slower than their like; check {part}",
                 slow.len(),
                 all.len(),
-                percent_slower(middle(slow.clone()))
+                how_much(middle(slow.clone()))
             );
             findings.push(finding(FindingCode::SlowLink, &[rank], text));
         }
@@ -223,10 +227,7 @@ pub fn find(ranks: &[Rank], results: &[Record], tolerance: f64) -> Vec<Finding> 
             finding(
                 FindingCode::SlowLink,
                 &ends,
-                format!(
-                    "their {link} link is {} slower than its like; check its route",
-                    percent_slower(figure)
-                ),
+                format!("their {link} link is {} slower than its like; check its route", how_much(figure)),
             )
         }));
     }

@@ -6,6 +6,7 @@ use crate::{
     device::{Device, Matrix, Work},
     math::{Formula, Node, Span},
     terms::Dtype,
+    trace::progress,
 };
 
 /// The most elements of an operand that exist at once.
@@ -27,6 +28,7 @@ pub fn evaluate(device: &dyn Device, formula: &Formula, rows: Span, cols: Span) 
             device.run(&Work::Zero(target.clone()))?;
             let at_once = (OPERAND_ELEMENTS / rows.count.max(cols.count)).max(64);
             for terms in Span::from(0..*k).chunks(at_once) {
+                progress::beat();
                 let [of_a, of_b] = layout.operands(rows, cols, terms);
                 let (a, b) = (evaluate(device, a, of_a[0], of_a[1])?, evaluate(device, b, of_b[0], of_b[1])?);
                 device.run(&Work::Reference { layout: *layout, a, b, c: target.clone() })?;

@@ -60,20 +60,30 @@ pub fn require_one_program(world: &World) -> Result<()> {
 /// Defaults can follow a node's hardware, and ranks with different cases would wait for each other in vain.
 pub fn require_one_plan(world: &World, cases: &[String]) -> Result<()> {
     let first: Vec<String> = world.all.broadcast(world.all.is_root().then(|| cases.to_vec()));
-    let compare = || match cases
-        .iter()
-        .map(Some)
-        .chain([None])
-        .zip(first.iter().map(Some).chain([None]))
-        .find(|(a, b)| a != b)
-    {
-        None => Ok(()),
-        Some((own, theirs)) => {
-            let [own, theirs] = [own, theirs].map(|case| case.map_or("nothing", String::as_str));
-            bail!(
-                "it would run {own} where rank 0 runs {theirs}: run unlike nodes apart, and merge their reports"
-            )
-        }
+    world.all.agree(require_same(cases, &first))
+}
+
+fn require_same(own: &[String], first: &[String]) -> Result<()> {
+    let Some(index) = (0..own.len().max(first.len())).find(|&index| own.get(index) != first.get(index))
+    else {
+        return Ok(());
     };
-    world.all.agree(compare())
+    let [own, first] = [own, first].map(|cases| cases.get(index).map_or("nothing", String::as_str));
+    bail!("it would run {own} where rank 0 runs {first}: run unlike nodes apart, and merge their reports")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_case_that_differs_is_named() {
+        let cases = ["a", "b", "c"].map(String::from);
+        let message = |own: &[String]| {
+            require_same(own, &cases).err().map(|error| error.to_string()).unwrap_or_default()
+        };
+        assert_eq!(message(&cases), "");
+        assert!(message(&cases[1..]).contains("run b where rank 0 runs a"));
+        assert!(message(&cases[..2]).contains("run nothing where rank 0 runs c"));
+    }
 }

@@ -56,6 +56,7 @@ pub fn describe(machine: &Machine, host: &str, seats: &[(Option<Gpu>, Seat)], lo
     Rank {
         rank: local_rank,
         host: host.to_owned(),
+        slurm_node: None,
         local_rank,
         cpus: cpus.clone(),
         numa: numa.iter().copied().collect(),
@@ -109,6 +110,7 @@ fn sit_down(world: &World, host: &Host, shared: &Shared) -> Result<Seated> {
     let bound = placed.iter().map(|(gpu, _)| gpu.clone()).zip(bindings).collect_vec();
     let mut record = Rank {
         rank: world.all.rank(),
+        slurm_node: launcher::slurm_node(),
         threads: thread_cpus.len(),
         allowed_cores: Some(machine.cores_in(&allowed).len()),
         visible_gpus: on_gpus.then_some(visible.len()),
@@ -146,6 +148,7 @@ pub fn take_seat(world: &mut World, host: &Host, shared: &Shared) -> Result<Opti
     }
     let failure = |error: &anyhow::Error| Excluded {
         host: launcher::host(),
+        slurm_node: launcher::slurm_node(),
         reason: format!("rank {}: {error:#}", world.all.rank()),
     };
     let excluded = world.all.all_gather(&seated.as_ref().err().map(failure)).into_iter().flatten().collect();

@@ -16,6 +16,8 @@ use crate::terms::{DeviceKind, Dtype, IdSet};
 pub struct Rank {
     pub rank: usize,
     pub host: String,
+    /// Slurm's name for the host, where that differs.
+    pub slurm_node: Option<String>,
     pub local_rank: usize,
     /// The CPUs that it may run on, as the kernel reports them after pinning.
     pub cpus: IdSet,

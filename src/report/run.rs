@@ -64,9 +64,12 @@ pub struct Libraries {
 }
 
 /// A node that `--keep-going` left out.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Excluded {
     pub host: String,
+    /// Slurm's name for the host, where that differs.
+    pub slurm_node: Option<String>,
     pub reason: String,
 }
 

@@ -31,7 +31,7 @@ pub fn begin(index: usize, count: usize, name: &str) {
     bar.set_message(name.to_owned());
 }
 
-/// Shows that the case goes on. It is called between samples.
+/// Shows that the case goes on. It is called between samples, and during checks.
 pub fn beat() {
     BAR.get().inspect(|bar| bar.tick());
     if let Some([began, spoken]) = &mut *CASE.lock().unwrap_or_else(PoisonError::into_inner)

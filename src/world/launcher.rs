@@ -71,6 +71,12 @@ pub fn host() -> String {
     CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Slurm's name for this node, where that differs from the host's. An mpirun may pass on the first node's instead.
+pub fn slurm_node() -> Option<String> {
+    let by_srun = first_number(&["OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"]).is_none();
+    env::var("SLURMD_NODENAME").ok().filter(|name| by_srun && given_host().is_none() && *name != host())
+}
+
 /// Sets a library's variable unless the user has. Call it before any thread exists.
 pub fn set_default(name: &str, value: &str) {
     if env::var_os(name).is_none() {

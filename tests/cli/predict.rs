@@ -61,10 +61,12 @@ fn the_summary_says_where_scaling_stops_paying_and_what_it_rests_on() {
         "PREDICTED",
         "stops paying past width 8",
         "fit from width 8",
+        "as those at width 1024:",
         "from --inter-node-bandwidth 25.0 GB/s",
     ] {
         assert!(summary.contains(part), "no `{part}`: {summary}");
     }
+    assert!(!summary.contains("as those at width 8:"), "{summary}");
 }
 
 #[test]

@@ -10,6 +10,9 @@ use crate::{
     terms::{BenchmarkName, CopyTest, DeviceKind, Engine, Memory, Regime, Shape, StreamTest},
 };
 
+/// From this shortest side on, a product is about as fast as any larger one.
+const THICK: f64 = 1024.0;
+
 /// What the user says of the machine. The lists are for inside a node, then across nodes.
 #[derive(Debug)]
 pub struct Given {
@@ -110,7 +113,24 @@ impl Rates<'_> {
                 "the report has no {dtype} product on {kernel}: merge in a run of `tpbench gemm --kernel {kernel} --dtype {dtype}`"
             );
         };
+        self.note_if_unlike(shape);
         Ok((shape.flops() / rate).max(self.memory(bytes)))
+    }
+
+    /// A thin product is slower than a thick one, so the rate of the one says little about the other.
+    fn note_if_unlike(&self, shape: Shape) {
+        let thinness = |shape| sides(shape)[0].min(THICK);
+        let like = |record: &Record| {
+            let near = product_of(record)
+                .is_some_and(|(own, _)| apart(thinness(own), thinness(shape)) <= 4_f64.ln());
+            near && record.params.dtype == self.asked.params.dtype
+        };
+        if !self.report.results.iter().any(like) {
+            let width = self.asked.rank_count;
+            self.note(format!(
+                "no product as thin or thick as those at width {width}: `tpbench gemm --shape` measures some"
+            ));
+        }
     }
 
     /// The seconds that the device's memory needs for `bytes`, or none where that is not known.

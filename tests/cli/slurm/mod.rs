@@ -24,6 +24,16 @@ fn srun_gives_a_world_of_four() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn the_hostlist_has_slurms_names_and_srun_takes_it() {
+    let cluster = Cluster::start(2);
+    let faulty = quick_cpu("gemm --size 32 --inject nan:0 --format hostlist").under("srun --nodelist=n1 -n1");
+    let bad = cluster.client(faulty).exits(1).stdout;
+    assert_eq!(bad, "n1\n");
+    assert_eq!(cluster.ask(&format!("srun --exclude={} printenv SLURMD_NODENAME", bad.trim())), "n2");
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn srun_without_an_mpi_plugin_is_refused() {
     let cluster = Cluster::start(1);
     let apart = cluster.client(quick_cpu("").under("srun --mpi=none -n4")).exits(3);
