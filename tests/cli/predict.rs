@@ -36,6 +36,21 @@ fn a_step_without_overlap_is_its_products_and_two_all_reduces() {
 }
 
 #[test]
+fn a_group_goes_at_the_pace_of_its_slowest_rank() {
+    let products = |slower: f64| {
+        let mut report = real_report();
+        report["results"].as_array_mut().unwrap().retain(|result| result["benchmark"] == "gemm");
+        for result in report["results"].as_array_mut().unwrap() {
+            result["per_rank"]["seconds"] = json!([1.0, 1.0, 1.0, slower]);
+        }
+        number(
+            &predicted(&format!("--ranks 4 {LINKS}"), &report)["results"][0]["metrics"]["compute_only_seconds"],
+        )
+    };
+    assert_close(&json!(products(1.06) / products(1.0)), 1.06);
+}
+
+#[test]
 fn overlap_hides_communication_and_best_is_the_fastest() {
     let flags = format!(
         "--model llama3-70b --ranks 4 --sequence-parallel --overlap none,backward,chunked,fused,best {LINKS}"

@@ -84,6 +84,16 @@ impl Rates<'_> {
         Some(figure)
     }
 
+    /// A group waits for its slowest rank: the speed that such a rank is expected to have, over the median rank's.
+    fn pace(&self, record: &Record) -> f64 {
+        let (mut times, width) = (record.per_rank.seconds.clone(), self.asked.rank_count);
+        if record.benchmark != BenchmarkName::Gemm || times.len() < 2 || width < 2 {
+            return 1.0;
+        }
+        times.sort_by(f64::total_cmp);
+        times[(times.len() - 1) / 2] / times[times.len() * width / (width + 1)]
+    }
+
     fn product_rate(&self, shape: Shape, regime: Option<Regime>) -> Option<f64> {
         let (asked, wanted) = (&self.asked.params, sides(shape));
         self.nearest(|record| {
@@ -92,7 +102,7 @@ impl Rates<'_> {
             let distance: f64 = sides(measured).iter().zip(wanted).map(|(a, b)| apart(*a, b).powi(2)).sum();
             let alike = (record.device, &params.kernel, params.dtype)
                 == (self.asked.device, &asked.kernel, asked.dtype);
-            alike.then_some(((params.regime != regime, distance), rate))
+            alike.then(|| ((params.regime != regime, distance), rate * self.pace(record)))
         })
     }
 

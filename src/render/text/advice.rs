@@ -49,10 +49,10 @@ fn sentences(Series { points, pays_up_to, params, .. }: &Series) -> Vec<String> 
     });
     let known = points.iter().any(|point| point.fit.is_some_and(|fit| fit.fits.is_some()));
     let fitting = params.model.filter(|_| known).map(|model| {
-        let state = format!("The weights, gradients and Adam state of {model}, before activations,");
+        let state = format!("The weights, gradients and Adam state of {model}");
         match points.iter().find(|point| point.fit.is_some_and(|fit| fit.fits == Some(true))) {
-            Some(point) => format!("{state} fit from width {}.", point.rank_count),
-            None => format!("{state} fit at none of these widths: add pipeline stages."),
+            Some(point) => format!("{state} fit from width {}, before activations.", point.rank_count),
+            None => format!("{state} fit at none of these widths."),
         }
     });
     paying.into_iter().chain(fitting).collect()
