@@ -123,3 +123,19 @@ fn links_come_from_the_suite_and_their_labels_follow() {
     );
     assert!(has_label(result, "drill"), "{result:#}");
 }
+
+#[test]
+fn real_steps_that_the_products_bound_are_predicted_within_a_tenth() {
+    let [rates, real]: [Value; 2] =
+        [include_str!("../../results/h200-rates.json"), include_str!("../../results/h200-held-out.json")]
+            .map(|report| serde_json::from_str(report).unwrap());
+    let flags = "--model llama3-70b --sequence-parallel --emulate-ranks 2 --overlap none,chunked,fused";
+    let real = list(&real["results"]).iter().filter(|result| result["rank_count"] == 2);
+    for (step, result) in steps(&predicted(flags, &rates)).into_iter().zip_eq(real) {
+        assert!(
+            (step / number(&result["seconds"]["median"]) - 1.0).abs() < 0.1,
+            "{step}: {}",
+            result["case"]
+        );
+    }
+}
