@@ -114,7 +114,7 @@ fn shortfalls<'a>(ranks: &[Rank], record: &'a Record, table: &'a Expected) -> Op
     let (rate, solitary) = (record.rate()?, is_solitary(record));
     let work = rate * record.seconds?.median;
     let rows = table.0.iter().filter(|row| row.case.matches(&record.case)).collect_vec();
-    let of_peak = floor_of_peak(record).zip(record.metrics.share_of_peak);
+    let of_peak = floor_of_peak(record);
     let of_member = |(&rank, seconds): (&usize, &f64)| {
         let Rank { device, threads, .. } = ranks.get(rank)?;
         let threads = record.resolved.threads.unwrap_or(*threads);
@@ -126,7 +126,7 @@ fn shortfalls<'a>(ranks: &[Rank], record: &'a Record, table: &'a Expected) -> Op
             BenchmarkName::Gemm => device.peak_flops_per_second.get(&record.params.dtype?).copied(),
             _ => device.peak_bytes_per_second,
         };
-        let derived = of_peak.zip(peak).map(|((floor, _), peak)| (peak, floor, "the device's derived peak"));
+        let derived = of_peak.zip(peak).map(|(floor, peak)| (peak, floor, "the device's derived peak"));
         let rate = if solitary { work / seconds } else { rate };
         let (reference, _, source) =
             published.chain(derived).find(|(reference, floor, _)| rate < floor * reference)?;

@@ -7,7 +7,7 @@ use crate::report::{
     FindingCode::{self, EccErrors, PcieDegraded, PowerCap, Throttled},
     Health, Pcie, Rank, Record,
     Severity::{self, Error, Info, Warning},
-    Throttle, name_ranks,
+    Throttle,
 };
 
 const THROTTLES: [(Throttle, FindingCode, Severity, &str); 4] = [
@@ -33,16 +33,14 @@ pub fn find(ranks: &[Rank], results: &[Record]) -> Vec<Finding> {
             results.iter().flat_map(|record| record.members.iter().zip(&record.per_rank.telemetry));
         let found = readings.filter(|(_, gpu)| gpu.throttle.contains(&cause)).map(|(&rank, _)| rank);
         let found = found.sorted().dedup().collect_vec();
-        let message = format!("{}: the GPU {text}", name_ranks(ranks, &found));
-        (!found.is_empty()).then_some(Finding { code, severity, ranks: found, message })
+        (!found.is_empty())
+            .then(|| Finding { severity, ..Finding::about(code, ranks, found, &format!("the GPU {text}")) })
     });
     let of_rank = |rank: &Rank| {
         let gpu = rank.device.pci.as_deref().unwrap_or(&rank.device.name);
         let finding = |(code, severity, text)| Finding {
-            code,
             severity,
-            ranks: vec![rank.rank],
-            message: format!("{}: GPU {gpu} {text}", name_ranks(ranks, &[rank.rank])),
+            ..Finding::about(code, ranks, vec![rank.rank], &format!("GPU {gpu} {text}"))
         };
         rank.health.iter().flat_map(faults).map(finding).collect_vec()
     };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use crate::report::{Finding, FindingCode, Rank, Severity, name_ranks};
+use crate::report::{Finding, FindingCode, Rank};
 
 /// Whether a finding applies to a rank, among the ranks of its host.
 type Test = fn(&Rank, &[&Rank]) -> bool;
@@ -55,12 +55,7 @@ pub fn find(ranks: &[Rank]) -> Vec<Finding> {
     let of_rule = |(code, applies, message): (FindingCode, Test, &str)| {
         let found =
             ranks.iter().filter(|rank| applies(rank, &hosts[&rank.host])).map(|rank| rank.rank).collect_vec();
-        (!found.is_empty()).then(|| Finding {
-            code,
-            severity: Severity::Warning,
-            message: format!("{}: {message}", name_ranks(ranks, &found)),
-            ranks: found,
-        })
+        (!found.is_empty()).then(|| Finding::about(code, ranks, found, message))
     };
     RULES.into_iter().filter_map(of_rule).collect()
 }

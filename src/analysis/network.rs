@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::{
-    report::{Finding, FindingCode, Label, Params, Record, Report, Severity, Status, Test, name_ranks},
+    report::{Finding, FindingCode, Label, Params, Record, Report, Severity, Status, Test},
     terms::{
         BenchmarkName, Buffers, CopyTest, DeviceKind, Link, PairTest, Transport, format_bytes,
         units::byte_rate,
@@ -34,8 +34,9 @@ pub fn find(report: &Report) -> Vec<Finding> {
         .collect()
 }
 
-fn warning(code: FindingCode, ranks: Vec<usize>, message: String) -> Finding {
-    Finding { code, severity: Severity::Warning, ranks, message }
+/// One that is no particular rank's.
+fn warning(code: FindingCode, message: String) -> Finding {
+    Finding { code, severity: Severity::Warning, ranks: Vec::new(), message }
 }
 
 fn is_one_way(Record { params, .. }: &Record, link: Link) -> bool {
@@ -69,7 +70,7 @@ fn sockets(report: &Report, bulk: &[&Record], adapter: Option<f64>) -> Option<Fi
         byte_rate(rate),
         record.case
     );
-    Some(warning(FindingCode::NcclSockets, Vec::new(), message))
+    Some(warning(FindingCode::NcclSockets, message))
 }
 
 /// Each way of moving data straight between two GPUs is judged by its best size.
@@ -87,16 +88,19 @@ fn peers_at_adapter_speed(report: &Report, bulk: &[&Record], adapter: Option<f64
         .into_iter()
         .filter_map(best_of)
         .find(|(_, rate)| *rate < 1.2 * adapter)?;
-    let members = record.members.iter().copied().collect_vec();
-    let message = format!(
-        "{}: GPUs of one node exchange at {} in {}, and {whose} speed is {}, so NVLink is not in use; let each rank \
+    let text = format!(
+        "GPUs of one node exchange at {} in {}, and {whose} speed is {}, so NVLink is not in use; let each rank \
          see all GPUs (--gpu-bind=none), and check `nvidia-smi topo -m` and the library's IPC settings",
-        name_ranks(&report.ranks, &members),
         byte_rate(rate),
         record.case,
         byte_rate(adapter)
     );
-    Some(warning(FindingCode::PeersAtNicSpeed, members, message))
+    Some(Finding::about(
+        FindingCode::PeersAtNicSpeed,
+        &report.ranks,
+        record.members.iter().copied().collect(),
+        &text,
+    ))
 }
 
 /// In a sweep, a size whose best sample has under half the rate of the worst of the size before.
@@ -118,7 +122,7 @@ fn cliffs(clean: &[&Record]) -> Vec<Finding> {
             format_bytes(before),
             format_bytes(after)
         );
-        (fall > 2.0).then(|| warning(FindingCode::BandwidthCliff, Vec::new(), message))
+        (fall > 2.0).then(|| warning(FindingCode::BandwidthCliff, message))
     };
     let first_cliff = |sweep: Vec<&Record>| {
         sweep.into_iter().sorted_by_key(|record| record.params.bytes).tuple_windows().find_map(cliff)

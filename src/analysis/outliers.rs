@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use crate::{
-    report::{Finding, FindingCode, Label, PairTime, Rank, Record, Severity, Status, Test, name_ranks},
+    report::{Finding, FindingCode, Label, PairTime, Rank, Record, Status, Test},
     terms::{BenchmarkName, CopyTest, DeviceKind, Link, Memory, PairTest},
 };
 
@@ -176,12 +176,7 @@ fn links(ranks: &[Rank], results: &[Record], tolerance: f64) -> BTreeMap<([usize
 
 /// `tolerance` is how much longer than its like a rank or link may take, as a share.
 pub fn find(ranks: &[Rank], results: &[Record], tolerance: f64) -> Vec<Finding> {
-    let finding = |code, these: &[usize], text: String| Finding {
-        code,
-        severity: Severity::Warning,
-        ranks: these.to_vec(),
-        message: format!("{}: {text}", name_ranks(ranks, these)),
-    };
+    let finding = |code, these: &[usize], text: String| Finding::about(code, ranks, these.to_vec(), &text);
     let slow = slow_ranks(ranks, results, tolerance);
     let mut findings = Vec::new();
     for (&rank, (family, device, figure)) in &slow {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use itertools::Itertools;
 use serde::Serialize;
 
+use super::labelled;
 use crate::report::{Record, Report, Status};
 
 const NANOSECONDS: f64 = 1e9;
@@ -33,7 +33,8 @@ struct Measures {
 }
 
 /// The format has only numbers, so labels go in the name, which keeps a labelled figure out of a clean one's history.
-fn benchmark(Record { case, labels, seconds, metrics, .. }: &Record) -> Option<(String, Measures)> {
+fn benchmark(record: &Record) -> Option<(String, Measures)> {
+    let Record { seconds, metrics, .. } = record;
     let [value, lower_value, upper_value] =
         seconds.map(|time| [time.median, time.min, time.p95].map(|seconds| seconds * NANOSECONDS))?;
     let rate = |rate: Option<f64>| rate.map(|value| Rate { value });
@@ -43,9 +44,7 @@ fn benchmark(Record { case, labels, seconds, metrics, .. }: &Record) -> Option<(
         bytes_per_second: rate(metrics.bytes_per_second),
         tokens_per_second: rate(metrics.tokens_per_second),
     };
-    let name =
-        if labels.is_empty() { case.clone() } else { format!("{case} [{}]", labels.iter().join(", ")) };
-    Some((name, measures))
+    Some((labelled(&record.case, &[record]), measures))
 }
 
 pub fn render(report: &Report) -> Result<String> {

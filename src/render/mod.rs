@@ -117,9 +117,20 @@ impl Format {
     }
 }
 
+/// The labels that any of the records has, as a list.
+fn labels_of(records: &[&Record]) -> String {
+    records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ")
+}
+
+/// A name with the labels that any of its records has.
+fn labelled(name: impl std::fmt::Display, records: &[&Record]) -> String {
+    let labels = labels_of(records);
+    if labels.is_empty() { name.to_string() } else { format!("{name} [{labels}]") }
+}
+
 /// A comment line with the labels of any of the records, or nothing.
 fn label_comment(records: &[&Record]) -> String {
-    let labels = records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ");
+    let labels = labels_of(records);
     if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
 }
 

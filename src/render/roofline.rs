@@ -10,7 +10,7 @@ use plotters::{
     style::text_anchor::{HPos, Pos, VPos},
 };
 
-use super::short_name;
+use super::{labelled, short_name};
 use crate::{
     analysis::roofline::{Summed, kernels},
     report::{Report, Roofs},
@@ -93,8 +93,7 @@ pub fn plots(report: &Report) -> Result<Vec<(String, String)>> {
     let mut combined = single.iter().filter_map(entry).take(MOST_COMBINED).collect_vec();
     combined.extend(Series::of("GEMM ladder".into(), &ladder, ladder_level));
     combined.extend(Series::of("sweep of intensity, fp32".into(), &with_role(Role::Sweep), Level::Dram));
-    let labels = report.results.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ");
-    let caveat = if labels.is_empty() { labels } else { format!(" [{labels}]") };
+    let caveat = labelled("", &report.results.iter().collect_vec());
     let device = report.ranks.first().map(|rank| format!(" of {}", rank.device.name)).unwrap_or_default();
     let mut plots = vec![(
         "roofline.svg".to_owned(),

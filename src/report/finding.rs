@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::rank::{Rank, name_ranks};
 use crate::terms::words;
 
 words! {
@@ -60,4 +61,16 @@ pub struct Finding {
     pub severity: Severity,
     pub ranks: Vec<usize>,
     pub message: String,
+}
+
+impl Finding {
+    /// A warning about some of `all` ranks. Its message names them and their hosts before `text`.
+    pub fn about(code: FindingCode, all: &[Rank], ranks: Vec<usize>, text: &str) -> Self {
+        Self {
+            code,
+            severity: Severity::Warning,
+            message: format!("{}: {text}", name_ranks(all, &ranks)),
+            ranks,
+        }
+    }
 }

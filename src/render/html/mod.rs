@@ -10,7 +10,10 @@ use itertools::Itertools;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::chart::Chart;
-use super::text::{self, overview};
+use super::{
+    labelled,
+    text::{self, overview},
+};
 use crate::{
     report::{Outcome, Record, Report, Status},
     terms::units::{percent, ratio, seconds},
@@ -140,12 +143,6 @@ fn figure(chart: Chart) -> Option<Markup> {
 /// The results that a chart may show. A wrong one has no speed.
 fn usable(report: &Report) -> impl Iterator<Item = &Record> + Clone {
     report.results.iter().filter(|record| record.status != Status::Failed && record.seconds.is_some())
-}
-
-/// A name with the labels that any of its records has.
-fn labelled(name: impl std::fmt::Display, records: &[&Record]) -> String {
-    let labels = records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ");
-    if labels.is_empty() { name.to_string() } else { format!("{name} [{labels}]") }
 }
 
 /// What hovering over a result shows.

@@ -8,7 +8,7 @@ use crate::{
     report::{Label, Moment, Record, Report},
     terms::{
         BenchmarkName, Company, DeviceKind, format_bytes,
-        units::{byte_rate, digits, flop_rate, percent},
+        units::{byte_rate, digits, percent},
     },
 };
 
@@ -90,12 +90,10 @@ fn burn_columns() -> Columns {
             ))
         }),
         left("type", |r: &Record| r.params.dtype),
-        right("rate", |r: &Record| {
-            r.metrics.flops_per_second.map(flop_rate).or(r.metrics.bytes_per_second.map(byte_rate))
-        }),
+        right("rate", |r: &Record| r.rate().map(|rate| r.format_rate(rate))),
         right("at worst", |r: &Record| {
             let lowest = moments(r).map(|moment| moment.rate).reduce(f64::min)?;
-            Some(percent(lowest / r.metrics.flops_per_second.or(r.metrics.bytes_per_second)?))
+            Some(percent(lowest / r.rate()?))
         }),
         right("hottest", |r: &Record| {
             moments(r)
