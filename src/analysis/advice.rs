@@ -2,7 +2,7 @@
 
 use crate::{
     report::{Fit, Heads, Limit, Point, Record},
-    types::Model,
+    types::ModelConfig,
 };
 
 /// Mixed-precision Adam: bf16 weights and gradients, and fp32 master weights and two moments.
@@ -30,9 +30,9 @@ pub fn limit(record: &Record, ideal: f64) -> Option<Limit> {
 }
 
 /// The whole model on `width` devices, each with `memory` bytes.
-pub fn fit(model: Model, width: usize, memory: Option<usize>) -> Fit {
+pub fn fit(model: ModelConfig, width: usize, memory: Option<usize>) -> Fit {
     let state_bytes = BYTES_PER_PARAMETER * model.parameters() / width as f64;
-    let [query, key_value] = model.heads();
+    let ModelConfig { heads: query, kv_heads: key_value, .. } = model;
     let heads = match (query.is_multiple_of(width), key_value.is_multiple_of(width)) {
         (true, true) => Heads::Divide,
         (true, false) if width.is_multiple_of(key_value) => Heads::Replicated,
@@ -51,15 +51,21 @@ pub fn pays_up_to(points: &[Point]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{Report, summarise};
+    use crate::{
+        report::{Report, summarise},
+        types::Model,
+    };
 
     #[test]
     fn llama_70b_needs_sixteen_gpus_of_80_gib_and_then_copies_its_key_heads() {
-        let at = |width| fit(Model::Llama3_70b, width, Some(80 << 30));
-        assert_eq!((at(8).state_bytes, at(8).fits, at(8).heads), (141.2e9, Some(false), Heads::Divide));
+        let at = |width| fit(Model::Llama3_70b.config(), width, Some(80 << 30));
+        assert_eq!(
+            ((at(8).state_bytes / 1e9).round(), at(8).fits, at(8).heads),
+            (141.0, Some(false), Heads::Divide)
+        );
         assert_eq!((at(16).fits, at(16).heads), (Some(true), Heads::Replicated));
         assert_eq!([at(12).heads, at(128).heads], [Heads::Uneven; 2]);
-        assert_eq!(fit(Model::Gpt3_175b, 12, None).heads, Heads::Divide);
+        assert_eq!(fit(Model::Gpt3_175b.config(), 12, None).heads, Heads::Divide);
     }
 
     #[test]

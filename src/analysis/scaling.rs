@@ -73,7 +73,7 @@ fn point(mode: ScalingMode, base: &Record, record: &Record, memory: Option<usize
             .metrics
             .compute_only_seconds
             .and_then(|compute_only| advice::limit(record, compute_only * work / growth)),
-        fit: (record.case.of::<LayerCase>()?.model.filter(|_| mode == ScalingMode::Strong))
+        fit: (record.case.of::<LayerCase>()?.config().filter(|_| mode == ScalingMode::Strong))
             .map(|model| advice::fit(model, record.rank_count, memory)),
         labels: record.labels.iter().copied().collect(),
     })

@@ -1,4 +1,4 @@
-//! Writing files without damage to what is there.
+//! Writing files without damage to what is there, and reading their text.
 //!
 //! Every file goes through [`write_atomically`]. It replaces a regular file in one step, behind any symbolic links and
 //! with its mode kept, and it writes straight into anything else: a FIFO, a terminal, or one of the process's own
@@ -10,7 +10,7 @@ mod signals;
 use std::{
     fmt::Display,
     fs::{self, File, Metadata, OpenOptions, Permissions},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read, Write},
     os::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{MetadataExt, PermissionsExt, fchown},
@@ -18,6 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use tempfile::NamedTempFile;
 
 /// What a path leads to.
@@ -129,6 +130,11 @@ fn with_temporary(path: &Path, finish: impl FnOnce(NamedTempFile) -> io::Result<
         _ = file.as_file().set_permissions(old.permissions());
     }
     finish(file)
+}
+
+/// The text of `source` in UTF-8. It may be UTF-8, or UTF-16 with a byte-order mark.
+pub fn decoded<R: Read>(source: R) -> DecodeReaderBytes<R, Vec<u8>> {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
 }
 
 /// A reader that has gone away, such as `head`, is no error.

@@ -3,13 +3,14 @@
 //! The header may come after a title or a program's output, and it decides the delimiter. The file is read a row at a
 //! time, so its size does not matter.
 
+use crate::files::decoded;
 use std::{
     collections::VecDeque,
     io::{self, BufRead, BufReader, Read},
 };
 
 use csv_core::ReadRecordResult;
-use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
+use encoding_rs_io::DecodeReaderBytes;
 use itertools::Itertools;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -132,9 +133,8 @@ pub struct Reader<R> {
 
 impl<R: Read> Reader<R> {
     pub fn new(source: R) -> Self {
-        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
         Self {
-            source: BufReader::with_capacity(1 << 16, decoded),
+            source: BufReader::with_capacity(1 << 16, decoded(source)),
             lines_read: 0,
             ahead: VecDeque::new(),
             current: Line::default(),

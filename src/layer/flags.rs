@@ -7,9 +7,10 @@ use itertools::{Itertools, iproduct};
 use super::{LayerRun, OverlapChoice};
 use crate::{
     error::usage,
+    import,
     types::{
-        Activation, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, Overlap, Regime, SizeClass, Sizes,
-        Transport, or_default,
+        Activation, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime,
+        SizeClass, Sizes, Transport, or_default,
     },
 };
 
@@ -36,9 +37,10 @@ pub struct LayerOptions {
     /// Layers [default: mlp on a GPU and with --model or --activation; otherwise column]
     #[arg(long, value_delimiter = ',')]
     layer: Vec<LayerKind>,
-    /// Take the sizes and the activation from a model [default: llama3-8b on a GPU]
-    #[arg(long, value_delimiter = ',', conflicts_with_all = ["hidden", "ffn", "activation"])]
-    model: Vec<Model>,
+    /// Take the shapes from llama3-8b, llama3-70b, llama3-405b, gpt3-175b, or a Hugging Face config.json or its
+    /// folder [default: llama3-8b on a GPU]
+    #[arg(long, value_delimiter = ',', value_parser = import::model::parse, conflicts_with_all = ["hidden", "ffn", "activation"])]
+    model: Vec<ModelConfig>,
     /// Rows of the input [default: 8192 on a GPU]
     #[arg(long, value_name = "N", value_parser = Sizes::counts)]
     tokens: Option<Sizes>,
@@ -106,9 +108,8 @@ struct MlpShape {
 }
 
 impl MlpShape {
-    fn of(model: Model) -> Self {
-        let [hidden, ffn] = model.widths();
-        Self { hidden, ffn, activation: model.activation() }
+    fn of(ModelConfig { hidden, ffn, activation, .. }: ModelConfig) -> Self {
+        Self { hidden, ffn, activation }
     }
 }
 
@@ -121,6 +122,16 @@ impl LayerOptions {
         if self.dtype.contains(&Dtype::Fp8) {
             usage!("the layer has no fp8 form, since its GEMMs feed each other: pass --dtype bf16");
         }
+        let is_without_attention =
+            |kind: &LayerKind| matches!(kind, LayerKind::Column | LayerKind::Row | LayerKind::Mlp);
+        if (self.layer.is_empty() || !self.layer.iter().all(is_without_attention))
+            && let Some(model) = self.model.iter().find(|model| ![64, 128].contains(&model.head_dim))
+        {
+            usage!(
+                "{model} has a head dimension of {}, and attention has kernels for 64 and 128: pass --layer mlp for its MLP alone",
+                model.head_dim
+            );
+        }
         let half_of_sms = job.sms.map_or(usize::MAX, |all| all / 2);
         if let Some(value) = or_sizes(&self.comm_sms, &[]).into_iter().find(|&value| value > half_of_sms) {
             usage!("--comm-sms {value} is too many: use at most {half_of_sms}");
@@ -129,7 +140,7 @@ impl LayerOptions {
     }
 
     /// Every layer that the flags describe, with its model if it has one.
-    fn layers(&self, job: &JobInfo) -> Vec<(Layer, Option<Model>)> {
+    fn layers(&self, job: &JobInfo) -> Vec<(Layer, Option<ModelConfig>)> {
         let usual = DefaultSizes::of(job.size_class);
         let by_hand = iproduct!(
             or_sizes(&self.hidden, &[usual.hidden]),
@@ -153,7 +164,9 @@ impl LayerOptions {
         let layers = layers.map(|(kind, dtype, tokens, shape, sequence_parallel)| {
             let MlpShape { hidden, ffn, .. } = shape;
             let activation = if kind == LayerKind::Mlp { shape.activation } else { Activation::Swiglu };
-            let model = Model::value_variants().iter().copied().find(|&model| MlpShape::of(model) == shape);
+            let built_in = Model::value_variants().iter().map(|model| model.config());
+            let model =
+                self.model.iter().copied().chain(built_in).find(|&model| MlpShape::of(model) == shape);
             (Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel }, model)
         });
         layers.unique_by(|(layer, _)| *layer).collect()

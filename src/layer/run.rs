@@ -6,7 +6,7 @@ use crate::{
         Case, Label, Record,
         case::{LayerCase, Scope},
     },
-    types::{DeviceKind, Kernel, Layer, LayerKind, Model, Overlap, Regime, ScalingMode, Transport},
+    types::{DeviceKind, Kernel, Layer, LayerKind, ModelConfig, Overlap, Regime, ScalingMode, Transport},
 };
 
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub struct LayerRun {
     pub device: DeviceKind,
     /// In weak scaling, one rank's shard.
     pub layer: Layer,
-    pub model: Option<Model>,
+    pub model: Option<ModelConfig>,
     pub kernel: Kernel,
     pub regime: Regime,
     pub comm: Transport,
@@ -62,7 +62,8 @@ impl LayerRun {
         LayerCase {
             mode: self.mode,
             kind,
-            model: self.model,
+            model: self.model.and_then(|model| model.built_in()),
+            model_config: self.model.filter(|model| model.built_in().is_none()),
             activation: (kind == LayerKind::Mlp).then_some(activation),
             sequence_parallel,
             overlap: self.overlap,
@@ -93,7 +94,7 @@ impl LayerRun {
     /// A record that is equal for runs that do the same work. It leaves out the scaling series, and on one rank also
     /// the overlap and the library.
     pub fn work_identity(&self) -> Record {
-        let case = LayerCase { mode: None, model: None, ..self.case() };
+        let case = LayerCase { mode: None, model: None, model_config: None, ..self.case() };
         let comm = case.comm.map(|_| Transport::Mpi);
         let alone = LayerCase { overlap: Overlap::None, chunks: None, comm_sms: None, comm, ..case };
         self.record_of(if self.width == 1 { alone } else { case })

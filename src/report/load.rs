@@ -7,14 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
 
 use super::{
     Report, SCHEMA,
     validate::{Outline, validate},
 };
-use crate::{error::Usage, types::format_bytes};
+use crate::{error::Usage, files::decoded, types::format_bytes};
 
 /// A file is read whole, so a larger one is refused before it can exhaust a login node's memory.
 const LARGEST_BYTES: u64 = 1 << 30;
@@ -69,8 +68,7 @@ fn parse(source: impl Read) -> Result<Report> {
         schema: u32,
     }
     let mut text = String::new();
-    let mut decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-    decoder.read_to_string(&mut text).context("it is not text in UTF-8 or UTF-16")?;
+    decoded(source).read_to_string(&mut text).context("it is not text in UTF-8 or UTF-16")?;
     ensure!(!text.trim().is_empty(), "it is empty");
     match serde_json::from_str(&text) {
         Err(error) if error.is_eof() => bail!("it ends too early, so its copy was cut short"),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Check, Record, Report, Status};
+use super::{Check, Record, Report, Status, case::LayerCase};
 use crate::types::IdSet;
 
 /// Eight times as many as Linux supports.
@@ -74,6 +74,8 @@ pub(super) fn validate(report: &mut Report) -> Result<()> {
 
 fn validate_record(record: &mut Record, ranks: usize) -> Result<()> {
     ensure!(record.lone_ranks().all(|rank| *rank < ranks), UNKNOWN_RANK);
+    let model = record.case.of::<LayerCase>().and_then(|case| case.model_config);
+    ensure!(model.is_none_or(|model| model.is_valid()), "its model_config has an impossible size");
     if let Some(time) = times(record).find(|&time| time <= 0.0) {
         bail!("it has a time of {time} s, and times must be positive");
     }

@@ -26,7 +26,7 @@ pub use id_set::IdSet;
 pub use layer::*;
 pub use links::*;
 pub use memory::*;
-pub use model::Model;
+pub use model::{Model, ModelConfig, ModelName, Norm, Positions};
 pub(crate) use named_enum::named_enum;
 pub use roofline::*;
 pub(crate) use run::{DeviceChoice, SizeClass};

@@ -15,6 +15,7 @@ mod injection;
 mod launch;
 mod layer;
 mod memory;
+mod models;
 mod monitoring;
 mod network;
 mod open_mpi_5;

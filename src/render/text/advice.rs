@@ -49,7 +49,7 @@ fn sentences(Series { points, pays_up_to, layer, .. }: &Series) -> Vec<String> {
         None => format!("Scaling still pays at width {width}, the widest here."),
     });
     let known = points.iter().any(|point| point.fit.is_some_and(|fit| fit.fits.is_some()));
-    let fitting = layer.model.filter(|_| known).map(|model| {
+    let fitting = layer.config().filter(|_| known).map(|model| {
         let state = format!("The weights, gradients and Adam state of {model}");
         match points.iter().find(|point| point.fit.is_some_and(|fit| fit.fits == Some(true))) {
             Some(point) => format!("{state} fit from width {}, before activations.", point.rank_count),

@@ -8,7 +8,8 @@ use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Sco
 use crate::{
     report::rank::DeviceInfo,
     types::{
-        Activation, Dtype, Kernel, Layer, LayerKind, Model, Overlap, Regime, ScalingMode, Transport,
+        Activation, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime, ScalingMode,
+        Transport,
         units::{percent, ratio, seconds},
     },
 };
@@ -23,6 +24,8 @@ pub struct LayerCase {
     pub kind: LayerKind,
     /// The model that has these widths. In weak scaling they are one rank's.
     pub model: Option<Model>,
+    /// The model, if it is not a built-in one.
+    pub model_config: Option<ModelConfig>,
     pub activation: Option<Activation>,
     pub sequence_parallel: bool,
     pub overlap: Overlap,
@@ -52,6 +55,11 @@ impl LayerCase {
         Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel }
     }
 
+    /// The shapes of its model, built in or not.
+    pub fn config(&self) -> Option<ModelConfig> {
+        self.model.map(Model::config).or(self.model_config)
+    }
+
     /// As in `mlp-swiglu-sp`.
     fn layer_name(&self) -> String {
         words![self.kind; self.activation, self.sequence_parallel.then_some("sp")].join("-")
@@ -67,7 +75,7 @@ impl LayerCase {
 
     /// The layer, without the kernel or the overlap that it runs with.
     pub(crate) fn title(&self) -> String {
-        [words![; self.model], words![self.layer_name(), self.dtype, self.sizes()]].concat().join(" ")
+        [words![; self.config()], words![self.layer_name(), self.dtype, self.sizes()]].concat().join(" ")
     }
 }
 
@@ -92,7 +100,7 @@ impl Definition for LayerCase {
         let shared = scope.ranks > 1;
         let group =
             words![; self.comm.filter(|_| shared), shared.then(|| format!("on {} ranks", scope.ranks))];
-        [words![; self.model], words![self.layer_name(), self.dtype, self.regime], group].concat()
+        [words![; self.config()], words![self.layer_name(), self.dtype, self.regime], group].concat()
     }
 
     fn work(&self, scope: Scope) -> Option<Amount> {

@@ -1,0 +1,134 @@
+use proptest::{prelude::*, sample::select, test_runner::RngSeed};
+use serde_json::json;
+
+use super::*;
+use crate::types::Positions;
+
+fn llama() -> Value {
+    json!({
+        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, "rope_theta": 500_000.0,
+        "max_position_embeddings": 8192, "hidden_act": "silu", "tie_word_embeddings": false,
+    })
+}
+
+fn gpt2() -> Value {
+    json!({"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": null})
+}
+
+fn with(mut json: Value, changes: Value) -> Value {
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    json
+}
+
+fn of_bytes(bytes: &[u8]) -> Result<ModelConfig, String> {
+    read(bytes, ModelName::new("llama3-8b")).map_err(|error| format!("{error:#}"))
+}
+
+fn of(json: &Value) -> Result<ModelConfig, String> {
+    of_bytes(json.to_string().as_bytes())
+}
+
+#[test]
+fn each_family_gives_its_published_size() {
+    assert_eq!(of(&llama()), Ok(Model::Llama3_8b.config()));
+    assert_eq!(of(&gpt2()).unwrap().parameters(), 124_439_808.0);
+    let mistral = json!({"model_type": "mistral", "vocab_size": 32000});
+    assert_eq!(of(&with(llama(), mistral)).unwrap().parameters(), 7_241_732_096.0);
+    let qwen3 = json!({
+        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,
+        "num_attention_heads": 16, "vocab_size": 151_936, "tie_word_embeddings": true,
+        "rope_parameters": {"rope_theta": 1e6},
+    });
+    let qwen3 = of(&with(llama(), qwen3)).unwrap();
+    assert_eq!((qwen3.head_dim, qwen3.positions), (128, Positions::Rotary { theta: 1_000_000 }));
+    assert_eq!((qwen3.parameters() / 1e6).round(), 596.0);
+    let qwen = json!({
+        "model_type": "qwen", "intermediate_size": 22016, "num_key_value_heads": null, "vocab_size": 151_936,
+    });
+    assert_eq!((of(&with(llama(), qwen)).unwrap().parameters() / 1e6).round(), 7721.0);
+}
+
+#[test]
+fn a_model_that_cannot_be_used_is_refused_with_its_cause() {
+    for (changes, cause) in [
+        (
+            json!({"model_type": "mixtral", "num_local_experts": 8}),
+            "mixture of experts (num_local_experts is 8)",
+        ),
+        (json!({"model_type": "qwen3_moe"}), "mixture of experts"),
+        (json!({"model_type": "llama4", "text_config": {"num_local_experts": 16}}), "mixture of experts"),
+        (json!({"model_type": "mistral3", "text_config": {}}), "multimodal"),
+        (json!({"model_type": "bert"}), "model_type is \"bert\""),
+        (json!({"model_type": null}), "no model_type"),
+        (json!({"hidden_size": null}), "no hidden_size"),
+        (json!({"hidden_size": "4096"}), "hidden_size is \"4096\", and must be a whole number"),
+        (json!({"hidden_size": 4100}), "32 attention heads do not divide"),
+        (json!({"num_hidden_layers": 1e9}), "from 1 to 1024"),
+        (json!({"num_key_value_heads": 5}), "num_key_value_heads (5) does not divide"),
+        (json!({"hidden_act": "gelu"}), "hidden_act is \"gelu\""),
+    ] {
+        let error = of(&with(llama(), changes)).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    for (text, cause) in [
+        (" \n", "empty"),
+        ("{\"a\": 1", "cut short"),
+        ("<html>", "web page"),
+        ("{'a': 1}", "line 1"),
+        ("[]", "object"),
+    ] {
+        assert!(of_bytes(text.as_bytes()).unwrap_err().contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn a_model_is_named_after_its_folder_or_its_file() {
+    for (file, name) in [
+        ("/models/Qwen3-8B/config.json", "Qwen3-8B"),
+        ("/models/Qwen2.5-7B.json", "Qwen2.5-7B"),
+        ("/hub/models--Qwen--Qwen3-8B/snapshots/b968826d/config.json", "Qwen3-8B"),
+        ("/config.json", "config"),
+        ("/two\nlines.json", "two lines"),
+    ] {
+        assert_eq!(name_of(Path::new(file)).as_str(), name);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_saved_form_gives_the_clean_model(
+        order in Just((0..11).collect_vec()).prop_shuffle(),
+        line_end in select(&["", "\n", "\r\n", "\r", "\n\t"][..]),
+        [has_mark, is_utf16, has_floats] in any::<[bool; 3]>(),
+    ) {
+        let clean = llama();
+        let entries = clean.as_object().unwrap().iter().map(|(key, value)| match value.as_u64() {
+            Some(count) if has_floats => format!("\"{key}\": {count}.0"),
+            _ => format!("\"{key}\":{value}"),
+        });
+        let entries = entries.collect_vec();
+        let mark = if has_mark || is_utf16 { "\u{feff}" } else { "" };
+        let lines = order.iter().map(|&index| &entries[index]).join(&format!(",{line_end}"));
+        let text = format!("{mark}{{{lines}}}{line_end}");
+        let bytes = if is_utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
+        prop_assert_eq!(of_bytes(&bytes), Ok(Model::Llama3_8b.config()));
+    }
+
+    #[test]
+    fn a_changed_value_is_refused_or_gives_a_valid_model(
+        clean in select(vec![llama(), gpt2()]),
+        place: prop::sample::Index,
+        value in select(vec![
+            json!(0), json!(-1), json!(1), json!(0.5), json!(3 << 22), json!(1e300), json!(""), json!([]), json!(null),
+        ]),
+    ) {
+        let keys = clean.as_object().unwrap().keys().cloned().collect_vec();
+        let changed = with(clean, json!({place.get(&keys): value}));
+        if let Ok(model) = of(&changed) {
+            prop_assert!(model.is_valid() && model.parameters().is_finite(), "{changed}");
+        }
+    }
+}

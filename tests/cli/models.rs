@@ -1,0 +1,46 @@
+//! `--model` with a Hugging Face config.json.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// A model of the Llama family that is small enough for a CPU.
+pub fn tiny_llama() -> Value {
+    json!({
+        "model_type": "llama", "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 4,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000,
+    })
+}
+
+#[test]
+fn a_folder_gives_its_name_and_shapes_to_the_report() {
+    let models = tempfile::tempdir().unwrap();
+    let folder = models.path().join("Tiny-1.5");
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("config.json"), tiny_llama().to_string()).unwrap();
+    let report = quick_cpu("tp --tokens 32 --model").args([folder]).passes();
+    let params = &report["results"][0]["params"];
+    assert_eq!([&params["hidden"], &params["ffn"], &params["model_config"]["layers"]], [256, 384, 4]);
+    assert!(with_files("report", &[report]).exits(0).stdout.contains("Tiny-1.5"));
+}
+
+#[test]
+fn a_model_that_cannot_run_gives_one_message_on_any_number_of_ranks() {
+    for (key, value, cause) in
+        [("num_local_experts", 8, "mixture of experts"), ("head_dim", 80, "head dimension of 80")]
+    {
+        let mut config = tiny_llama();
+        config[key] = value.into();
+        let launch = quick_cpu("tp --model odd.json").file("odd.json", &config.to_string());
+        launch.on_ranks(2).exits(2).says_once(&["odd", cause]);
+    }
+}
+
+#[test]
+fn a_wrong_name_or_a_large_file_is_refused_with_the_fix() {
+    assert!(tpbench("tp --model llama3-7b").exits(2).stderr.contains("give llama3-8b, llama3-70b"));
+    let large = tpbench("tp --model weights").file("weights", &" ".repeat(2 << 20));
+    assert!(large.exits(2).stderr.contains("the limit is 1 MiB"));
+}
