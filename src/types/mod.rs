@@ -4,6 +4,7 @@
 //! report and case names. `sizes` parses what users type, and `units` formats numbers for them. Nothing here depends
 //! on another module of tpbench.
 
+mod attention;
 mod fault;
 mod gemm;
 mod host_list;
@@ -19,6 +20,7 @@ mod shape;
 mod sizes;
 pub(crate) mod units;
 
+pub use attention::{AttentionKernel, AttentionShape};
 pub(crate) use fault::{Fault, FaultInjection};
 pub use gemm::*;
 pub(crate) use host_list::HostList;

@@ -2,7 +2,9 @@
 //!
 //! A [`Device`] allocates each [`Matrix`], and prepares [`Work`] on them into a [`Launch`], which runs on a [`Queue`]
 //! and is timed between two [`Event`]s. A [`Gemm`] names a kernel of the [`ladder`] and one of its variants.
+//! An [`Attention`] is one pass of causal attention.
 
+mod attention;
 pub mod cpu;
 pub mod cuda;
 mod custom;
@@ -18,6 +20,7 @@ use std::{any::Any, rc::Rc};
 
 use anyhow::Result;
 
+pub use attention::{Attention, AttentionGradients};
 pub use custom::CustomKernel;
 pub use gemm::{Gemm, Parts};
 pub use matrix::{Allocation, Matrix, Raw};

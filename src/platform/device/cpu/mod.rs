@@ -1,5 +1,6 @@
 //! The CPU as a device: pinned threads, SIMD and first touch.
 
+mod attention;
 mod background;
 mod gemm;
 mod memory;
@@ -113,6 +114,8 @@ impl Launch for Job {
         let pool = &*self.pool;
         match &self.work {
             Work::Gemm(gemm) => self.multiply(gemm)?,
+            Work::Attention(pass) => attention::run(pool, pass),
+            Work::AttentionReference(pass) => attention::reference::run(pool, pass),
             Work::Copy { from, to } => rows::copy(pool, from, to),
             Work::Sum { parts, target } => rows::sum(pool, parts, target),
             Work::Stream { test, a, b, c, streaming } => stream::run(pool, *test, [a, b, c], *streaming),
@@ -215,6 +218,11 @@ impl Device for Cpu {
     fn prepare(&self, work: &Work) -> Result<Rc<dyn Launch>> {
         match work {
             Work::Gemm(gemm) => gemm::require(gemm)?,
+            Work::Attention(pass) => attention::require(pass)?,
+            Work::AttentionReference(pass) => {
+                pass.assert_sizes();
+                require_native(pass.dtype())?;
+            }
             Work::Stream { a: first, .. }
             | Work::Fill { target: first, .. }
             | Work::Copy { to: first, .. }

@@ -1,10 +1,11 @@
 //! An NVIDIA GPU as a device. Every CUDA library is loaded at run time.
 //!
 //! `driver` finds the GPUs, and `architecture` says what each can do. A `Context` holds one GPU's streams and the
-//! modules that `compiler` builds from `kernels/` with NVRTC. `gemm`, `stream`, `rows` and `reference` turn each
-//! kind of `Work` into a `KernelLaunch`.
+//! modules that `compiler` builds from `kernels/` with NVRTC. `gemm`, `attention`, `stream`, `rows` and `reference`
+//! turn each kind of `Work` into a `KernelLaunch`.
 
 mod architecture;
+mod attention;
 mod compiler;
 mod context;
 mod driver;
@@ -171,6 +172,8 @@ impl Device for Cuda {
         let context = &self.context;
         Ok(Rc::new(match work {
             Work::Gemm(gemm) => return self.catalogue.prepare(gemm),
+            Work::Attention(pass) => return attention::prepare(context, pass),
+            Work::AttentionReference(pass) => return attention::reference::prepare(context, pass),
             Work::Stream { a, .. } if !matches!(a.dtype(), Dtype::Fp32 | Dtype::Fp64) => {
                 skip!("stream runs fp32 and fp64, not {}", a.dtype())
             }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::{
     architecture::{Capability, GpuSpec},
-    compiler,
+    attention, compiler,
     gemm::{GemmSpec, own_variants},
     tests::sources,
 };
@@ -22,7 +22,8 @@ fn assert_compile(specs: &[GpuSpec]) {
             variants.map(|variants| variants[0].sources()).unwrap_or_default()
         });
         let best = best.collect_vec();
-        let others = sources(spec).into_iter().unique_by(|source| source.file);
+        let others =
+            sources(spec).into_iter().chain(attention::sources(spec)).unique_by(|source| source.file);
         let others = others.filter(|source| best.iter().all(|own| own.file != source.file)).collect_vec();
         best.into_iter().chain(others).unique().map(move |source| (spec.capability, source))
     };

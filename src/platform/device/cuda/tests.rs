@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::{
     architecture::GpuSpec,
+    attention,
     compiler::{self, Source},
     gemm::{EpilogueKind, GemmSpec, own_variants, with_epilogue},
     reference, rows, stream,
@@ -58,8 +59,12 @@ fn layer_sources(spec: GpuSpec) -> Vec<Source> {
 }
 
 #[test]
-fn every_kernel_file_is_compiled_by_the_test_below() {
-    let compiled = sources(GpuSpec::H100).into_iter().map(|source| source.file).collect_vec();
+fn every_kernel_file_is_compiled_by_a_test() {
+    let compiled = sources(GpuSpec::H100)
+        .into_iter()
+        .chain(attention::sources(GpuSpec::H100))
+        .map(|source| source.file)
+        .collect_vec();
     for file in compiler::files().iter().filter_map(|file| file.path().to_str()) {
         // A benchmark compiles its own kernels in its own test.
         assert!(file.starts_with("bench/") || !file.ends_with(".cu") || compiled.contains(&file), "{file}");

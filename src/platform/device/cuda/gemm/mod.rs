@@ -13,7 +13,10 @@ use anyhow::{Context as _, Result};
 
 pub use cublas::version as cublas_version;
 
-pub(super) use self::epilogue::EpilogueKind;
+pub(super) use self::{
+    epilogue::EpilogueKind,
+    support::{Pipeline, scratch},
+};
 use self::{epilogue::Unfused, signalled::SignalledLaunch};
 use super::{architecture::GpuSpec, compiler::Source, context::Context};
 use crate::{

@@ -14,7 +14,7 @@ use crate::{
     types::{Dtype, Layout, Shape},
 };
 
-/// Launches that make up one GEMM.
+/// Launches that make up one GEMM, or one pass of attention.
 pub struct Pipeline {
     pub steps: Vec<Rc<dyn Launch>>,
     pub resolved: Resolved,
