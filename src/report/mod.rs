@@ -9,6 +9,7 @@ mod finding;
 mod host;
 mod load;
 mod metrics;
+mod plan;
 mod power;
 mod rank;
 mod ratio;
@@ -31,6 +32,7 @@ pub use case::{BenchmarkName, Case};
 pub use finding::*;
 pub use host::*;
 pub use metrics::*;
+pub use plan::*;
 pub use power::*;
 pub use rank::*;
 pub use ratio::RatioInterval;
@@ -69,6 +71,12 @@ pub struct Report {
     /// What `--expect-hosts` and `--expect-gpus` asked for.
     #[serde(default, skip_serializing_if = "Roster::is_empty")]
     pub roster: Roster,
+    /// What `tpbench plan` was asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan: Option<TrainingPlan>,
+    /// The ways to run `plan`'s job, fastest first. Those that do not fit are included.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layouts: Vec<ParallelLayout>,
     /// Present if it was merged from several runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merged: Option<Merged>,
@@ -87,6 +95,8 @@ impl Report {
             findings: Vec::new(),
             hosts: Vec::new(),
             roster: Roster::default(),
+            plan: None,
+            layouts: Vec::new(),
             merged: None,
         }
     }

@@ -1,0 +1,103 @@
+//! What `tpbench plan` was asked, and the layouts that it ranked.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use crate::types::{Dtype, ModelConfig, named_enum};
+
+/// A training job. The report's `layouts` are the ways to run it.
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TrainingPlan {
+    pub model: ModelConfig,
+    pub gpus: usize,
+    /// Sequences per optimiser step.
+    pub global_batch: usize,
+    pub seq_len: usize,
+    pub dtype: Dtype,
+    pub gpu_memory_bytes: usize,
+    /// If no layout fits: the fewest GPUs above `gpus` on which one does.
+    pub fits_from_gpus: Option<usize>,
+    /// The fastest layout that fits with sequence parallelism, if that was not asked for and would be faster.
+    pub with_sequence_parallel: Option<ParallelLayout>,
+}
+
+named_enum! {
+    /// What the backward pass computes again, so that the forward pass need not keep it.
+    Recompute {
+        None = "none",
+        /// Attention and the norms
+        Selective = "selective",
+        /// Every block, from its input
+        Full = "full",
+    }
+}
+
+/// One way to divide a training job among its GPUs, with its predicted step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ParallelLayout {
+    /// The tensor-parallel width.
+    pub tp: usize,
+    /// Pipeline stages.
+    pub pp: usize,
+    /// Data-parallel replicas.
+    pub dp: usize,
+    /// Sequences that pass through the model together.
+    pub micro_batch: usize,
+    pub recompute: Recompute,
+    /// The ZeRO stage. At 1 the replicas divide the optimiser's state, and at 3 also the weights and gradients.
+    pub zero: u8,
+    pub sequence_parallel: bool,
+    pub fits: bool,
+    /// What the fullest GPU needs: the sum of `memory`.
+    pub memory_bytes: f64,
+    pub memory: MemoryParts,
+    /// One optimiser step: the sum of `parts`.
+    pub seconds: f64,
+    /// Of all GPUs together.
+    pub tokens_per_second: f64,
+    /// Model FLOP utilisation: the model's FLOP/s, without recomputation, over the GPUs' peak.
+    pub mfu: f64,
+    pub parts: StepParts,
+}
+
+/// Where a step's seconds go. Communication counts only where nothing hides it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StepParts {
+    /// An average GPU's blocks, recomputation, embedding and output layer, and the optimiser.
+    pub compute: f64,
+    pub tensor_parallel: f64,
+    /// The bubble, waiting for the slowest stage, and transfers between stages.
+    pub pipeline: f64,
+    /// Reducing gradients and gathering weights.
+    pub data_parallel: f64,
+}
+
+/// A GPU's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MemoryParts {
+    pub weights: f64,
+    pub gradients: f64,
+    pub optimiser: f64,
+    pub activations: f64,
+    /// For the CUDA context, NCCL's buffers and fragmentation.
+    pub margin: f64,
+}
+
+impl StepParts {
+    pub fn total(&self) -> f64 {
+        self.compute + self.tensor_parallel + self.pipeline + self.data_parallel
+    }
+}
+
+impl MemoryParts {
+    /// What stays on the GPU from step to step.
+    pub fn state(&self) -> f64 {
+        self.weights + self.gradients + self.optimiser
+    }
+
+    pub fn total(&self) -> f64 {
+        self.state() + self.activations + self.margin
+    }
+}
