@@ -38,7 +38,7 @@ impl Benchmark for Options {
             &job_info(session),
             Overlap::Backward,
             &self.ranks,
-            &default_widths(session.world.all.size()),
+            &default_widths(session.nodes.ranks()),
         )?;
         let mut cases = Experiments::new();
         for (runs, mode) in iproduct!(series, or_default(&self.mode, ScalingMode::value_variants())) {

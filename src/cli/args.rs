@@ -9,15 +9,15 @@ use crate::report::BenchmarkName;
 
 const EXAMPLES: &str = "\
 Examples:
-  srun -n4 tpbench                                 the suite, one rank per GPU
-  mpirun -n 2 --bind-to none tpbench --quick       a short run
-  tpbench gemm --size 4096 --layout nt,nn,tn       one benchmark
-  tpbench topo --topology node.xml --ranks 4       placement on another machine
+  srun -n4 tpbench                              the suite, one rank per GPU
+  mpirun -n 2 --bind-to none tpbench --quick    a short run
+  tpbench gemm --size 4096 --layout nt,nn,tn    one benchmark
+  tpbench run --help                            a command's flags
 
-Exit status: 0 fine, 1 a wrong result or, with --strict, a warning, 2 bad usage or input,
-3 a broken launch or nothing could run, 4 a timeout.";
+Exit status: 0 fine, 1 a wrong result, a regression, a failed health check or, with --strict,
+a warning, 2 bad usage or input, 3 a broken launch or nothing could run, 4 a timeout.";
 
-/// GEMM, memory, network and tensor-parallel benchmarks for GPU supercomputers, with every number checked.
+/// GEMM, memory, network and tensor-parallel benchmarks for GPU clusters, with every number checked
 #[derive(Debug, Parser)]
 #[command(version, after_help = EXAMPLES, max_term_width = 110)]
 pub struct Cli {
@@ -32,13 +32,17 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// The suite: every benchmark in short form. This is the default
+    #[command(after_help = "Example:\n  srun -n4 tpbench --skip scale --strict")]
     Run(Suite),
     #[cfg(feature = "run")]
     #[command(flatten)]
     Benchmark(Box<crate::bench::Command>),
-    /// Measured roofs with kernels under them, or a profile from Nsight Compute under any roofs
+    /// The roofline of a device, or of any profile from Nsight Compute
     Roofline(super::roofline::Options),
     /// Where each rank is bound: its GPU, cores and memory
+    #[command(
+        after_help = "Examples:\n  srun -n4 tpbench topo\n  tpbench topo --topology node.xml --ranks 4"
+    )]
     Topo(Topo),
     /// Merges saved reports, judges them again and prints them
     #[command(after_help = "Example:\n  tpbench report results/*.json --format hostlist")]
@@ -47,7 +51,7 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
-    /// What changed between two saved reports, or over many. A regression gives status 1
+    /// What changed between two saved reports, or over many
     #[command(after_help = "Example:\n  tpbench compare before.json after.json --tolerance 3%")]
     Compare {
         /// Two reports or folders to compare. More of them, or one folder of runs, give a history

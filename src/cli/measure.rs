@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     analysis::analyse_placement,
-    bench::harness::Settings,
+    bench::harness::{DryRun, Settings},
     error::{Exit, Usage, usage},
-    platform::trace::profiler,
+    platform::{trace::profiler, world::launcher},
     render::{self, Format},
     report::{BenchmarkName, Libraries, Outcome, PlannedCase, Report, Store},
     runner::{self, BindingOptions, Finished, Item, Job, Task},
@@ -26,6 +26,11 @@ use crate::{
 /// Makes a panic on one rank end the whole job, with one line of message.
 pub fn catch_panics() {
     panic::set_hook(Box::new(|panic| runner::abort(Exit::Broken, &panic.to_string().replace('\n', " "))));
+}
+
+/// Whether this process is the one of its job that prints.
+pub fn is_first_rank() -> bool {
+    launcher::rank().is_none_or(|rank| rank == 0)
 }
 
 /// Ends with clap's help or error. Under a launcher the ranks first agree, so that an error is printed once.
@@ -90,11 +95,11 @@ fn job(cli: &Cli) -> Result<Job> {
             inject,
             cuda_aware,
             method: shared.format.method(),
+            dry_run: shared.dry_run.map(|size| DryRun { size }),
         },
         profiler: profiler::Mode { profile, capture },
         timeout: shared.timeout,
         start_timeout: shared.start_timeout,
-        dry_run: shared.dry_run,
         output: shared.output.clone(),
         tags: shared.tag.iter().cloned().collect(),
         criteria: Arc::new(shared.criteria()),

@@ -1,16 +1,18 @@
 //! From flags to an exit status. Only this module prints to standard output.
 //!
-//! `args` and `shared` declare the flags, and `review` checks them as a whole. `saved`, `predict` and `roofline` are the
-//! commands that only read files. They work in every build, and `output` saves and prints their reports. `measure` turns
+//! `args` and `shared` declare the flags, `help` lays them out, and `review` checks them as a whole.
+//! `saved`, `predict` and `roofline` are the commands that only read files. They work in every build, and `output` saves and prints their reports. `measure` turns
 //! the other commands into a job for the runner, and prints its results. A build without the feature `run` has
 //! `unavailable` in its place, which says how to get those commands.
 
 mod args;
 mod folder;
+mod help;
 #[cfg(feature = "run")]
 mod measure;
 mod output;
 mod predict;
+mod relevance;
 mod review;
 mod roofline;
 mod saved;
@@ -24,7 +26,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches};
+use clap::FromArgMatches;
 use itertools::Itertools;
 
 use self::args::{Cli, Command};
@@ -53,11 +55,11 @@ pub fn main() -> ExitCode {
 }
 
 fn parse() -> Result<Cli, clap::Error> {
-    let mut program = Cli::command();
+    let mut program = help::program_with_help();
     let matches = program.try_get_matches_from_mut(std::env::args_os())?;
     review::limit_combinations(&program, &matches)?;
-    for warning in review::rate_warnings(&program, &matches) {
-        say(format!("tpbench: warning: {warning}"));
+    if measure::is_first_rank() {
+        review::warnings(&program, &matches).for_each(|warning| say(format!("tpbench: warning: {warning}")));
     }
     Cli::from_arg_matches(&matches)
 }
@@ -65,9 +67,6 @@ fn parse() -> Result<Cli, clap::Error> {
 /// Runs the command if it is one that measures nothing.
 fn read_only(cli: &Cli) -> Option<Result<Exit>> {
     let shared = &cli.shared;
-    if shared.output.is_some() && matches!(cli.command, Some(Command::Compare { .. } | Command::Schema)) {
-        say("tpbench: warning: this command saves no report, so --output is ignored: use `> FILE`");
-    }
     let fitting = || require_fitting_format(cli);
     Some(match cli.command.as_ref()? {
         Command::Roofline(options) if !options.ncu.is_empty() => {
@@ -79,7 +78,7 @@ fn read_only(cli: &Cli) -> Option<Result<Exit>> {
         Command::Schema => saved::schema(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(*shell, &mut Cli::command(), "tpbench", &mut script);
+            clap_complete::generate(*shell, &mut help::program(), "tpbench", &mut script);
             print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
         }
         _ => return None,

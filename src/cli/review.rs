@@ -1,8 +1,9 @@
 //! Checks of the command line as a whole. They go by each flag's declaration, so a new flag is covered at once.
 
-use clap::{Arg, ArgMatches, Command, error::ErrorKind};
+use clap::{Arg, ArgMatches, Command, error::ErrorKind, parser::ValueSource};
 use itertools::Itertools;
 
+use super::relevance;
 use crate::types::{MOST_COMBINATIONS, SLOWEST_BARE_RATE, Sizes};
 
 /// A flag of the chosen command, with what was given for it.
@@ -56,8 +57,30 @@ pub fn limit_combinations(program: &Command, matches: &ArgMatches) -> Result<(),
     Err(clap::Error::raw(ErrorKind::TooManyValues, message))
 }
 
+/// What is accepted, but is unlikely to be what was meant.
+pub fn warnings(program: &Command, matches: &ArgMatches) -> impl Iterator<Item = String> {
+    unused_flags(program, matches).into_iter().chain(rate_warnings(program, matches))
+}
+
+/// A warning if shared flags were given that do nothing for the command.
+fn unused_flags(program: &Command, matches: &ArgMatches) -> Option<String> {
+    let command = match matches.subcommand()? {
+        ("roofline", own) if own.contains_id("ncu") => relevance::PROFILE_IMPORT,
+        (name, _) => name,
+    };
+    let is_given =
+        |flag: &&Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let given = program.get_arguments().filter(|flag| flag.is_global_set()).filter(is_given);
+    let unused =
+        given.filter_map(Arg::get_long).filter(|name| !relevance::uses_flag(command, name)).collect_vec();
+    let fix =
+        if unused.contains(&"output") { "to save what it prints, use `> FILE`" } else { "see its --help" };
+    let names = unused.iter().map(|name| format!("--{name}")).join(", ");
+    (!unused.is_empty()).then(|| format!("`tpbench {command}` ignores {names}: {fix}"))
+}
+
 /// A warning for each rate that has no unit and is too small to have been meant without one.
-pub fn rate_warnings(program: &Command, matches: &ArgMatches) -> Vec<String> {
+fn rate_warnings(program: &Command, matches: &ArgMatches) -> Vec<String> {
     let mut warnings = Vec::new();
     for flag in flags(program, matches).filter(Flag::takes_rate) {
         for word in flag.words() {

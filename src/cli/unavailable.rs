@@ -11,6 +11,10 @@ use crate::{
 /// There are no other ranks to stop, so a panic needs no handling.
 pub fn catch_panics() {}
 
+pub fn is_first_rank() -> bool {
+    true
+}
+
 pub fn refuse(error: clap::Error) -> Result<Exit> {
     error.exit()
 }

@@ -48,7 +48,7 @@ pub fn run(
     let experiments = world.all.agree(list(&job.task, &session))?;
     let names = experiments.iter().map(|experiment| name(&experiment.planned())).collect_vec();
     launch::require_one_plan(world, &names)?;
-    if job.dry_run {
+    if job.settings.dry_run.is_some() {
         report.map_or(Ok(()), |_| print(Finished::DryRun(planned_cases(&experiments))))?;
         return Ok(Exit::Fine);
     }

@@ -22,8 +22,6 @@ pub struct Job {
     pub timeout: Option<f64>,
     /// The seconds that starting may take, where `--start-timeout` gave them.
     pub start_timeout: Option<f64>,
-    /// List the cases, and run none.
-    pub dry_run: bool,
     pub output: Option<PathBuf>,
     pub tags: BTreeMap<String, String>,
     pub criteria: Arc<Criteria>,

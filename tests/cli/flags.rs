@@ -40,6 +40,20 @@ fn a_dry_run_lists_the_cases_of_the_real_one() {
     assert_eq!(planned(""), cases(&quick_cpu("").on_ranks(2).passes()["results"]));
 }
 
+#[test]
+fn a_dry_run_plans_for_ranks_that_are_not_running() {
+    let alone =
+        |arguments: &str| cases(&quick_cpu(&format!("{arguments} --format json")).exits(0).json()["cases"]);
+    assert_eq!(alone("--dry-run=2"), planned(""));
+    let has = |arguments: &str, part: &str| alone(arguments).iter().any(|case| case.contains(part));
+    assert!(has("p2p --pairs near --dry-run=8", "inter") && !has("p2p --pairs near --dry-run=1x8", "inter"));
+    assert_eq!(alone("scale --mode strong --ranks 1:64 --dry-run").len(), 7);
+    assert_eq!(alone("scale --mode strong --dry-run=2688x4").len(), 5);
+    for size in ["0", "4x", "many", "65537", "1024x1024"] {
+        assert!(quick_cpu(&format!("--dry-run={size}")).exits(2).stderr.contains("from 1 to 65536 ranks"));
+    }
+}
+
 /// The drill would panic in the first case.
 #[test]
 fn a_dry_run_gives_the_memory_and_runs_and_saves_nothing() {

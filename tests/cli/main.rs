@@ -10,6 +10,7 @@ mod files;
 mod flags;
 mod fleet;
 mod gpu;
+mod help;
 mod html;
 mod injection;
 mod launch;

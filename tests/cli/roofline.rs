@@ -232,9 +232,22 @@ mod gpu {
             while let Some(launch) = (ratio < enough).then(|| launches.next()).flatten() {
                 ratio += flops(launch) / number(&result["metrics"]["flops"]);
             }
-            // cuBLAS chooses tiles that overhang the matrix, and the counters include that padding.
-            let most = if result["params"]["kernel"] == "cublas" { 1.2 } else { 1.01 };
-            assert!((0.99..most).contains(&ratio), "{}: {ratio}", result["case"]);
+            assert!((0.99..1.01 * most_padding(result)).contains(&ratio), "{}: {ratio}", result["case"]);
         }
+    }
+
+    /// The counters include the parts of tiles that overhang the matrix. This is the most work that those can make.
+    fn most_padding(result: &Value) -> f64 {
+        let sides = |key: &str| -> Vec<usize> {
+            let sides = result["resolved"][key].as_str().unwrap_or("1x1").split('x');
+            sides.map(|side| side.parse().unwrap()).collect()
+        };
+        if result["params"]["kernel"] == "cublas" {
+            // Its tiles are not reported. The worst that it has been seen to choose make a third more work.
+            return 1.5;
+        }
+        let side: usize = text(&result["case"]).rsplit('/').next().unwrap().parse().unwrap();
+        let padded = |(tile, cluster)| side.next_multiple_of(tile * cluster) as f64 / side as f64;
+        sides("tile").into_iter().zip(sides("cluster")).take(2).map(padded).product()
     }
 }

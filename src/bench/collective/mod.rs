@@ -88,7 +88,7 @@ impl Benchmark for Options {
         if let Some(dtype) = self.dtype.iter().find(|dtype| matches!(dtype, Dtype::Tf32 | Dtype::Fp8)) {
             usage!("collectives do not run in {dtype}: give --dtype fp64, fp32, fp16 or bf16");
         }
-        let ranks = self.width.unwrap_or(session.world.all.size());
+        let ranks = self.width.unwrap_or(session.nodes.ranks());
         let libraries = self.libraries(session);
         let method = session.settings.method.unwrap_or(Method::NcclTests);
         let problem = |(op, dtype, bytes): (Collective, Dtype, usize)| match method {
@@ -124,7 +124,8 @@ pub fn suite(session: &Session) -> Result<Experiments> {
         SizeClass::Gpu if !all.any(session.labels.contains(&Label::SharedGpu)) => 64 << 20,
         _ => 4 << 20,
     };
-    let widest = all.size().clamp(2, SUITE_WIDTH);
+    let ranks = session.nodes.ranks();
+    let widest = ranks.clamp(2, SUITE_WIDTH);
     let at = |op: &[Collective], bytes: usize| Options {
         op: op.to_vec(),
         bytes: Some(Sizes(vec![bytes])),
@@ -132,12 +133,11 @@ pub fn suite(session: &Session) -> Result<Experiments> {
         ..Options::default()
     };
     let mut cases = vec![at(&[Collective::AllReduce], 8), at(&[], large)];
-    if all.size() > 1 && !session.settings.quick {
+    if ranks > 1 && !session.settings.quick {
         // A layer uses the last library: NCCL where it is found.
         let comm = Options::default().libraries(session).pop().into_iter().collect_vec();
         let node = session.nodes.widest();
-        let widths =
-            [2, node, 2 * node, 4 * node].map(|width| width.clamp(2, all.size().min(2 * SUITE_WIDTH)));
+        let widths = [2, node, 2 * node, 4 * node].map(|width| width.clamp(2, ranks.min(2 * SUITE_WIDTH)));
         let is_gpu = session.size_class == SizeClass::Gpu;
         let sizes = [large / 64, large, 4 * large].into_iter().chain(is_gpu.then_some(large / 8));
         let sweep = iproduct!([Collective::AllReduce, Collective::AllGather], sizes)

@@ -21,6 +21,6 @@ pub use collect::{Collected, Measured};
 pub use groups::RankGroups;
 pub use inject::Injector;
 pub use memory::require_room;
-pub use session::{Devices, Session, Settings};
+pub use session::{Devices, DryRun, Session, Settings};
 pub use single_device::{Candidate, Compared, Conditions};
 pub use workload::{BufferSet, Expected, Input, Operands, Output, Workload, check_outputs};

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::platform::world::World;
+use crate::{platform::world::World, types::JobSize};
 
 /// All ranks in order of their nodes. A rank's index in that order is its position.
 pub struct NodeOrder {
@@ -19,6 +19,17 @@ impl NodeOrder {
             ranks: (0..nodes.len()).sorted_by_key(|&rank| nodes[rank]).collect(),
             sizes: nodes.iter().sorted().dedup_with_count().map(|(ranks, _)| ranks).collect(),
         }
+    }
+
+    /// The ranks of a job that is not running.
+    pub fn planned(JobSize { ranks, ranks_per_node }: JobSize) -> Self {
+        let ranks = (0..ranks).collect_vec();
+        Self { sizes: ranks.chunks(ranks_per_node).map(<[usize]>::len).collect(), ranks }
+    }
+
+    /// The number of ranks on all nodes.
+    pub fn ranks(&self) -> usize {
+        self.ranks.len()
     }
 
     pub fn rank_at(&self, position: usize) -> usize {

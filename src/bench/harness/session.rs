@@ -5,7 +5,7 @@ use crate::{
     error::{Skipped, catch_skipped},
     platform::{comm, device::Device, trace::profiler, world::World},
     report::{Label, Rank},
-    types::{DeviceKind, Fault, FaultInjection, IdSet, Method, Regime, SizeClass},
+    types::{DeviceKind, Fault, FaultInjection, IdSet, JobSize, Method, Regime, SizeClass},
 };
 use std::{
     cell::{Cell, RefCell},
@@ -33,6 +33,14 @@ pub struct Settings {
     pub cuda_aware: Option<bool>,
     /// The tool whose output is to be printed.
     pub method: Option<Method>,
+    pub dry_run: Option<DryRun>,
+}
+
+/// A run that lists its cases, and runs none.
+#[derive(Clone, Copy, Debug)]
+pub struct DryRun {
+    /// The job to plan for, in place of the one that is running.
+    pub size: Option<JobSize>,
 }
 
 /// A rank's processors.
@@ -49,6 +57,7 @@ pub struct Session<'a> {
     pub devices: Devices,
     pub settings: Settings,
     pub size_class: SizeClass,
+    /// The job that cases are planned for. In a dry run, it can be larger than `world`.
     pub nodes: NodeOrder,
     /// Whether MPI takes GPU buffers on all ranks.
     pub cuda_aware: bool,
@@ -80,7 +89,10 @@ impl<'a> Session<'a> {
             cuda_aware: !world
                 .all
                 .any(!on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware)),
-            nodes: NodeOrder::of(world),
+            nodes: settings
+                .dry_run
+                .and_then(|run| run.size)
+                .map_or_else(|| NodeOrder::of(world), NodeOrder::planned),
             settings,
             case_timeout: Cell::new(0.0),
             labels: labels.into_iter().flatten().collect(),

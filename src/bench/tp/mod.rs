@@ -27,7 +27,8 @@ pub fn job_info(session: &Session) -> JobInfo {
         device: session.kind(),
         size_class: session.size_class,
         sms: session.device().info().multiprocessors,
-        ranks: session.world.all.size(),
+        // A dry run may list groups that are wider than the job.
+        ranks: if session.settings.dry_run.is_some() { usize::MAX } else { session.nodes.ranks() },
         library: if lacks_nccl { Transport::Mpi } else { Transport::Nccl },
     }
 }
@@ -45,12 +46,12 @@ pub struct Options {
 impl Benchmark for Options {
     fn experiments(&self, session: &Session) -> Result<Experiments> {
         let runs =
-            self.layer.runs(&job_info(session), Overlap::Best, &self.ranks, &[session.world.all.size()])?;
+            self.layer.runs(&job_info(session), Overlap::Best, &self.ranks, &[session.nodes.ranks()])?;
         Ok(runs.into_iter().flatten().map(|run| Box::new(run) as _).collect())
     }
 }
 
 pub fn suite(session: &Session) -> Result<Experiments> {
-    let ranks = Some(Sizes(vec![session.world.all.size().min(WIDEST_IN_SUITE)]));
+    let ranks = Some(Sizes(vec![session.nodes.ranks().min(WIDEST_IN_SUITE)]));
     Options { ranks, ..Options::default() }.experiments(session)
 }
