@@ -9,6 +9,9 @@ CUDA_WHEELS=$ROOT/.cuda
 GRACE=aarch64-unknown-linux-gnu
 # The Rust that builds for aarch64 where rustup cannot add the target.
 CONDA_RUST=1.94.0
+# Optimising tpbench takes minutes, so it is left out where nothing is timed. Its dependencies stay optimised.
+# shellcheck disable=SC2034
+UNOPTIMISED=(--release --locked --config profile.release.package.tpbench.opt-level=0)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -1,4 +1,4 @@
-//! One variant of each kernel, compiled for the GPUs that tpbench is not tuned for, and with the oldest NVRTC.
+//! One variant of each kernel, compiled for the GPUs that tpbench is not tuned for, and with other releases of NVRTC.
 
 use clap::ValueEnum;
 use itertools::Itertools;
@@ -45,5 +45,11 @@ fn the_kernels_compile_for_untuned_gpus() {
 #[ignore = "needs NVRTC 12.0"]
 fn the_kernels_compile_with_the_oldest_library() {
     assert_eq!(compiler::version().unwrap(), "12.0", "put NVRTC 12.0 in TPBENCH_LIBRARY_PATH");
+    assert_compile(&[GpuSpec::A100, GpuSpec::H100]);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_kernels_compile_with_the_newest_library() {
     assert_compile(&[GpuSpec::A100, GpuSpec::H100]);
 }
