@@ -4,6 +4,7 @@
 //! [`Experiment`]s, which the runner executes one after another on all ranks. An experiment sets up its buffers, uses
 //! the [`harness`] to time and check them, and returns records. `benchmarks!` below makes each module a command.
 
+mod attention;
 mod burn;
 mod collective;
 mod copy;
@@ -94,6 +95,8 @@ macro_rules! benchmarks {
 benchmarks! {
     /// GEMMs on each rank's device, beside cuBLAS
     Gemm: gemm, "gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16";
+    /// Causal attention with grouped KV heads, forward and backward
+    Attention: attention, "attention --tokens 8192 --seq-len 2048,8192 --heads 32 --kv-heads 8 --kernel mma,best";
     /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
     Stream: stream, "stream --memory all";
     /// Copies between host and GPU and between GPUs, by copy engine and by kernel

@@ -59,6 +59,9 @@ pub struct Metrics {
     pub ratio_to_cublas_interval: Option<RatioInterval>,
     pub forward_seconds: Option<f64>,
     pub backward_seconds: Option<f64>,
+    /// The rates of attention's passes.
+    pub forward_flops_per_second: Option<f64>,
+    pub backward_flops_per_second: Option<f64>,
     /// Time in a step's GEMMs, averaged over the ranks of the median group.
     pub compute_seconds: Option<f64>,
     /// Time in a step's transfers, waits for other ranks included, averaged over the same ranks.

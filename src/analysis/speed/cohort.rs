@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::{
     report::{
         PairTime, Rank, Record, Spread,
-        case::{GemmCase, Judged, LayerCase},
+        case::{AttentionCase, GemmCase, Judged, LayerCase},
     },
     types::{DeviceKind, Link},
 };
@@ -171,7 +171,8 @@ pub fn sample_noise(device: DeviceKind, times: Spread) -> f64 {
 /// Names the results that one fault would slow alike, such as `burst gemm on cuda`.
 pub fn family(record: &Record) -> String {
     let of_gemm = record.case.of().map(|case: &GemmCase| case.regime);
-    let regime = of_gemm.or(record.case.of().map(|case: &LayerCase| case.regime));
+    let of_attention = record.case.of().map(|case: &AttentionCase| case.regime);
+    let regime = of_gemm.or(of_attention).or(record.case.of().map(|case: &LayerCase| case.regime));
     let regime = regime.map(|regime| format!("{regime} ")).unwrap_or_default();
     format!("{regime}{} on {}", record.benchmark(), record.device)
 }

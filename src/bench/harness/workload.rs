@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     math::{Formula, Random},
-    platform::device::{Device, Launch, Matrix, Work},
+    platform::device::{Device, Launch, Matrix, STRIP, Work},
     types::Dtype,
 };
 
@@ -62,6 +62,8 @@ impl<'a> Operands<'a> {
 pub enum Expected {
     /// A matrix, within a normwise error of `limit`.
     Matrix { name: String, formula: Formula, limit: f64 },
+    /// A matrix that a reference has computed whole. A strip's error is relative to at least that of `typical` elements.
+    Computed { name: String, reference: Matrix, typical: f64, limit: f64 },
     /// One fp64 element. Its error is relative to the larger of `value` and `typical`.
     Scalar { name: String, value: f64, typical: f64, limit: f64 },
 }
@@ -75,7 +77,7 @@ impl Expected {
     pub fn typical(&self) -> f64 {
         match self {
             Self::Matrix { formula, .. } => formula.rms(),
-            Self::Scalar { typical, .. } => *typical,
+            Self::Computed { typical, .. } | Self::Scalar { typical, .. } => *typical,
         }
     }
 
@@ -83,6 +85,14 @@ impl Expected {
         match self {
             Self::Matrix { name, formula, limit } => {
                 Expectation { name, formula, origin: [0, 0], limit: *limit }.verify(device, results)
+            }
+            Self::Computed { name, reference, typical, limit } => {
+                let check = |result: &&Matrix| {
+                    let found = device.compare(result, reference, typical * (STRIP as f64).sqrt())?;
+                    let [row, col] = found.at;
+                    Ok(Checked::new(found.error, *limit, format!("{name} at row {row}, column {col}")))
+                };
+                results.iter().map(check).collect()
             }
             Self::Scalar { name, value, typical, limit } => {
                 let check = |result: &&Matrix| {

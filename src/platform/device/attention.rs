@@ -1,8 +1,6 @@
 //! One pass of causal attention with its operands, as every device takes it.
 
-use anyhow::Result;
-
-use super::{Device, Matrix};
+use super::Matrix;
 use crate::types::{AttentionKernel, AttentionShape, Dtype};
 
 /// O = softmax(Q Kᵀ / √head_dim) V, where a token sees itself and the earlier tokens of its sequence.
@@ -34,7 +32,6 @@ pub struct AttentionGradients {
     pub dv: Matrix,
 }
 
-#[allow(dead_code)]
 impl Attention {
     /// The rows and columns of `log_sum_exp`.
     pub fn log_sum_exp_size(shape: AttentionShape) -> [usize; 2] {
@@ -48,25 +45,6 @@ impl Attention {
     /// The forward pass on the same operands.
     pub fn forward(&self) -> Self {
         Self { gradients: None, ..self.clone() }
-    }
-
-    /// The same pass on the same inputs, with newly allocated outputs of `dtype`.
-    pub fn with_new_outputs(&self, device: &dyn Device, dtype: Dtype) -> Result<Self> {
-        let like = |matrix: &Matrix, dtype| Matrix::new(device, [matrix.rows(), matrix.cols()], dtype);
-        let gradients = |old: &AttentionGradients| {
-            anyhow::Ok(AttentionGradients {
-                d_o: old.d_o.clone(),
-                dq: like(&self.q, dtype)?,
-                dk: like(&self.k, dtype)?,
-                dv: like(&self.v, dtype)?,
-            })
-        };
-        Ok(Self {
-            o: like(&self.q, dtype)?,
-            log_sum_exp: like(&self.log_sum_exp, dtype.accumulator())?,
-            gradients: self.gradients.as_ref().map(gradients).transpose()?,
-            ..self.clone()
-        })
     }
 
     /// Q, K, V, O and any gradients.

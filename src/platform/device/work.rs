@@ -13,7 +13,6 @@ pub const STREAM_SCALAR: f64 = 0.4;
 #[derive(Clone)]
 pub enum Work {
     Gemm(Gemm),
-    #[allow(dead_code)]
     Attention(Attention),
     /// A STREAM-style kernel on matrices of one row. Dot's `c` is one fp64 element.
     Stream {
@@ -54,7 +53,6 @@ pub enum Work {
     },
     /// A pass of attention on matrices of any types, in plain fp64 code that shares nothing with the timed kernels.
     /// Its `kernel` is ignored.
-    #[allow(dead_code)]
     AttentionReference(Attention),
     /// Applies a function of up to three matrices of any types, in fp64, and rounds the result.
     Pointwise {

@@ -4,6 +4,7 @@
 //! name, its FLOP or bytes, how it is judged and its columns in the text tables. The compiler therefore refuses a
 //! benchmark that cannot be named, judged or printed. In JSON, the fields of a case are the keys of `params`.
 
+mod attention;
 mod burn;
 mod collective;
 mod copy;
@@ -20,6 +21,7 @@ use std::any::Any;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use attention::AttentionCase;
 pub use burn::BurnCase;
 pub use collective::CollectiveCase;
 pub use copy::CopyCase;
@@ -79,6 +81,7 @@ cases! {
     Collective(CollectiveCase) = "collective",
     Tp(LayerCase) = "tp",
     Scale(LayerCase) = "scale",
+    Attention(AttentionCase) = "attention",
     #[value(skip)]
     Burn(BurnCase) = "burn",
     #[value(skip)]
