@@ -6,9 +6,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Map, Value};
+use serde_with::skip_serializing_none;
 
 use super::devices::{Device, nics, processors};
-use crate::report::{Rank, Record, Report};
+use crate::report::{Limit, Rank, Record, Report, Telemetry};
 
 /// The cells that every table has, in their order.
 fn leading(record: &Record) -> [(&'static str, String); 8] {
@@ -29,8 +30,10 @@ fn inert(text: String) -> String {
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
 }
 
+type Cells = BTreeMap<String, String>;
+
 /// A part's cells under the report's own keys, so that a new field needs no change here.
-fn cells(prefix: &str, part: &impl Serialize) -> Result<Vec<(String, String)>> {
+fn cells(prefix: &str, part: &impl Serialize) -> Result<Cells> {
     let fields: Option<Map<String, Value>> = serde_json::from_value(serde_json::to_value(part)?)?;
     let cell = |value: Value| match value {
         Value::String(text) => inert(text),
@@ -39,7 +42,8 @@ fn cells(prefix: &str, part: &impl Serialize) -> Result<Vec<(String, String)>> {
     Ok(fields.into_iter().flatten().map(|(key, value)| (format!("{prefix}.{key}"), cell(value))).collect())
 }
 
-fn trailing(Record { case, seconds, metrics, .. }: &Record) -> Result<BTreeMap<String, String>> {
+/// A case's parameters, times and rates.
+fn measured(Record { case, seconds, metrics, .. }: &Record) -> Result<Cells> {
     let parts = [
         cells("params", &serde_json::to_value(case)?["params"])?,
         cells("seconds", seconds)?,
@@ -48,14 +52,59 @@ fn trailing(Record { case, seconds, metrics, .. }: &Record) -> Result<BTreeMap<S
     Ok(parts.into_iter().flatten().collect())
 }
 
+/// A case's place in its scaling series.
+#[skip_serializing_none]
+#[derive(Serialize)]
+struct ScalingCells {
+    base_rank_count: usize,
+    speedup: f64,
+    efficiency: f64,
+    limit: Option<Limit>,
+}
+
+/// What explains a case's time: its scaling, its POP efficiencies and its GPU's sensors.
+fn explaining(report: &Report, record: &Record) -> Result<Cells> {
+    let in_series = report
+        .scaling
+        .iter()
+        .find_map(|series| Some((series, series.points.iter().find(|point| point.case == record.name)?)));
+    let scaling = in_series.map(|(series, point)| ScalingCells {
+        base_rank_count: series.base_rank_count,
+        speedup: point.speedup,
+        efficiency: point.efficiency,
+        limit: point.limit,
+    });
+    // A point of a series has two more factors than its result.
+    let pop = in_series.and_then(|(_, point)| point.pop.as_ref()).or(record.pop.as_deref());
+    let mut sensors = Cells::new();
+    if let Some(Telemetry { clock_hertz, watts, celsius, throttle, .. }) = &record.telemetry {
+        let readings = [("clock_hertz", clock_hertz), ("watts", watts), ("celsius", celsius)];
+        let known = readings.into_iter().filter_map(|(key, reading)| Some((key, (*reading)?.to_string())));
+        let all = known.chain([("throttle", throttle.iter().join(" "))]);
+        sensors.extend(all.map(|(key, text)| (format!("telemetry.{key}"), text)));
+    }
+    let parts = [
+        cells("scaling", &scaling)?,
+        cells("pop.host", &pop.map(|pop| &pop.host))?,
+        cells("pop.device", &pop.and_then(|pop| pop.device.as_ref()))?,
+        sensors,
+    ];
+    Ok(parts.into_iter().flatten().collect())
+}
+
+/// The columns that explain a time come last, so that the others stay where the first release had them.
 pub fn cases(report: &Report) -> Result<String> {
     let Some(first) = report.results.first() else { return Ok(String::new()) };
-    let rows: Vec<_> = report.results.iter().map(trailing).try_collect()?;
-    let keys = rows.iter().flat_map(BTreeMap::keys).unique().sorted().map(String::as_str).collect_vec();
+    let mut rows: Vec<Cells> = report.results.iter().map(measured).try_collect()?;
+    let explanations: Vec<Cells> =
+        report.results.iter().map(|record| explaining(report, record)).try_collect()?;
+    let keys_of = |rows: &[Cells]| rows.iter().flat_map(Cells::keys).unique().sorted().cloned().collect_vec();
+    let keys = [keys_of(&rows), keys_of(&explanations)].concat();
+    rows.iter_mut().zip(explanations).for_each(|(row, explanation)| row.extend(explanation));
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(leading(first).map(|(key, _)| key).iter().chain(&keys))?;
+    writer.write_record(leading(first).map(|(key, _)| key.to_owned()).iter().chain(&keys))?;
     for (record, row) in report.results.iter().zip(&rows) {
-        let rest = keys.iter().map(|&key| row.get(key).cloned().unwrap_or_default());
+        let rest = keys.iter().map(|key| row.get(key).cloned().unwrap_or_default());
         writer.write_record(leading(record).into_iter().map(|(_, text)| inert(text)).chain(rest))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)

@@ -11,13 +11,16 @@ fn export(format: &str, report: &Value) -> Launch {
     tpbench(&format!("report r.json --format {format}")).file("r.json", &report.to_string())
 }
 
+fn csv_rows(printed: &str) -> Vec<HashMap<String, String>> {
+    csv::Reader::from_reader(printed.as_bytes()).deserialize().try_collect().unwrap()
+}
+
 #[test]
 fn csv_has_a_row_a_case_with_exact_figures_and_no_formula() {
     let mut report = real_report();
     report["results"][1]["case"] = json!("=SUM(1,\"2\")\n");
     let printed = export("csv", &report).exits(0).stdout;
-    let rows: Vec<HashMap<String, String>> =
-        csv::Reader::from_reader(printed.as_bytes()).deserialize().try_collect().unwrap();
+    let rows = csv_rows(&printed);
     assert_eq!(rows.len(), list(&report["results"]).len());
     assert_eq!(rows[1]["case"], "'=SUM(1,\"2\")\n");
     for (row, result) in rows.iter().zip(list(&report["results"])) {
@@ -28,6 +31,53 @@ fn csv_has_a_row_a_case_with_exact_figures_and_no_formula() {
             result["metrics"]["flops_per_second"].as_f64()
         );
     }
+}
+
+#[test]
+fn csv_has_clocks_after_the_released_columns() {
+    let report = real_report();
+    let printed = export("csv", &report).exits(0).stdout;
+    for (row, result) in csv_rows(&printed).iter().zip(list(&report["results"])) {
+        assert_eq!(row["telemetry.clock_hertz"].parse().ok(), result["telemetry"]["clock_hertz"].as_f64());
+    }
+    let groups = printed.lines().next().unwrap().split(',').filter_map(|key| Some(key.split_once('.')?.0));
+    assert_eq!(groups.dedup().collect_vec(), ["metrics", "params", "seconds", "pop", "scaling", "telemetry"]);
+}
+
+#[test]
+fn csv_and_tables_have_the_scaling_and_pop_of_the_json() {
+    let report = quick_cpu("scale --mode strong").on_ranks(2).passes();
+    let point = &report["scaling"][0]["points"][1];
+    let rows = csv_rows(&export("csv", &report).exits(0).stdout);
+    let row = rows.iter().find(|row| row["case"] == text(&point["case"])).unwrap();
+    assert_close(&point["speedup"], row["scaling.speedup"].parse().unwrap());
+    assert_close(&point["pop"]["host"]["global"], row["pop.host.global"].parse().unwrap());
+
+    let tables = export("tables", &report).exits(0).stdout;
+    let parallel = format!("{:.0}%", 100.0 * number(&point["pop"]["host"]["parallel"]));
+    let wanted = |line: &str| line.split_whitespace().take(2).eq([text(&point["case"]), &parallel]);
+    assert!(tables.lines().any(wanted), "{tables}");
+}
+
+#[test]
+fn tables_have_every_finding_and_the_occupancy_where_the_summary_has_the_first_few() {
+    let mut report = real_report();
+    let note = |number| json!({"code": "rounded_profile", "severity": "warning", "ranks": [], "message": format!("note {number}")});
+    report["run"]["notes"] = (0..20).map(note).collect();
+    report["results"][0]["resolved"]["occupancy"] = json!(0.44);
+    let summary = export("text", &report).exits(0).stdout;
+    assert!(!summary.contains("note 19") && summary.contains("and 12 more, in --format tables"), "{summary}");
+    let tables = export("tables", &report).exits(0).stdout;
+    assert!((0..20).all(|number| tables.contains(&format!("note {number}\n"))), "{tables}");
+    assert!(tables.contains("occupancy") && tables.contains(" 44% "), "{tables}");
+}
+
+#[test]
+fn an_all_reduce_of_eight_bytes_is_quoted_as_a_time() {
+    let report = quick_cpu("collective --op all-reduce --bytes 8,1M").on_ranks(2).passes();
+    let tables = export("tables", &report).exits(0).stdout;
+    let row = |size: &str| tables.lines().find(|line| line.contains(size)).unwrap();
+    assert!(!row(" 8 B ").contains("B/s") && row(" 1 MiB ").contains("B/s"), "{tables}");
 }
 
 #[test]

@@ -57,22 +57,23 @@ fn a_sites_own_table_replaces_the_published_one() {
 }
 
 #[test]
-fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_advice() {
+fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
     let summary = with_files("report", &[real_report()]).exits(0).stdout;
     let mut lines = summary.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
     for start in [
         "PASSED: 25 passed, 15 skipped;",
-        "info: rank 0 (vm): the GPU reached its power cap",
         "gemm cuda best bf16 tn 8192x8192x8192 burst 840 TFLOP/s 1.02 78%",
         "stream cuda triad fp64 2 GiB 4404 GB/s 91%",
-        "strong scaling: llama3-8b",
-        "1 658019 compute 119.7 GiB yes yes",
         "Attention is not timed",
+        "on NVIDIA H200",
+        "info: rank 0 (vm): the GPU reached its power cap",
     ] {
         assert!(lines.any(|line| line.starts_with(start)), "no `{start}` in its place:\n{summary}");
     }
-    assert!(!summary.contains("naive"));
-    assert!(with_files("report --format tables", &[real_report()]).exits(0).stdout.contains("naive"));
+    assert!(!summary.contains("naive") && !summary.contains("strong scaling"), "{summary}");
+    let tables = with_files("report --format tables", &[real_report()]).exits(0).stdout;
+    let words = tables.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(words.contains("naive") && words.contains("1 658019 compute 119.7 GiB yes yes"), "{tables}");
 }
 
 #[test]

@@ -66,7 +66,7 @@ pub fn scaling(report: &Report) -> Vec<Markup> {
     };
     let charts = report.scaling.iter().filter(|series| series.points.len() > 1).filter_map(chart);
     let advice = (!report.scaling.is_empty()).then(
-        || html! { figure.wide { pre { (text::scaling(report, &text::common_labels(report)).join("\n")) } } },
+        || html! { figure.wide { pre { (text::scaling(report, &text::common_labels(report), |_| true).join("\n")) } } },
     );
     charts.take(super::MOST_CHARTS - 1).chain(advice).collect()
 }

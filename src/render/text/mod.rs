@@ -5,12 +5,13 @@ pub(super) mod layer;
 mod links;
 mod locality;
 pub(super) mod overview;
+pub(super) mod pop;
 mod roofline;
 
 use crate::{
     report::{
-        BenchmarkName, Finding, HostStatus, HostVerdict, Label, Outcome, PlannedCase, Rank, Record, Report,
-        Status,
+        BenchmarkName, Finding, FindingCode, HostStatus, HostVerdict, Label, Outcome, PlannedCase, Rank,
+        Record, Report, Series, Status,
         case::{Cell, LayerCase},
     },
     types::{
@@ -26,57 +27,124 @@ use super::table::{Column, left, right, table};
 const MOST_LINES: usize = 8;
 const WIDTH: usize = 120;
 
+/// How much of each list is printed.
+#[derive(Clone, Copy, PartialEq)]
+enum Detail {
+    /// The first few findings, hosts and skips.
+    Brief,
+    /// All of them, with each kernel's occupancy and each layer's POP efficiencies.
+    Full,
+}
+
+impl Detail {
+    fn most_lines(self) -> usize {
+        if self == Self::Brief { MOST_LINES } else { usize::MAX }
+    }
+}
+
 /// A line per benchmark where there are several, and otherwise every case.
 pub fn summary(report: &Report) -> String {
     let measured = report.results.iter().filter(|record| record.seconds.is_some());
     let benchmarks = measured.map(|record| record.benchmark()).filter(|&name| name != BenchmarkName::Scale);
     if benchmarks.unique().count() < 2 {
-        return tables(report);
+        return every_case(report, Detail::Brief);
     }
     let common = &common_labels(report);
-    let hint = "Every case: tpbench report FILE --format tables\n".to_owned();
+    let hint = "Every case: tpbench report FILE --format tables\n";
     join(
-        [heading(report, common) + &hosts(report) + &findings(report), overview::render(report, common)]
+        [opening(report, common, Detail::Brief), overview::render(report, common)]
             .into_iter()
-            .chain(scaling(report, common))
-            .chain([first_ranks(report), skips(report) + &hint]),
+            .chain(scaling(report, common, |series| series.points.len() > 1))
+            .chain([closing(report, Detail::Brief) + hint]),
     )
 }
 
-/// Every case.
+/// Every case and every finding.
 pub fn tables(report: &Report) -> String {
+    every_case(report, Detail::Full)
+}
+
+fn every_case(report: &Report, detail: Detail) -> String {
     let common = &common_labels(report);
     let of_benchmark = |&benchmark: &BenchmarkName| {
         let records = report.measured(benchmark);
-        match benchmark {
-            BenchmarkName::Scale => scaling(report, common),
+        let own = || cases(&records, common, detail);
+        let mut sections = match benchmark {
+            BenchmarkName::Scale => scaling(report, common, |_| true),
             BenchmarkName::Roofline => roofline::sections(report),
-            BenchmarkName::Stream => vec![cases(&records, common), locality::render(report)],
-            BenchmarkName::P2p => [vec![cases(&records, common)], links::matrices(report)].concat(),
-            _ => vec![cases(&records, common)],
-        }
+            BenchmarkName::Stream => vec![own(), locality::render(report)],
+            BenchmarkName::P2p => [vec![own()], links::matrices(report)].concat(),
+            _ => vec![own()],
+        };
+        sections.extend((detail == Detail::Full).then(|| pop::render(&records)));
+        sections
     };
+    // The first few ranks of a large job say nothing about the rest, and a lone rank has no neighbour to be bound against.
+    let shows_ranks = detail == Detail::Full && (2..=MOST_LINES).contains(&report.ranks.len());
     join(
-        [heading(report, common) + &hosts(report) + &findings(report), first_ranks(report)]
-            .into_iter()
+        std::iter::once(opening(report, common, detail))
             .chain(BenchmarkName::ALL.iter().flat_map(of_benchmark))
-            .chain([basis(report), skips(report)]),
+            .chain(shows_ranks.then(|| ranks(&report.ranks)))
+            .chain([basis(report), closing(report, detail)]),
     )
 }
 
-/// One benchmark's results, in the columns that its cases define.
-fn cases(records: &[&Record], common: &[Label]) -> String {
+/// The verdict, the hosts that are not `ok`, and the findings that call for attention.
+fn opening(report: &Report, common: &[Label], detail: Detail) -> String {
+    let urgent = report.findings.iter().filter(|finding| !is_footnote(finding));
+    heading(report, common) + &hosts(report, detail) + &findings(urgent, detail)
+}
+
+/// What the run used, and what it left out.
+fn closing(report: &Report, detail: Detail) -> String {
+    let devices = if report.ranks.is_empty() { String::new() } else { format!("on {}\n", devices(report)) };
+    let footnotes = report.findings.iter().filter(|finding| is_footnote(finding));
+    devices + &findings(footnotes, detail) + &skips(report, detail)
+}
+
+/// Whether a finding describes normal behaviour, and so goes after the results.
+pub(super) fn is_footnote(finding: &Finding) -> bool {
+    finding.code == FindingCode::PowerCap
+}
+
+/// As in `4 x NVIDIA GH200`. Ranks that share a GPU or a host's CPU count it once.
+pub(super) fn devices(report: &Report) -> String {
+    let distinct = report.ranks.iter().unique_by(|rank| (rank.node(), &rank.device.uuid, &rank.device.name));
+    let models = distinct.counts_by(|rank| &rank.device.name);
+    let by_count = models.into_iter().sorted_by_key(|&(name, count)| (std::cmp::Reverse(count), name));
+    let describe =
+        |(name, count): (&String, usize)| if count > 1 { format!("{count} x {name}") } else { name.clone() };
+    by_count.map(describe).join(", ")
+}
+
+/// One benchmark's results, in a table for each title.
+fn cases(records: &[&Record], common: &[Label], detail: Detail) -> String {
     let title = |record: &Record| record.case.definition().table_title();
-    let cells = |record: &Record| record.case.definition().columns(&record.figures());
     let titled_table = |records: &[&Record]| {
-        let column = |(index, cell): (usize, Cell)| {
-            let text = move |record: &Record| cells(record).swap_remove(index).text;
-            if cell.is_figure { right(cell.heading, text) } else { left(cell.heading, text) }
-        };
-        let table = results(records, cells(records[0]).into_iter().enumerate().map(column).collect(), common);
-        title(records[0]).into_iter().chain([table]).join("\n")
+        let mut columns = case_columns(records[0]);
+        columns.extend(kernel_columns().into_iter().filter(|_| detail == Detail::Full));
+        columns.extend(result_columns(common));
+        title(records[0]).into_iter().chain([table(records, columns)]).join("\n")
     };
     records.chunk_by(|a, b| title(a) == title(b)).map(titled_table).join("\n")
+}
+
+/// The columns that `example`'s benchmark defines.
+pub(super) fn case_columns(example: &Record) -> Vec<Column<'static, Record>> {
+    let cells = |record: &Record| record.case.definition().columns(&record.figures());
+    let column = |(index, cell): (usize, Cell)| {
+        let text = move |record: &Record| cells(record).swap_remove(index).text;
+        if cell.is_figure { right(cell.heading, text) } else { left(cell.heading, text) }
+    };
+    cells(example).into_iter().enumerate().map(column).collect()
+}
+
+/// How a GPU kernel was launched.
+pub(super) fn kernel_columns() -> Vec<Column<'static, Record>> {
+    vec![
+        right("registers", |record: &Record| record.resolved.registers),
+        right("occupancy", |record: &Record| record.resolved.occupancy.map(percent)),
+    ]
 }
 
 fn join(sections: impl Iterator<Item = String>) -> String {
@@ -89,8 +157,8 @@ pub(super) fn common_labels(report: &Report) -> Vec<Label> {
     measured.map(|record| record.labels.clone()).reduce(|a, b| &a & &b).into_iter().flatten().collect()
 }
 
-/// The series, then the advice on them.
-pub(super) fn scaling(report: &Report, common: &[Label]) -> Vec<String> {
+/// The series that are `shown`, each with the advice on it.
+pub(super) fn scaling(report: &Report, common: &[Label], shown: fn(&Series) -> bool) -> Vec<String> {
     let of_series = |series| {
         let advice = advice::applies(report, series).then(|| advice::render(series));
         [layer::scaling(series, common), advice.unwrap_or_default()]
@@ -102,16 +170,13 @@ pub(super) fn scaling(report: &Report, common: &[Label]) -> Vec<String> {
     report
         .scaling
         .iter()
+        .filter(|series| shown(series))
         .flat_map(of_series)
         .chain(has_layers.then(|| format!("{}\n", advice::CAVEAT)))
         .collect()
 }
 
-fn first_ranks(report: &Report) -> String {
-    ranks(&report.ranks[..report.ranks.len().min(MOST_LINES / 2)])
-}
-
-fn plural(count: usize, noun: &str) -> String {
+pub(super) fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
@@ -147,16 +212,14 @@ pub(super) fn heading(report: &Report, labels: &[Label]) -> String {
 }
 
 /// A line for each status but `ok` that a host has.
-fn hosts(report: &Report) -> String {
+fn hosts(report: &Report, detail: Detail) -> String {
+    let most = detail.most_lines();
     let line = |status: HostStatus| {
         let nodes =
             report.hosts.iter().filter(|host| host.status == status).map(HostVerdict::node).collect_vec();
-        let more = if nodes.len() > MOST_LINES {
-            format!(" and {} more", nodes.len() - MOST_LINES)
-        } else {
-            String::new()
-        };
-        (!nodes.is_empty()).then(|| format!("{status}: {}{more}\n", nodes.iter().take(MOST_LINES).join(", ")))
+        let more =
+            if nodes.len() > most { format!(" and {} more", nodes.len() - most) } else { String::new() };
+        (!nodes.is_empty()).then(|| format!("{status}: {}{more}\n", nodes.iter().take(most).join(", ")))
     };
     [HostStatus::Faulty, HostStatus::Unchecked, HostStatus::Suspect].into_iter().filter_map(line).collect()
 }
@@ -198,30 +261,30 @@ fn other_labels<'a>(labels: impl IntoIterator<Item = &'a Label>, common: &[Label
     labels.into_iter().filter(|label| !common.contains(label)).join(", ")
 }
 
-fn results<'a>(records: &[&Record], mut columns: Vec<Column<'a, Record>>, common: &'a [Label]) -> String {
+/// The columns that end a result's row in every table.
+pub(super) fn result_columns(common: &[Label]) -> Vec<Column<'_, Record>> {
     let slowest = |record: &Record| {
         let worst = record.worst.as_ref()?;
         Some(format!("+{} ({})", percent(worst.seconds / record.seconds?.median - 1.0), worst.members))
     };
-    columns.extend([
+    vec![
         right("of peak", |record: &Record| record.metrics.share_of_peak.map(percent)),
         right("MHz", |record: &Record| Some((record.telemetry.as_ref()?.clock_hertz? / 1e6).round())),
         right("W", |record: &Record| Some(record.telemetry.as_ref()?.watts?.round())),
         left("slowest", slowest),
         left("", |record: &Record| (record.status == Status::Failed).then_some("WRONG")),
-        left("", |record: &Record| Some(other_labels(&record.labels, common))),
-    ]);
-    table(records, columns)
+        left("", move |record: &Record| Some(other_labels(&record.labels, common))),
+    ]
 }
 
-fn findings(report: &Report) -> String {
+fn findings<'a>(findings: impl Iterator<Item = &'a Finding>, detail: Detail) -> String {
     let wrapping = textwrap::Options::new(WIDTH)
         .subsequent_indent("  ")
         .break_words(false)
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
     let line =
         |finding: &Finding| textwrap::fill(&format!("{}: {}", finding.severity, finding.message), &wrapping);
-    first_lines(report.findings.iter().map(line).collect())
+    first_lines(findings.map(line).collect(), detail)
 }
 
 /// What a prediction rests on.
@@ -231,19 +294,19 @@ fn basis(report: &Report) -> String {
 }
 
 /// The skipped cases by reason.
-fn skips(report: &Report) -> String {
+fn skips(report: &Report, detail: Detail) -> String {
     let skipped = report.results.iter().filter(|record| record.status == Status::Skipped);
     let line = |alike: Vec<&Record>| {
         let others = if alike.len() > 1 { format!(" and {} more", alike.len() - 1) } else { String::new() };
         format!("skipped {}{others}: {}", alike[0].name, alike[0].reason.as_deref().unwrap_or_default())
     };
-    first_lines(Record::grouped(skipped, |record| &record.reason).into_iter().map(line).collect())
+    first_lines(Record::grouped(skipped, |record| &record.reason).into_iter().map(line).collect(), detail)
 }
 
-fn first_lines(mut lines: Vec<String>) -> String {
-    if lines.len() > MOST_LINES {
-        let cut = lines.split_off(MOST_LINES).len();
-        lines.push(format!("and {cut} more, in the report"));
+fn first_lines(mut lines: Vec<String>, detail: Detail) -> String {
+    if lines.len() > detail.most_lines() {
+        let cut = lines.split_off(detail.most_lines()).len();
+        lines.push(format!("and {cut} more, in --format tables"));
     }
     lines.into_iter().map(|line| line + "\n").collect()
 }

@@ -2,24 +2,31 @@
 
 use itertools::Itertools;
 
-use super::results;
+use super::result_columns;
 use crate::{
-    render::table::{left, right},
-    report::{BenchmarkName, Label, Record, Report, Status},
-    types::units::seconds,
+    render::table::{left, right, table},
+    report::{
+        BenchmarkName, Label, Record, Report, Status,
+        case::{CollectiveCase, HeadlineKind},
+    },
+    types::{DeviceKind, units::seconds},
 };
 
-/// For each benchmark, device and kind of link or regime: a wrong result, or else the best of the customary ones.
+/// What the results that compete for one line have in common: the benchmark, the device, and the kind of link or regime.
+pub fn kind(record: &Record) -> (BenchmarkName, DeviceKind, HeadlineKind) {
+    (record.benchmark(), record.device, record.case.definition().headline().kind)
+}
+
+/// For each [`kind`]: a wrong result, or else the best of the customary ones.
 pub fn headlines(report: &Report) -> Vec<&Record> {
     let measured = report
         .results
         .iter()
         .filter(|record| record.seconds.is_some() && record.benchmark() != BenchmarkName::Scale);
     let headline = |record: &Record| record.case.definition().headline();
-    let kinds =
-        Record::grouped(measured, |record| (record.benchmark(), record.device, headline(record).kind));
+    let kinds = Record::grouped(measured, kind);
     let merit = |record: &Record| {
-        let speed = record.rate().or_else(|| record.per_second(1.0));
+        let speed = quoted_rate(record).or_else(|| record.per_second(1.0));
         (record.status == Status::Failed, headline(record).customary, record.rank_count, speed)
     };
     let best = |records: Vec<_>| records.into_iter().reduce(|a, b| if merit(b) > merit(a) { b } else { a });
@@ -31,18 +38,26 @@ pub fn describe(record: &Record) -> String {
     record.case.definition().summary(record.scope()).join(" ")
 }
 
-/// A case's rate, or its time if it has no rate.
+/// A case's rate, unless it is quoted by its time.
+pub fn quoted_rate(record: &Record) -> Option<f64> {
+    record.rate().filter(|_| !record.case.of().is_some_and(CollectiveCase::is_latency))
+}
+
+/// A case's rate, or else its time.
 pub fn result(record: &Record) -> Option<String> {
-    record.rate().map(|rate| record.format_rate(rate)).or(record.seconds.map(|time| seconds(time.median)))
+    quoted_rate(record)
+        .map(|rate| record.format_rate(rate))
+        .or(record.seconds.map(|time| seconds(time.median)))
 }
 
 pub fn render(report: &Report, common: &[Label]) -> String {
-    let columns = vec![
+    let mut columns = vec![
         left("benchmark", |r: &Record| Some(r.benchmark())),
         left("on", |r: &Record| Some(r.device)),
         left("case", |r: &Record| Some(describe(r))),
         right("result", result),
         right("/cuBLAS", |r: &Record| r.metrics.ratio_to_cublas_text()),
     ];
-    results(&headlines(report), columns, common)
+    columns.extend(result_columns(common));
+    table(&headlines(report), columns)
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
+use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
 use crate::types::{
     Collective, Dtype, Method, Transport, format_bytes,
     units::{byte_rate, seconds_between},
@@ -17,6 +17,13 @@ pub struct CollectiveCase {
     pub dtype: Dtype,
     /// The larger of a rank's two buffers, as nccl-tests counts it.
     pub bytes: usize,
+}
+
+impl CollectiveCase {
+    /// Whether it is so small that its time is the library's and the link's latency, and its rate means nothing.
+    pub(crate) fn is_latency(&self) -> bool {
+        self.bytes <= 1 << 10
+    }
 }
 
 impl Definition for CollectiveCase {
@@ -40,12 +47,14 @@ impl Definition for CollectiveCase {
     }
 
     fn headline(&self) -> Headline {
-        Headline::main(self.op == Collective::AllReduce)
+        let kind = if self.is_latency() { HeadlineKind::SmallCollective } else { HeadlineKind::Main };
+        Headline { kind, customary: self.op == Collective::AllReduce }
     }
 
     fn columns(&self, figures: &Figures) -> Vec<Cell> {
         // Only a prediction has no samples.
         let predicted = figures.seconds.filter(|time| time.samples == 0);
+        let rate = |rate: Option<f64>| rate.filter(|_| !self.is_latency()).map(byte_rate);
         vec![
             Cell::words("collective", self.op),
             Cell::words("type", self.dtype),
@@ -54,8 +63,8 @@ impl Definition for CollectiveCase {
             Cell::words("library", self.comm),
             figures.time("time"),
             Cell::figure("range", predicted.map(|time| seconds_between(time.min, time.p95))),
-            figures.rate("algorithm"),
-            Cell::figure("bus", figures.metrics.bus_bytes_per_second.map(byte_rate)),
+            Cell::figure("algorithm", rate(figures.metrics.bytes_per_second)),
+            Cell::figure("bus", rate(figures.metrics.bus_bytes_per_second)),
         ]
     }
 }

@@ -111,6 +111,7 @@ pub enum HeadlineKind {
     Main,
     Sustained,
     PeerCopy,
+    SmallCollective,
     Bandwidth(Link),
     Latency(Link),
 }
