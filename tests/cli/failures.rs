@@ -50,7 +50,7 @@ fn a_format_that_does_not_fit_the_command_is_refused_before_measuring() {
         ("stream --format node-burn", "burn"),
     ];
     for (arguments, fitting) in cases {
-        let ran = quick_cpu(&format!("{arguments} --inject panic:0")).exits(2);
+        let ran = tpbench(&format!("{arguments} --device cpu --inject panic:0")).exits(2);
         ran.says_once(&["--format", &format!("`tpbench {fitting}`")]);
         assert!(ran.stdout.is_empty() && ran.saved().is_empty(), "{ran}");
     }
