@@ -1,4 +1,4 @@
-// The PTX instructions that came with Hopper: clusters, barriers in shared memory, and TMA.
+// The PTX instructions that came with Hopper: clusters, barriers in shared memory, TMA, and wgmma's ordering.
 #pragma once
 #include "common/ptx.cuh"
 
@@ -34,6 +34,18 @@ INLINE float4 read_shared_of(u32 block, u32 from) {
 template <int COUNT>
 INLINE void sync_first() {
   asm volatile("bar.sync 1, %0;" : : "n"(COUNT) : "memory");
+}
+
+// Named barriers, each of which completes when `COUNT` threads have arrived or synchronised.
+
+template <int COUNT>
+INLINE void named_sync(u32 name) {
+  asm volatile("bar.sync %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
+}
+
+template <int COUNT>
+INLINE void named_arrive(u32 name) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
 }
 
 // True in one lane of a converged warp. The compiler then knows that the branch has one thread.
@@ -147,6 +159,24 @@ INLINE void bulk_store(void* to, u32 from, u32 bytes) {
       : "memory");
 }
 
+// Adds contiguous floats to those in global memory, atomically. It is waited for like a store.
+INLINE void bulk_add(float* to, u32 from, u32 bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(to), "r"(from), "r"(bytes)
+      : "memory");
+}
+
+// Loads contiguous bytes, a multiple of 16.
+INLINE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
 // Waits until at most `PENDING` of this thread's stores still have to read shared memory.
 template <int PENDING>
 INLINE void tma_store_wait() {
@@ -192,4 +222,30 @@ INLINE void store_shared(u32 to, float value) {
 
 INLINE void store_shared(u32 to, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" : : "r"(to), "f"(first), "f"(second) : "memory");
+}
+
+INLINE void store_shared(u32 to, float4 x) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+// wgmma runs asynchronously, in groups that complete in order.
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most `PENDING` committed groups are still running.
+template <int PENDING>
+INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving reads of `sums` above the wait that completes them.
+template <int COUNT>
+INLINE void settle(float (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }

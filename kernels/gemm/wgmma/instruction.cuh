@@ -49,22 +49,6 @@ INLINE void wgmma(float (&sums)[SUMS], u64 a, u64 b, u32 add) {
                : "+l"(a), "+l"(b), "+r"(add), JOIN(OPERANDS_, BN));
 }
 
-INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Waits until at most `PENDING` committed groups are still running.
-template <int PENDING>
-INLINE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving reads of `sums` above the wait that completes them.
-INLINE void settle(float (&sums)[SUMS]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
 // Issues one instruction on the ring's current stage, for 64 rows of the tile from `row`.
 INLINE void wgmma_on(float (&sums)[SUMS], const Ring& ring, u32 row, int step, bool add) {
   wgmma(sums, descriptor<A_K_MAJOR>(ring.a() + row * 128, step), descriptor<B_K_MAJOR>(ring.b(), step), add);

@@ -3,6 +3,7 @@
 mod naive;
 pub mod reference;
 mod rung;
+mod wgmma;
 
 use std::rc::Rc;
 
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// Slowest first.
-const LADDER: &[&dyn Rung] = &[&naive::Naive];
+const LADDER: &[&dyn Rung] = &[&naive::Naive, &wgmma::Wgmma];
 
 /// The rung that a kernel's name stands for. One that the GPU lacks for this type is a `Skip`.
 fn rung(spec: GpuSpec, kernel: AttentionKernel, dtype: Dtype) -> Result<&'static dyn Rung> {
