@@ -36,18 +36,6 @@ INLINE void sync_first() {
   asm volatile("bar.sync 1, %0;" : : "n"(COUNT) : "memory");
 }
 
-// Named barriers, each of which completes when `COUNT` threads have arrived or synchronised.
-
-template <int COUNT>
-INLINE void named_sync(u32 name) {
-  asm volatile("bar.sync %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
-}
-
-template <int COUNT>
-INLINE void named_arrive(u32 name) {
-  asm volatile("bar.arrive %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
-}
-
 // True in one lane of a converged warp. The compiler then knows that the branch has one thread.
 INLINE bool elect_one() {
   u32 elected;

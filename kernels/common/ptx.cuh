@@ -104,6 +104,23 @@ INLINE void load_shared(double& to, u32 from) {
   asm volatile("ld.shared.f64 %0, [%1];" : "=d"(to) : "r"(from) : "memory");
 }
 
+INLINE float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Named barriers, each of which completes when `COUNT` threads have arrived or synchronised.
+
+template <int COUNT>
+INLINE void named_sync(u32 name) {
+  asm volatile("bar.sync %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
+}
+
+template <int COUNT>
+INLINE void named_arrive(u32 name) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(name), "n"(COUNT) : "memory");
+}
+
 // Flags between blocks.
 
 INLINE void store_release(u32* flag, u32 value) {

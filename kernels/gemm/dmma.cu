@@ -2,6 +2,7 @@
 //
 // wgmma has no fp64, but TMA and the persistent schedule still pay. The consumers never meet at a barrier, so one
 // warp's loads hide behind another's arithmetic, and the shared tail evens out the last wave.
+#include "common/gemm.cuh"
 #include "gemm/mma/instruction.cuh"
 #include "gemm/tma/handover.cuh"
 

@@ -78,11 +78,6 @@ INLINE void store_rows(const Sums<HEAD_DIM>& sums, float upper, float lower, Sta
   if (elect_one()) staging.store(map, place);
 }
 
-INLINE float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 // Which way a GEMM sums over an operand in shared memory. The numbers are wgmma's.

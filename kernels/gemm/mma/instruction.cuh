@@ -6,7 +6,7 @@
 //   of B: words t and t + 4 of column g;
 //   of C: columns 2t and 2t + 1 of row g, then of row g + 8.
 #pragma once
-#include "common/gemm.cuh"
+#include "common/ptx.cuh"
 
 #if DTYPE == FP64
 using Word = double;

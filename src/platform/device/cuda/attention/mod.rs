@@ -1,5 +1,6 @@
 //! The attention kernels of a GPU: the ladder, and which of its rungs runs a pass.
 
+mod mma;
 mod naive;
 pub mod reference;
 mod rung;
@@ -19,7 +20,7 @@ use crate::{
 };
 
 /// Slowest first.
-const LADDER: &[&dyn Rung] = &[&naive::Naive, &wgmma::Wgmma];
+const LADDER: &[&dyn Rung] = &[&naive::Naive, &mma::Mma, &wgmma::Wgmma];
 
 /// The rung that a kernel's name stands for. One that the GPU lacks for this type is a `Skip`.
 fn rung(spec: GpuSpec, kernel: AttentionKernel, dtype: Dtype) -> Result<&'static dyn Rung> {
