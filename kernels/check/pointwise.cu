@@ -2,7 +2,17 @@
 #include "check/values.cuh"
 
 // Numbered as in the host's `reference::pointwise`.
-enum Function : u32 { SCALE = 0, ADD_SCALED = 1, GELU = 2, GELU_GRADIENT = 3, SWIGLU = 4, SWIGLU_GRADIENT = 5 };
+enum Function : u32 {
+  SCALE = 0,
+  ADD_SCALED = 1,
+  GELU = 2,
+  GELU_GRADIENT = 3,
+  SWIGLU = 4,
+  SWIGLU_GRADIENT = 5,
+  OFFSET = 6,
+  MULTIPLY = 7,
+  INVERSE_ROOT = 8
+};
 
 extern "C" __global__ void pointwise(Values target, Function function, double s, Values xs, Values ys, Values zs) {
   target.store_all([&](u64 row, u64 col) {
@@ -16,6 +26,9 @@ extern "C" __global__ void pointwise(Values target, Function function, double s,
       case GELU_GRADIENT: return y * (1 + bend() + x * (1 - bend() * bend()) * ROOT * (1 + 0.134145 * x * x)) / 2;
       case SWIGLU: return y * x / (1 + exp(-x));
       case SWIGLU_GRADIENT: return y * z * (1 + x / (1 + exp(x))) / (1 + exp(-x));
+      case OFFSET: return x + s;
+      case MULTIPLY: return x * y;
+      case INVERSE_ROOT: return 1 / sqrt(x);
       default: __trap(); __builtin_unreachable();
     }
   });

@@ -15,6 +15,7 @@ pub mod expected;
 mod hardware;
 pub mod history;
 mod launch;
+mod limit;
 mod merge;
 mod network;
 mod pop;

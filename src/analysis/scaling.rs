@@ -1,8 +1,8 @@
 //! Speed-up and efficiency from the results of one layer at several widths.
 
-use super::{advice, pop};
+use super::{advice, limit::limit, pop};
 use crate::{
-    report::{Point, Rank, Record, Series, Status, case::LayerCase},
+    report::{DeviceInfo, Point, Rank, Record, Series, Status, case::LayerCase},
     types::{DeviceKind, ScalingMode},
 };
 
@@ -10,7 +10,7 @@ use crate::{
 fn common_layer(record: &Record) -> Option<LayerCase> {
     let case: &LayerCase = record.case.of()?;
     let shards = if case.mode? == ScalingMode::Weak { record.rank_count.max(1) } else { 1 };
-    Some(LayerCase { mode: None, emulate_ranks: None, ffn: case.ffn / shards, ..*case })
+    Some(LayerCase { mode: None, emulate_ranks: None, ..case.shard(shards) })
 }
 
 fn mode(record: &Record) -> Option<ScalingMode> {
@@ -20,6 +20,7 @@ fn mode(record: &Record) -> Option<ScalingMode> {
 /// A series for each layer and mode. Only results that passed, or were predicted, are points.
 pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
     let memory = ranks.iter().filter_map(|rank| rank.device.memory_bytes).min();
+    let device = ranks.first().map(|rank| &rank.device);
     let usable = results.iter().filter(|record| matches!(record.status, Status::Passed | Status::Predicted));
     let groups = Record::grouped(usable, |record| (mode(record), common_layer(record), record.device));
     let series = groups.into_iter().filter_map(|mut records| {
@@ -27,7 +28,7 @@ pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
         let base = records[0];
         let mode = mode(base)?;
         let points: Vec<Point> =
-            records.iter().map(|record| point(mode, base, record, memory)).collect::<Option<_>>()?;
+            records.iter().map(|record| point(mode, base, record, device, memory)).collect::<Option<_>>()?;
         let series = Series {
             mode,
             device: base.device,
@@ -47,7 +48,13 @@ fn without_advice(mut series: Series) -> Series {
     series
 }
 
-fn point(mode: ScalingMode, base: &Record, record: &Record, memory: Option<usize>) -> Option<Point> {
+fn point(
+    mode: ScalingMode,
+    base: &Record,
+    record: &Record,
+    device: Option<&DeviceInfo>,
+    memory: Option<usize>,
+) -> Option<Point> {
     let growth = record.rank_count as f64 / base.rank_count as f64;
     let work = if mode == ScalingMode::Weak { growth } else { 1.0 };
     let speedup = record.per_second(work * base.seconds?.median)?;
@@ -69,10 +76,7 @@ fn point(mode: ScalingMode, base: &Record, record: &Record, memory: Option<usize
             .clone()
             .zip(base.pop.as_ref())
             .map(|(own, base)| pop::scaled(*own, base, work / growth)),
-        limit: base
-            .metrics
-            .compute_only_seconds
-            .and_then(|compute_only| advice::limit(record, compute_only * work / growth)),
+        limit: limit(record, base, work / growth, device),
         fit: (record.case.of::<LayerCase>()?.config().filter(|_| mode == ScalingMode::Strong))
             .map(|model| advice::fit(model, record.rank_count, memory)),
         labels: record.labels.iter().copied().collect(),

@@ -17,7 +17,7 @@ use super::{
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// What stays fixed. In weak scaling, --ffn is each rank's shard [default: strong,weak]
+    /// What stays fixed. In weak scaling, --ffn and the heads are each rank's shard [default: strong,weak]
     #[arg(long, value_delimiter = ',')]
     mode: Vec<ScalingMode>,
     /// Group widths [default: powers of two and all ranks, up to 16]
@@ -48,8 +48,14 @@ impl Benchmark for Options {
     }
 }
 
+/// The default layer in both modes, and the block's strong scaling at the widths that its heads allow.
 pub fn suite(session: &Session) -> Result<Experiments> {
-    Options::default().experiments(session)
+    let mut cases = Options::default().experiments(session)?;
+    let widths = default_widths(session.nodes.ranks());
+    let runs = LayerOptions::block().runs(&job_info(session), Overlap::Backward, &None, &widths)?;
+    let possible = runs.iter().flatten().filter(|run| run.require_even_heads().is_ok());
+    cases.extend(possible.map(|run| Box::new(run.scaled(ScalingMode::Strong)) as _));
+    Ok(cases)
 }
 
 #[cfg(test)]

@@ -41,8 +41,11 @@ pub struct StepConfig {
     pub emulated: bool,
     /// `Best` has no schedule of its own, and builds as `None`.
     pub overlap: Overlap,
-    /// The chunks of a collective when chunked, and of each rank's shard when fused.
-    pub chunks: usize,
+    /// How many smaller collectives each collective on tokens is cut into. Each round divides its own rows among the
+    /// ranks.
+    pub(super) rounds: usize,
+    /// When fused, the chunks of each rank's shard of a round.
+    pub(super) chunks: usize,
     /// The tokens are padded to a multiple of this.
     pub(super) token_multiple: usize,
 }
@@ -55,24 +58,43 @@ impl StepConfig {
     ) -> Self {
         let overlap = if ranks == 1 { Overlap::None } else { choice.overlap };
         let is_split = matches!(overlap, Overlap::Chunked | Overlap::Fused);
-        let chunks = choice.chunks.filter(|_| is_split).unwrap_or(1);
+        let parts = choice.chunks.filter(|_| is_split).unwrap_or(1);
+        // In rounds, a block's all-gather can begin before the reduce-scatter that feeds it has ended.
+        let has_rounds = overlap == Overlap::Chunked || (layer.block.is_some() && layer.sequence_parallel);
+        let rounds = if has_rounds { parts } else { 1 };
         let has_block_per_rank = layer.sequence_parallel || emulated || overlap == Overlap::Fused;
-        let token_multiple = chunks * if has_block_per_rank { ranks } else { 1 };
-        Self { rank, ranks, emulated, overlap, chunks, token_multiple }
+        let token_multiple = parts * if has_block_per_rank { ranks } else { 1 };
+        Self { rank, ranks, emulated, overlap, rounds, chunks: parts / rounds, token_multiple }
     }
 
     /// No overlap, on the same buffers.
     pub fn serial(self) -> Self {
-        Self { overlap: Overlap::None, chunks: 1, ..self }
+        Self { overlap: Overlap::None, rounds: 1, chunks: 1, ..self }
     }
 
-    /// How many smaller collectives each collective is cut into. Each round divides its own rows among the ranks.
-    pub(super) fn rounds(&self) -> usize {
-        if self.overlap == Overlap::Chunked { self.chunks } else { 1 }
+    /// The `ranks` neighbours that this rank is one of.
+    pub(super) fn neighbours(&self, ranks: usize) -> Members {
+        let rank = self.rank % ranks;
+        Members { rank, ranks, first: self.rank - rank }
+    }
+
+    /// All ranks of the layer.
+    pub(super) fn everyone(&self) -> Members {
+        self.neighbours(self.ranks)
     }
 
     /// Whether collectives are copies between peers, and not calls to a library.
     pub(super) fn uses_copies(&self) -> bool {
         self.emulated || self.overlap == Overlap::Fused
     }
+}
+
+/// The ranks of one collective: all of the layer's, or the replicas of a KV head.
+#[derive(Clone, Copy, Debug)]
+pub struct Members {
+    /// This rank's place among them.
+    pub rank: usize,
+    pub ranks: usize,
+    /// The first one's rank in the layer's group.
+    pub first: usize,
 }

@@ -15,6 +15,15 @@ pub struct Expected {
     pub formula: Formula,
 }
 
+/// A result whose formula is this rank's term of a sum over so many neighbouring `ranks`.
+#[derive(Clone, Debug)]
+pub struct ExpectedSum {
+    pub term: Expected,
+    pub ranks: usize,
+    /// Whether the sum is delivered to this rank. If not, the rank only adds its term for the others.
+    pub is_delivered: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct StepData {
     /// Written once.
@@ -22,4 +31,16 @@ pub struct StepData {
     /// Written again before a step that is checked, so that whatever an earlier step left behind is wrong.
     pub fresh: Vec<Input>,
     pub results: Vec<Expected>,
+    /// The same blocks in the same order on all ranks, which check them together.
+    pub sums: Vec<ExpectedSum>,
+    /// Where the formulas find the results that they read back.
+    pub stored: Vec<Shard>,
+}
+
+impl StepData {
+    /// Every result that this rank must hold after a step.
+    pub fn delivered(&self) -> impl Iterator<Item = &Shard> + Clone {
+        let sums = self.sums.iter().filter(|sum| sum.is_delivered).map(|sum| &sum.term);
+        self.results.iter().chain(sums).map(|result| &result.shard)
+    }
 }

@@ -17,24 +17,31 @@ use crate::math::{Formula, Random};
 
 const SENT: Tensor = Tensor("what a peer was sent");
 
-/// Adds the peers' side of one collective to `data`, with the results that follow from it.
-pub fn add_peers(data: &mut StepData, graph: &Graph, reference: &Reference, collective: &TensorCollective) {
-    let ranks = graph.config.ranks;
-    let rounds = graph.config.rounds();
+/// Adds the peers' side of one of a collective's tensors to `data`, with the results that follow from it.
+pub fn add_peers(
+    data: &mut StepData,
+    graph: &Graph,
+    reference: &Reference,
+    collective: &TensorCollective,
+    tensor: Tensor,
+) {
+    let ranks = collective.members.ranks;
+    let rounds = collective.rounds;
     let dtype = collective.data.dtype;
-    let whole = reference.formula(collective.tensor);
-    let input = reference.random(collective.tensor);
+    let whole = reference.formula(tensor);
+    let input = reference.random(tensor);
     let noise = |buffer: usize, peer: usize| Random {
         amplitude: whole.rms() * 3_f64.sqrt(),
         ..Random::new(buffer as u64, peer as u64)
     };
     for round in 0..rounds {
-        let mut own = Expected { shard: graph.block_of(collective, round, 0), formula: whole.clone() };
+        let mut own =
+            Expected { shard: graph.block_of(collective, tensor, round, 0), formula: whole.clone() };
         for phase in &collective.copy_phases {
             let Some(Mailboxes { outbox, inbox }) = phase.mailboxes else { continue };
             let mut summands = vec![own.formula.clone()];
             for peer in 1..ranks {
-                let theirs = graph.block_of(collective, round, peer);
+                let theirs = graph.block_of(collective, tensor, round, peer);
                 let (sent, received) = if phase.is_scatter() {
                     let values = noise(inbox, peer);
                     summands.push(Formula::input(values, dtype));
@@ -48,16 +55,21 @@ pub fn add_peers(data: &mut StepData, graph: &Graph, reference: &Reference, coll
                         .push(Expected { shard: theirs.clone(), formula: Formula::input(values, dtype) });
                     (own.clone(), Input { shard: theirs, values })
                 };
-                let block = collective.data.block(round, rounds).block(peer, ranks);
-                let in_outbox = Shard { tensor: SENT, ..sent.shard.moved_to(&block.inside(outbox)) };
+                let block = collective.round(round).block(peer, ranks);
+                let in_outbox =
+                    Shard { tensor: SENT, ..collective.moved(&sent.shard, &block.inside(outbox)) };
                 data.results.push(Expected { shard: in_outbox, formula: sent.formula });
-                data.constant
-                    .push(Input { shard: received.shard.moved_to(&block.inside(inbox)), ..received });
+                data.constant.push(Input {
+                    shard: collective.moved(&received.shard, &block.inside(inbox)),
+                    ..received
+                });
 
                 // Whatever reads the destination before the copy has arrived finds noise.
                 let landing = block.inside(phase.landing.unwrap_or(block.buffer));
-                data.fresh
-                    .push(Input { shard: received.shard.moved_to(&landing), values: noise(outbox, peer) });
+                data.fresh.push(Input {
+                    shard: collective.moved(&received.shard, &landing),
+                    values: noise(outbox, peer),
+                });
                 // A copy that leaves before its source is computed sends noise. A gather has one source for all peers.
                 if input.is_none() && (phase.is_scatter() || peer == 1) {
                     data.fresh.push(Input { shard: sent.shard, values: noise(outbox, 0) });

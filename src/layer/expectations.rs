@@ -3,13 +3,14 @@
 use itertools::iproduct;
 
 use super::{
-    data::{Expected, Input, StepData},
+    config::Members,
+    data::{Expected, ExpectedSum, Input, StepData},
     emulation,
     graph::{Graph, TensorCollective},
     reference::Reference,
-    sharding::Shard,
+    sharding::{Shard, Tensor},
 };
-use crate::types::Collective;
+use crate::{math::Formula, types::Collective};
 
 impl StepData {
     pub(super) fn new(graph: &Graph, reference: &Reference) -> Self {
@@ -22,27 +23,51 @@ impl StepData {
             constant: graph.weights.iter().map(input).collect(),
             fresh: graph.inputs.iter().map(input).collect(),
             results: graph.results.iter().cloned().map(expected).collect(),
+            sums: Vec::new(),
+            stored: graph.stored.clone(),
         };
         for collective in graph.collectives() {
-            if graph.config.emulated {
-                emulation::add_peers(&mut data, graph, reference, collective);
-            } else if reference.random(collective.tensor).is_none() {
+            for tensor in collective.tensors() {
+                if graph.config.emulated {
+                    emulation::add_peers(&mut data, graph, reference, collective, tensor);
+                    continue;
+                }
                 // A gathered input is checked through what is computed from it.
-                data.results.extend(delivered(graph, collective).map(expected));
+                if reference.random(tensor).is_none() {
+                    data.add_blocks(graph, collective, tensor, reference.formula(tensor));
+                }
             }
         }
         data.results.retain(|result| !result.shard.slice.is_empty());
+        data.sums.retain(|sum| !sum.term.shard.slice.is_empty());
         data
     }
-}
 
-/// The blocks that a collective leaves on this rank.
-fn delivered(graph: &Graph, collective: &TensorCollective) -> impl Iterator<Item = Shard> {
-    let config = graph.config;
-    let owners = if collective.op == Collective::ReduceScatter {
-        config.rank..config.rank + 1
-    } else {
-        0..config.ranks
-    };
-    iproduct!(0..config.rounds(), owners).map(|(round, owner)| graph.block_of(collective, round, owner))
+    /// Expects the blocks that a collective leaves on this rank.
+    ///
+    /// A formula that reads stored results can be evaluated only by the rank that has them. So each rank evaluates its
+    /// own term, and a gathered block is a sum of one term.
+    fn add_blocks(
+        &mut self,
+        graph: &Graph,
+        collective: &TensorCollective,
+        tensor: Tensor,
+        formula: &Formula,
+    ) {
+        let Members { rank, ranks, .. } = collective.members;
+        for (round, owner) in iproduct!(0..collective.rounds, 0..ranks) {
+            let shard = graph.block_of(collective, tensor, round, owner);
+            let is_delivered = owner == rank || collective.op != Collective::ReduceScatter;
+            if graph.stored.is_empty() {
+                self.results.extend(is_delivered.then(|| Expected { shard, formula: formula.clone() }));
+                continue;
+            }
+            let formula = match collective.op {
+                Collective::AllGather if owner == rank => Formula::stored(tensor.0, formula.rms()),
+                Collective::AllGather => Formula::constant(0.0),
+                _ => formula.clone(),
+            };
+            self.sums.push(ExpectedSum { term: Expected { shard, formula }, ranks, is_delivered });
+        }
+    }
 }

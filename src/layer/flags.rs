@@ -1,16 +1,19 @@
 //! The flags that describe a layer, and the runs that they expand to. `tp`, `scale` and `predict` share them.
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::{
+    ValueEnum,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
 use itertools::{Itertools, iproduct};
 
-use super::{LayerRun, OverlapChoice};
+use super::{LayerRun, OverlapChoice, block::BlockOptions};
 use crate::{
     error::usage,
     import,
     types::{
-        Activation, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime,
-        SizeClass, Sizes, Transport, or_default,
+        Activation, AttentionShape, Block, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig,
+        Overlap, Regime, SizeClass, Sizes, Transport, or_default,
     },
 };
 
@@ -34,7 +37,7 @@ pub struct JobInfo {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct LayerOptions {
-    /// Layers [default: mlp on a GPU and with --model or --activation; otherwise column]
+    /// Layers [default: block with a flag of the block; mlp on a GPU and with --model or --activation; otherwise column]
     #[arg(long, value_delimiter = ',')]
     layer: Vec<LayerKind>,
     /// Take the shapes from llama3-8b, llama3-70b, llama3-405b, gpt3-175b, or a Hugging Face config.json or its
@@ -53,6 +56,8 @@ pub struct LayerOptions {
     /// The MLP's activation [default: swiglu]
     #[arg(long, value_delimiter = ',')]
     activation: Vec<Activation>,
+    #[command(flatten)]
+    block: BlockOptions,
     /// Divide the tokens among the ranks outside the layer; =false,true runs both ways
     #[arg(long, value_name = "BOOL", value_delimiter = ',', num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     sequence_parallel: Vec<bool>,
@@ -75,11 +80,18 @@ pub struct LayerOptions {
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<Kernel>,
     /// Types [default: bf16 on a GPU, fp32 on the CPU]
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', value_parser = dtypes())]
     pub dtype: Vec<Dtype>,
     /// The state to measure in [default: sustained on a GPU; burst on the CPU and with --quick]
     #[arg(long, value_delimiter = ',')]
     regime: Vec<Regime>,
+}
+
+/// The help leaves fp8 out. It still parses, so that `validate` can say why it is refused.
+fn dtypes() -> impl TypedValueParser<Value = Dtype> {
+    let value = |dtype: &Dtype| Some(dtype.to_possible_value()?.hide(*dtype == Dtype::Fp8));
+    PossibleValuesParser::new(Dtype::value_variants().iter().filter_map(value))
+        .try_map(|name| Dtype::from_str(&name, false))
 }
 
 struct DefaultSizes {
@@ -113,19 +125,31 @@ impl MlpShape {
     }
 }
 
-fn or_sizes(given: &Option<Sizes>, default: &[usize]) -> Vec<usize> {
+/// The built-in model that has these shapes.
+fn built_in(mlp: MlpShape, block: Option<Block>) -> Option<ModelConfig> {
+    let mut models = Model::value_variants().iter().map(|model| model.config());
+    models.find(|model| {
+        MlpShape::of(*model) == mlp && block.is_none_or(|own| Block::of(model, own.seq_len) == own)
+    })
+}
+
+pub(super) fn or_sizes(given: &Option<Sizes>, default: &[usize]) -> Vec<usize> {
     given.as_ref().map_or(default, |sizes| &sizes.0).to_vec()
 }
 
 impl LayerOptions {
+    /// The default block.
+    pub fn block() -> Self {
+        Self { layer: vec![LayerKind::Block], ..Self::default() }
+    }
+
     fn validate(&self, job: &JobInfo) -> Result<()> {
         if self.dtype.contains(&Dtype::Fp8) {
             usage!("the layer has no fp8 form, since its GEMMs feed each other: pass --dtype bf16");
         }
-        let is_without_attention =
-            |kind: &LayerKind| matches!(kind, LayerKind::Column | LayerKind::Row | LayerKind::Mlp);
-        if (self.layer.is_empty() || !self.layer.iter().all(is_without_attention))
-            && let Some(model) = self.model.iter().find(|model| ![64, 128].contains(&model.head_dim))
+        if (self.layer.is_empty() || self.layer.contains(&LayerKind::Block))
+            && let Some(model) =
+                self.model.iter().find(|model| !AttentionShape::HEAD_DIMS.contains(&model.head_dim))
         {
             usage!(
                 "{model} has a head dimension of {}, and attention has kernels for 64 and 128: pass --layer mlp for its MLP alone",
@@ -140,36 +164,44 @@ impl LayerOptions {
     }
 
     /// Every layer that the flags describe, with its model if it has one.
-    fn layers(&self, job: &JobInfo) -> Vec<(Layer, Option<ModelConfig>)> {
+    fn layers(&self, job: &JobInfo) -> Result<Vec<(Layer, Option<ModelConfig>)>> {
         let usual = DefaultSizes::of(job.size_class);
+        let on_gpu = job.device == DeviceKind::Cuda;
         let by_hand = iproduct!(
             or_sizes(&self.hidden, &[usual.hidden]),
             or_sizes(&self.ffn, &[usual.ffn]),
             or_default(&self.activation, &[Activation::Swiglu])
         );
-        let by_hand =
-            by_hand.map(|(hidden, ffn, activation)| MlpShape { hidden, ffn, activation }).collect_vec();
-        let shapes = or_default(&self.model.iter().copied().map(MlpShape::of).collect_vec(), &by_hand);
-        let is_mlp = job.device == DeviceKind::Cuda || !self.model.is_empty() || !self.activation.is_empty();
-        let layers = iproduct!(
-            or_default(&self.layer, &[if is_mlp { LayerKind::Mlp } else { LayerKind::Column }]),
-            or_default(
-                &self.dtype,
-                &[if job.device == DeviceKind::Cuda { Dtype::Bf16 } else { Dtype::Fp32 }]
-            ),
+        let by_hand = by_hand.map(|(hidden, ffn, activation)| (MlpShape { hidden, ffn, activation }, None));
+        let of_models = self.model.iter().map(|&model| (MlpShape::of(model), Some(model))).collect_vec();
+        let usual_kind = if self.block.is_given() {
+            LayerKind::Block
+        } else if on_gpu || !self.model.is_empty() || !self.activation.is_empty() {
+            LayerKind::Mlp
+        } else {
+            LayerKind::Column
+        };
+        let mut layers = Vec::new();
+        for (kind, dtype, tokens, (shape, given), sequence_parallel) in iproduct!(
+            or_default(&self.layer, &[usual_kind]),
+            or_default(&self.dtype, &[if on_gpu { Dtype::Bf16 } else { Dtype::Fp32 }]),
             or_sizes(&self.tokens, &[usual.tokens]),
-            shapes,
+            or_default(&of_models, &by_hand.collect_vec()),
             or_default(&self.sequence_parallel, &[false])
-        );
-        let layers = layers.map(|(kind, dtype, tokens, shape, sequence_parallel)| {
+        ) {
             let MlpShape { hidden, ffn, .. } = shape;
-            let activation = if kind == LayerKind::Mlp { shape.activation } else { Activation::Swiglu };
-            let built_in = Model::value_variants().iter().map(|model| model.config());
-            let model =
-                self.model.iter().copied().chain(built_in).find(|&model| MlpShape::of(model) == shape);
-            (Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel }, model)
-        });
-        layers.unique_by(|(layer, _)| *layer).collect()
+            let activation = if kind.has_mlp() { shape.activation } else { Activation::Swiglu };
+            let plain =
+                Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel, block: None };
+            let variants = match kind {
+                LayerKind::Block => self.block.layers(plain, given, self.tokens.is_some(), job.device)?,
+                _ => vec![plain],
+            };
+            layers.extend(
+                variants.into_iter().map(|layer| (layer, given.or_else(|| built_in(shape, layer.block)))),
+            );
+        }
+        Ok(layers.into_iter().unique_by(|(layer, _)| *layer).collect())
     }
 
     /// The ways to run an overlap. For `best` they are its candidates.
@@ -210,7 +242,7 @@ impl LayerOptions {
         let usual = if self.emulate_ranks.is_some() { Transport::Pinned } else { job.library };
         let mut runs = Vec::new();
         for ((layer, model), regime, comm, overlap, kernel) in iproduct!(
-            self.layers(job),
+            self.layers(job)?,
             or_default(
                 &self.regime,
                 &[if job.size_class == SizeClass::Gpu { Regime::Sustained } else { Regime::Burst }]

@@ -2,6 +2,7 @@
 
 use super::{
     Buffer, Compute, Location, Slice, StepConfig,
+    config::Members,
     messages::CopyPhase,
     sharding::{Shard, Sharding, Tensor},
 };
@@ -20,20 +21,37 @@ pub struct Stage {
     pub prefetch: Option<TensorCollective>,
     /// Gathers or reduces what it writes.
     pub after: Option<TensorCollective>,
+    /// Sums gradients of parameters that several ranks hold. No later stage reads them.
+    pub shared_gradients: Option<TensorCollective>,
+    /// With sequence parallelism it runs on the rank's own tokens only.
+    pub on_own_tokens: bool,
+    /// Too little work follows to hide `after`, so that should begin while the stage still runs.
+    pub is_urgent: bool,
 }
 
 impl Stage {
     pub fn new(name: &'static str, phase: Phase, compute: Compute) -> Self {
-        Self { name, phase, compute, before: None, prefetch: None, after: None }
+        Self {
+            name,
+            phase,
+            compute,
+            before: None,
+            prefetch: None,
+            after: None,
+            shared_gradients: None,
+            on_own_tokens: false,
+            is_urgent: phase == Phase::Forward,
+        }
     }
 }
 
 /// What the ranks' blocks of a collective's buffer differ in.
-#[derive(Clone, Copy)]
 pub enum Split {
     Tokens,
     /// Each block has all tokens of its round, so the buffer holds shard after shard.
     Features,
+    /// The rows of one or more gradients, which are stored as given. There is one round.
+    Gradients(Vec<Shard>),
 }
 
 /// A collective on a whole buffer, whose rows are one block per rank for each round.
@@ -42,6 +60,8 @@ pub struct TensorCollective {
     pub tensor: Tensor,
     pub data: Slice,
     pub split: Split,
+    pub members: Members,
+    pub rounds: usize,
     /// Empty where a library runs it.
     pub copy_phases: Vec<CopyPhase>,
 }
@@ -49,6 +69,26 @@ pub struct TensorCollective {
 impl TensorCollective {
     pub fn name(&self) -> String {
         format!("{} {}", self.op, self.tensor.0)
+    }
+
+    /// The rows of one round.
+    pub fn round(&self, round: usize) -> Slice {
+        self.data.block(round, self.rounds)
+    }
+
+    /// The tensors that it moves.
+    pub fn tensors(&self) -> Vec<Tensor> {
+        match &self.split {
+            Split::Gradients(gradients) => gradients.iter().map(|gradient| gradient.tensor).collect(),
+            Split::Tokens | Split::Features => vec![self.tensor],
+        }
+    }
+
+    /// A shard that lies in one of its blocks, at the same place in another `block`.
+    pub fn moved(&self, shard: &Shard, block: &Slice) -> Shard {
+        let Slice { rows, cols, .. } = &shard.slice;
+        let top = (rows.start - self.data.rows.start) % block.rows.len();
+        Shard { slice: block.rows(top..top + rows.len()).cols(cols.clone()), ..shard.clone() }
     }
 }
 
@@ -64,6 +104,8 @@ pub struct Graph {
     pub inputs: Vec<Shard>,
     /// The results to check, besides those of collectives.
     pub results: Vec<Shard>,
+    /// The results that the formulas of later ones read back.
+    pub stored: Vec<Shard>,
 }
 
 impl Graph {
@@ -77,6 +119,7 @@ impl Graph {
             weights: Vec::new(),
             inputs: Vec::new(),
             results: Vec::new(),
+            stored: Vec::new(),
         }
     }
 
@@ -117,22 +160,58 @@ impl Graph {
         } else {
             Vec::new()
         };
-        TensorCollective { op, tensor, data: data.clone(), split, copy_phases }
+        let members = self.config.everyone();
+        TensorCollective {
+            op,
+            tensor,
+            data: data.clone(),
+            split,
+            members,
+            rounds: self.config.rounds,
+            copy_phases,
+        }
+    }
+
+    /// The all-reduce of `gradients`, which lie in `data`, over so many neighbouring `ranks`. One rank needs none.
+    pub fn summed_gradients(
+        &mut self,
+        name: Tensor,
+        data: &Slice,
+        gradients: Vec<Shard>,
+        ranks: usize,
+    ) -> Option<TensorCollective> {
+        if ranks == 1 {
+            self.results.extend(gradients);
+            return None;
+        }
+        let all_reduce = self.collective(Collective::AllReduce, name, data, Split::Gradients(gradients));
+        Some(TensorCollective { members: self.config.neighbours(ranks), rounds: 1, ..all_reduce })
     }
 
     pub fn collectives(&self) -> impl Iterator<Item = &TensorCollective> {
-        self.stages.iter().flat_map(|stage| [&stage.before, &stage.prefetch, &stage.after]).flatten()
+        let all = self.stages.iter();
+        all.flat_map(|stage| [&stage.before, &stage.prefetch, &stage.after, &stage.shared_gradients])
+            .flatten()
     }
 
-    /// What the block of `rank` in one `round` holds once the collective has ended.
-    pub fn block_of(&self, collective: &TensorCollective, round: usize, rank: usize) -> Shard {
-        let TensorCollective { tensor, data, split, .. } = collective;
+    /// What the block of `rank` in one `round` holds of `tensor` once the collective has ended.
+    pub fn block_of(
+        &self,
+        collective: &TensorCollective,
+        tensor: Tensor,
+        round: usize,
+        rank: usize,
+    ) -> Shard {
+        let TensorCollective { data, split, members, rounds, .. } = collective;
+        let block = || collective.round(round).block(rank, members.ranks);
         match split {
-            Split::Tokens => self.token_block(*tensor, data, round, rank),
+            Split::Tokens => self.token_block(tensor, data, round, rank),
             Split::Features => {
-                let rounds = self.config.rounds();
-                let block = data.block(round, rounds).block(rank, self.config.ranks);
-                self.sharding.activations(*tensor, &block, round * self.sharding.tokens / rounds, rank)
+                self.sharding.activations(tensor, &block(), round * self.sharding.tokens / rounds, rank)
+            }
+            Split::Gradients(gradients) => {
+                let whole = gradients.iter().find(|gradient| gradient.tensor == tensor);
+                whole.expect("one of the collective's tensors").within(&block())
             }
         }
     }
@@ -140,7 +219,7 @@ impl Graph {
     /// Only a library's all-reduce can have blocks of unequal size, and there they serve only the check.
     fn token_block(&self, tensor: Tensor, data: &Slice, round: usize, rank: usize) -> Shard {
         let index = round * self.config.ranks + rank;
-        let start = |index: usize| index * self.sharding.tokens / (self.config.rounds() * self.config.ranks);
+        let start = |index: usize| index * self.sharding.tokens / (self.config.rounds * self.config.ranks);
         self.sharding.token_rows(tensor, &data.rows(start(index)..start(index + 1)), start(index))
     }
 
@@ -149,9 +228,7 @@ impl Graph {
         if !self.is_sequence_parallel() {
             return vec![self.sharding.token_rows(tensor, data, 0)];
         }
-        (0..self.config.rounds())
-            .map(|round| self.token_block(tensor, data, round, self.config.rank))
-            .collect()
+        (0..self.config.rounds).map(|round| self.token_block(tensor, data, round, self.config.rank)).collect()
     }
 
     /// A slice with all tokens and this rank's features.

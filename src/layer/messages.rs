@@ -2,7 +2,9 @@
 
 use itertools::{Itertools, iproduct};
 
-use super::{Buffer, Communication, Compute, Location, Message, Slice, SliceCopy, StepConfig};
+use super::{
+    Buffer, Communication, Compute, Location, Message, Slice, SliceCopy, StepConfig, config::Members,
+};
 use crate::types::Collective;
 
 /// The most parts that one sum takes.
@@ -35,7 +37,7 @@ pub struct Route {
 }
 
 /// Every peer gets a chunk before any gets the next.
-pub fn routes(StepConfig { rank, ranks, .. }: StepConfig, chunks: usize) -> impl Iterator<Item = Route> {
+pub fn routes(Members { rank, ranks, .. }: Members, chunks: usize) -> impl Iterator<Item = Route> {
     iproduct!(0..chunks, 1..ranks).map(move |(chunk, distance)| Route {
         chunk,
         to: (rank + distance) % ranks,
@@ -75,7 +77,7 @@ impl CopyPhase {
     /// Emulated copies share one link, so they all go on `queue`. Real ones have two queues per peer.
     pub fn copies(
         self,
-        config: StepConfig,
+        members: Members,
         data: &Slice,
         chunks: usize,
         queue: usize,
@@ -84,34 +86,37 @@ impl CopyPhase {
         let mut clears = Vec::new();
         let mut puts = Vec::new();
         let mut waits = Vec::new();
-        for (id, Route { chunk, to, from }) in (first_id..).zip(routes(config, chunks)) {
-            let rows = |owner: usize| data.block(owner, config.ranks).block(chunk, chunks);
+        for (id, Route { chunk, to, from }) in (first_id..).zip(routes(members, chunks)) {
+            let rows = |owner: usize| data.block(owner, members.ranks).block(chunk, chunks);
             let landing = |owner: usize| rows(owner).inside(self.landing.unwrap_or(data.buffer));
-            let source = rows(if self.is_scatter() { to } else { config.rank });
+            let source = rows(if self.is_scatter() { to } else { members.rank });
             if let Some(Mailboxes { outbox, inbox }) = self.mailboxes {
                 let outgoing = SliceCopy { from: source, to: rows(to).inside(outbox) };
                 let incoming = SliceCopy { from: rows(from).inside(inbox), to: landing(from) };
                 puts.push(Queued { queue, communication: Communication::Emulated { outgoing, incoming } });
                 continue;
             }
-            let distance = (to + config.ranks - config.rank) % config.ranks;
+            let distance = (to + members.ranks - members.rank) % members.ranks;
             let sending = |communication| Queued { queue: 2 * distance - 1, communication };
             let receiving = |communication| Queued { queue: 2 * distance, communication };
-            let copy = SliceCopy { from: source, to: landing(config.rank) };
-            let message = Message { id, peer: from };
+            let copy = SliceCopy { from: source, to: landing(members.rank) };
+            let message = Message { id, peer: members.first + from };
             clears.push(receiving(Communication::ClearToSend { message, into: landing(from) }));
-            puts.push(sending(Communication::Put { message: Message { id, peer: to }, copy }));
+            puts.push(sending(Communication::Put {
+                message: Message { id, peer: members.first + to },
+                copy,
+            }));
             waits.push(receiving(Communication::Wait { message, into: landing(from) }));
         }
         clears.into_iter().chain(puts).chain(waits).collect()
     }
 
     /// What completes a scatter once its copies have landed. A gather needs nothing.
-    pub fn sums(self, config: StepConfig, data: &Slice) -> Vec<Communication> {
+    pub fn sums(self, members: Members, data: &Slice) -> Vec<Communication> {
         let Some(landing) = self.landing else { return Vec::new() };
         let parts =
-            routes(config, 1).map(|route| data.block(route.to, config.ranks).inside(landing)).collect_vec();
-        let target = data.block(config.rank, config.ranks);
+            routes(members, 1).map(|route| data.block(route.to, members.ranks).inside(landing)).collect_vec();
+        let target = data.block(members.rank, members.ranks);
         let sum = |parts: &[Slice]| Compute::Sum { parts: parts.to_vec(), target: target.clone() };
         parts.chunks(SUMMED_AT_ONCE).map(sum).map(Communication::Reduce).collect()
     }

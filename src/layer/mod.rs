@@ -2,6 +2,7 @@
 //!
 //! A layer is written twice, and the two meet only in the names of their tensors. `stages` lists what one rank
 //! computes and which collectives surround that, as a `graph`. `reference` states the unsharded mathematics.
+//! `block` does both for a whole transformer block.
 //!
 //! From the graph, `overlap` makes a [`Schedule`]: operations on queues, each of them compute or communication, and
 //! each naming the typed slices that it reads and writes. Where no library runs a collective, `messages` turns it
@@ -11,12 +12,14 @@
 //! It uses `sharding` to find a rank's part of each tensor, and `emulation` for what emulated peers send. `flags`, `run`
 //! and `metrics` lead from the command line to a case and its figures.
 
+mod block;
 mod config;
 mod data;
 mod emulation;
 mod expectations;
 mod flags;
 mod graph;
+mod list;
 mod messages;
 mod metrics;
 mod operation;
@@ -27,14 +30,14 @@ mod schedule;
 mod sharding;
 mod slice;
 mod stages;
-#[cfg(test)]
-pub mod testing;
 
 pub use config::{GroupPosition, OverlapChoice, StepConfig};
-pub use data::{Input, StepData};
+pub use data::{Expected, Input, StepData};
 pub use flags::{JobInfo, LayerOptions};
 pub use metrics::StepSeconds;
-pub use operation::{Accesses, Action, Communication, Compute, GemmOp, Message, Operation, SliceCopy};
+pub use operation::{
+    Action, AttentionOp, AttentionOpGradients, Communication, Compute, GemmOp, Message, Operation, SliceCopy,
+};
 pub use run::LayerRun;
 pub use schedule::Schedule;
 pub use sharding::Shard;
@@ -51,8 +54,8 @@ pub struct RankStep {
 }
 
 impl RankStep {
-    fn new(graph: Graph, reference: impl Fn(u64) -> Reference) -> Self {
-        let generations = [0, 1].map(|generation| StepData::new(&graph, &reference(generation)));
+    fn new(graph: Graph, reference: impl Fn(&Graph, u64) -> Reference) -> Self {
+        let generations = [0, 1].map(|generation| StepData::new(&graph, &reference(&graph, generation)));
         Self { schedule: overlap::schedule(graph), generations }
     }
 }
@@ -64,6 +67,6 @@ impl Layer {
     }
 
     pub(crate) fn step(&self, config: StepConfig, seed: u64) -> RankStep {
-        RankStep::new(Graph::of(self, config), |generation| Reference::of(self, config, seed, generation))
+        RankStep::new(Graph::of(self, config), |graph, generation| Reference::of(graph, seed, generation))
     }
 }

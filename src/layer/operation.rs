@@ -2,9 +2,9 @@
 
 use super::Slice;
 use crate::{
-    math::Epilogue,
+    math::{Epilogue, PerToken},
     report::Interval,
-    types::{Collective, Layout, Phase, Shape},
+    types::{AttentionShape, Collective, Layout, Phase, Shape},
 };
 
 /// One operation. Those on one queue run in the order of the schedule, and queue 0 has all compute.
@@ -30,6 +30,8 @@ pub enum Action {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Compute {
     Gemm(GemmOp),
+    Attention(Box<AttentionOp>),
+    PerToken(PerToken<Slice>),
     /// Adds `parts` to `target`. All are whole rows.
     Sum {
         parts: Vec<Slice>,
@@ -49,11 +51,32 @@ pub struct GemmOp {
     pub overlaps_comm: bool,
 }
 
+/// One pass of causal attention on the rank's own heads.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionOp {
+    pub shape: AttentionShape,
+    pub q: Slice,
+    pub k: Slice,
+    pub v: Slice,
+    pub o: Slice,
+    pub log_sum_exp: Slice,
+    /// With them this is the backward pass, which reads `o` and `log_sum_exp`.
+    pub gradients: Option<AttentionOpGradients>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionOpGradients {
+    pub d_o: Slice,
+    pub dq: Slice,
+    pub dk: Slice,
+    pub dv: Slice,
+}
+
 /// A collective, or one step of a collective that is made of copies. All slices are whole rows.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Communication {
-    /// A library's collective, in place.
-    Collective { op: Collective, data: Slice },
+    /// A library's collective, in place, among `ranks` neighbours: the layer's, or the replicas of a KV head.
+    Collective { op: Collective, data: Slice, ranks: usize },
     /// Tells the peer that it may write `into`.
     ClearToSend { message: Message, into: Slice },
     /// Waits for the peer's clear-to-send, then copies into the peer's memory.
@@ -88,8 +111,22 @@ pub struct Accesses<'a> {
 impl Operation {
     /// Its entry in a timeline.
     pub fn interval(&self, start: f64, end: f64) -> Interval {
-        let communicates = self.action.communicates();
-        Interval { name: self.name.clone(), phase: self.phase, queue: self.queue, communicates, start, end }
+        let (flops, bytes) = match &self.action {
+            Action::Compute(compute) | Action::Communication(Communication::Reduce(compute)) => {
+                (compute.flops(), compute.bytes())
+            }
+            Action::Communication(communication) => (0.0, communication.payload_bytes() as f64),
+        };
+        Interval {
+            name: self.name.clone(),
+            phase: self.phase,
+            queue: self.queue,
+            communicates: self.action.communicates(),
+            start,
+            end,
+            flops: (flops > 0.0).then_some(flops),
+            bytes: (bytes > 0.0).then_some(bytes),
+        }
     }
 }
 
@@ -123,18 +160,47 @@ impl Compute {
         let block = |slice: &Slice| slice.block(index, count);
         match self {
             Self::Gemm(gemm) => Self::Gemm(gemm.map_tokens(block)),
+            Self::Attention(_) => {
+                assert_eq!(count, 1, "attention needs all tokens of a sequence");
+                self.clone()
+            }
+            Self::PerToken(kernel) => Self::PerToken(kernel.map(block, Slice::clone)),
             Self::Sum { parts, target } => {
                 Self::Sum { parts: parts.iter().map(block).collect(), target: block(target) }
             }
         }
     }
 
-    /// Sends the main result elsewhere.
+    /// Sends a GEMM's result elsewhere.
     pub(super) fn writing(self, output: Slice) -> Self {
         match self {
             Self::Gemm(gemm) => Self::Gemm(GemmOp { c: output, ..gemm }),
-            Self::Sum { parts, .. } => Self::Sum { parts, target: output },
+            _ => unreachable!("only a GEMM's result is gathered by features"),
         }
+    }
+
+    /// Says whether earlier launches had other tokens, so that a sum over the tokens must add to theirs.
+    pub(super) fn continuing(mut self, continues: bool) -> Self {
+        if let Self::PerToken(PerToken::NormGradient(norm)) = &mut self {
+            norm.accumulates = continues;
+        }
+        self
+    }
+
+    /// The FLOP of a GEMM or of attention. The other kernels are memory-bound, and count none.
+    pub fn flops(&self) -> f64 {
+        match self {
+            Self::Gemm(gemm) => gemm.shape().flops(),
+            Self::Attention(pass) if pass.gradients.is_some() => pass.shape.backward_flops(),
+            Self::Attention(pass) => pass.shape.forward_flops(),
+            Self::PerToken(_) | Self::Sum { .. } => 0.0,
+        }
+    }
+
+    /// The least memory traffic: each operand is read or written once.
+    pub fn bytes(&self) -> f64 {
+        let Accesses { reads, writes } = self.accesses();
+        reads.iter().chain(&writes).map(|slice| slice.bytes() as f64).sum()
     }
 
     /// Says whether it runs beside a collective. Only a GEMM would otherwise hold every SM until it ends.
@@ -151,6 +217,16 @@ impl Compute {
                 reads: [a, b].into_iter().chain(epilogue.iter().flat_map(|epilogue| &epilogue.z)).collect(),
                 writes: [c].into_iter().chain(epilogue.iter().map(|epilogue| &epilogue.target)).collect(),
             },
+            Self::Attention(pass) => {
+                let AttentionOp { q, k, v, o, log_sum_exp, gradients, .. } = &**pass;
+                match gradients {
+                    None => Accesses { reads: vec![q, k, v], writes: vec![o, log_sum_exp] },
+                    Some(AttentionOpGradients { d_o, dq, dk, dv }) => {
+                        Accesses { reads: vec![q, k, v, o, log_sum_exp, d_o], writes: vec![dq, dk, dv] }
+                    }
+                }
+            }
+            Self::PerToken(kernel) => Accesses { reads: kernel.reads(), writes: kernel.writes() },
             Self::Sum { parts, target } => {
                 Accesses { reads: parts.iter().chain([target]).collect(), writes: vec![target] }
             }
@@ -206,6 +282,10 @@ impl Action {
 
     pub fn gemm(&self) -> Option<&GemmOp> {
         if let Self::Compute(Compute::Gemm(gemm)) = self { Some(gemm) } else { None }
+    }
+
+    pub fn attention(&self) -> Option<&AttentionOp> {
+        if let Self::Compute(Compute::Attention(pass)) = self { Some(pass) } else { None }
     }
 
     pub fn communication(&self) -> Option<&Communication> {

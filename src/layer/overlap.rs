@@ -2,39 +2,50 @@
 
 use std::mem;
 
-use itertools::Itertools;
+use itertools::iproduct;
 
 use super::{
-    Action, Communication, Compute, Operation, Schedule, Slice, StepConfig,
-    graph::{Graph, Stage, TensorCollective},
-    messages::{CopyPhase, Queued, routes},
+    Schedule, StepConfig,
+    graph::{Graph, Stage},
+    list::{MAIN, OperationList},
+    messages::{Route, routes},
 };
 use crate::types::{Collective, Overlap, Phase};
 
-const MAIN: usize = 0;
 /// The queue of overlapped collectives, which has the higher priority.
 const SIDE: usize = 1;
 
-pub fn schedule(Graph { config, buffers, stages, .. }: Graph) -> Schedule {
+pub fn schedule(graph: Graph) -> Schedule {
+    let config = graph.config;
     let strategy = match config.overlap {
         Overlap::None | Overlap::Best => none,
         Overlap::Backward => backward,
         Overlap::Chunked => chunked,
         Overlap::Fused => fused,
     };
-    let mut list = OperationList {
-        config,
-        phase: Phase::Forward,
-        operations: Vec::new(),
-        postponed: Vec::new(),
-        collective_in_flight: false,
-    };
-    for stages in stages.chunk_by(|a, b| a.phase == b.phase) {
-        list.phase = stages[0].phase;
-        stages.iter().for_each(|stage| strategy(&mut list, stage));
-        list.operations.append(&mut list.postponed);
+    let divides_tokens = graph.is_sequence_parallel();
+    let mut list = OperationList::new(config);
+    for mut stages in graph.stages.chunk_by(|a, b| a.phase == b.phase) {
+        list.begin(stages[0].phase);
+        while let [stage, rest @ ..] = stages {
+            stages = rest;
+            match rest {
+                [between, next, rest @ ..]
+                    if config.overlap == Overlap::Fused && is_relay(stage, between, next) =>
+                {
+                    relay(&mut list, stage, between, next);
+                    stages = rest;
+                }
+                _ if stage.on_own_tokens && divides_tokens => {
+                    (0..config.rounds).for_each(|round| list.own_tokens(stage, round));
+                }
+                _ => strategy(&mut list, stage),
+            }
+            let queue = if config.overlap == Overlap::None { MAIN } else { SIDE };
+            stage.shared_gradients.iter().for_each(|all_reduce| list.all_rounds(all_reduce, queue));
+        }
     }
-    Schedule { buffers, operations: list.operations }
+    Schedule { buffers: graph.buffers, operations: list.finish() }
 }
 
 fn none(list: &mut OperationList, stage: &Stage) {
@@ -57,147 +68,114 @@ fn backward(list: &mut OperationList, stage: &Stage) {
 
 /// Adds to `backward`: a stage that would wait for a collective, or be waited for, runs in chunks beside it.
 fn chunked(list: &mut OperationList, stage: &Stage) {
-    let after = stage.after.as_ref().filter(|_| stage.phase == Phase::Forward);
+    let after = stage.after.as_ref().filter(|_| stage.is_urgent);
     if stage.before.is_none() && after.is_none() {
         return backward(list, stage);
     }
     stage.before.iter().chain(&stage.prefetch).for_each(|gather| list.all_rounds(gather, SIDE));
-    let StepConfig { rank, ranks, chunks, .. } = list.config;
-    for chunk in 0..chunks {
-        let mut compute = stage.compute.block(chunk, chunks).beside_comm(true);
+    let StepConfig { rank, ranks, rounds, .. } = list.config;
+    for round in 0..rounds {
+        let mut compute = stage.compute.block(round, rounds).beside_comm(true);
         if let Some(gather) = after.filter(|collective| collective.op == Collective::AllGather) {
-            compute = compute.writing(gather.data.block(chunk, chunks).block(rank, ranks));
+            compute = compute.writing(gather.round(round).block(rank, ranks));
         }
         list.compute(stage, compute);
-        if let Some(collective) = &stage.after {
-            list.round(collective, &collective.data.block(chunk, chunks), SIDE);
-        }
+        stage.after.iter().for_each(|collective| list.round(collective, round, SIDE));
+    }
+    list.collective_in_flight = stage.phase == Phase::Backward && after.is_some();
+}
+
+/// The blocks of tokens of a fused stage, numbered from the top. Each rank has `chunks` of them in each round.
+struct TokenBlocks(StepConfig);
+
+impl TokenBlocks {
+    fn index(&self, round: usize, owner: usize, chunk: usize) -> usize {
+        (round * self.0.ranks + owner) * self.0.chunks + chunk
+    }
+
+    fn own(&self) -> impl Iterator<Item = usize> {
+        iproduct!(0..self.0.rounds, 0..self.0.chunks)
+            .map(|(round, chunk)| self.index(round, self.0.rank, chunk))
+    }
+
+    /// The peers' blocks in the order of their copies. `peer` chooses the end of each copy.
+    fn of_peers(&self, peer: fn(&Route) -> usize) -> impl Iterator<Item = usize> {
+        (0..self.0.rounds).flat_map(move |round| {
+            routes(self.0.everyone(), self.0.chunks)
+                .map(move |route| self.index(round, peer(&route), route.chunk))
+        })
+    }
+
+    /// After a gather: the rank's own first, then the peers' as they arrive.
+    fn as_they_arrive(&self) -> Vec<usize> {
+        self.own().chain(self.of_peers(|route| route.from)).collect()
+    }
+
+    /// Before a reduction: the peers' first, which leave as they are finished.
+    fn as_they_leave(&self) -> Vec<usize> {
+        self.of_peers(|route| route.to).chain(self.own()).collect()
     }
 }
 
-/// Copies run beside one launch of the stage. After a gather it takes its own rows first, and the peers' as they
-/// arrive. Before a reduction it takes the peers' rows first, which leave as they are finished.
+/// Copies run beside one launch of the stage, which takes its blocks of tokens in the order that they need.
 fn fused(list: &mut OperationList, stage: &Stage) {
-    let StepConfig { rank, ranks, chunks, .. } = list.config;
-    let own = (0..chunks).map(|chunk| rank * chunks + chunk);
+    let StepConfig { ranks, rounds, chunks, .. } = list.config;
+    let blocks = TokenBlocks(list.config);
     let mut block_order = vec![0];
     if let Some(gather) = &stage.before {
-        list.copies(gather, gather.copy_phases[0], &gather.data, chunks, SIDE);
-        let arriving = routes(list.config, chunks).map(|route| route.from * chunks + route.chunk);
-        block_order = own.clone().chain(arriving).collect();
+        (0..rounds).for_each(|round| list.copies(gather, gather.copy_phases[0], round, chunks, SIDE));
+        block_order = blocks.as_they_arrive();
     }
-    if let Some(gather) = &stage.prefetch {
-        list.copies(gather, gather.copy_phases[0], &gather.data, 1, SIDE);
-    }
-    let Some(collective) = &stage.after else { return list.blocks(stage, &block_order) };
+    stage.prefetch.iter().for_each(|gather| list.all_rounds(gather, SIDE));
+    let Some(collective) = &stage.after else { return list.blocks(stage, &stage.compute, &block_order) };
     let chunks_per_peer = match collective.op {
         // The GEMM for dW follows, and hides all of this one.
-        Collective::ReduceScatter if stage.phase == Phase::Backward => 1,
+        Collective::ReduceScatter if !stage.is_urgent => 1,
         Collective::AllGather => {
             block_order = (0..ranks * chunks).collect();
             ranks * chunks
         }
         _ => {
-            let leaving = routes(list.config, chunks).map(|route| route.to * chunks + route.chunk);
-            block_order = leaving.chain(own).collect();
+            block_order = blocks.as_they_leave();
             chunks
         }
     };
-    list.blocks(stage, &block_order);
+    list.blocks(stage, &stage.compute, &block_order);
     let first = collective.copy_phases[0];
-    list.copies(collective, first, &collective.data, chunks_per_peer, SIDE);
-    let sums = list.sums(collective, first, &collective.data, MAIN);
-    match collective.copy_phases.get(1) {
-        Some(&gather) => {
-            sums.into_iter().for_each(|sum| list.push(sum));
-            list.copies(collective, gather, &collective.data, 1, SIDE);
+    for round in 0..rounds {
+        list.copies(collective, first, round, chunks_per_peer, SIDE);
+        let sums = list.sums(collective, first, round, MAIN);
+        match collective.copy_phases.get(1) {
+            Some(&gather) => {
+                sums.into_iter().for_each(|sum| list.push(sum));
+                list.copies(collective, gather, round, 1, SIDE);
+            }
+            None => list.postpone(sums),
         }
-        None => list.postponed.extend(sums),
     }
 }
 
-struct OperationList {
-    config: StepConfig,
-    phase: Phase,
-    operations: Vec<Operation>,
-    /// Sums that would make the main queue wait for their copies. They run once something needs them, or else at the
-    /// end of the phase.
-    postponed: Vec<Operation>,
-    /// Whether the last stage left a collective running on the side queue.
-    collective_in_flight: bool,
+fn is_relay(first: &Stage, between: &Stage, second: &Stage) -> bool {
+    first.after.is_some() && between.on_own_tokens && second.before.is_some()
 }
 
-impl OperationList {
-    fn operation(&self, name: String, queue: usize, action: Action) -> Operation {
-        Operation { name, phase: self.phase, queue, joined: false, action }
-    }
-
-    fn release_postponed_for(&mut self, action: &Action) {
-        if self.postponed.iter().any(|sum| sum.action.conflicts_with(action)) {
-            self.operations.append(&mut self.postponed);
-        }
-    }
-
-    fn push(&mut self, operation: Operation) {
-        self.release_postponed_for(&operation.action);
-        self.operations.push(operation);
-    }
-
-    fn compute(&mut self, stage: &Stage, compute: Compute) {
-        self.push(self.operation(stage.name.to_owned(), MAIN, Action::Compute(compute)));
-    }
-
-    /// A stage as equal blocks of tokens, in this order. The blocks of a GEMM are joined into one launch.
-    fn blocks(&mut self, stage: &Stage, order: &[usize]) {
-        self.release_postponed_for(&Action::Compute(stage.compute.clone()));
-        for (turn, &block) in order.iter().enumerate() {
-            let action = Action::Compute(stage.compute.block(block, order.len()));
-            let joined = turn > 0 && action.gemm().is_some();
-            self.push(Operation { joined, ..self.operation(stage.name.to_owned(), MAIN, action) });
-        }
-    }
-
-    fn all_rounds(&mut self, collective: &TensorCollective, queue: usize) {
-        let rounds = self.config.rounds();
-        (0..rounds).for_each(|round| self.round(collective, &collective.data.block(round, rounds), queue));
-    }
-
-    /// A collective on some of its rows: a call to a library, or else copies and sums.
-    fn round(&mut self, collective: &TensorCollective, data: &Slice, queue: usize) {
-        if collective.copy_phases.is_empty() {
-            let call = Communication::Collective { op: collective.op, data: data.clone() };
-            self.push(self.operation(collective.name(), queue, Action::Communication(call)));
-        }
-        for &phase in &collective.copy_phases {
-            self.copies(collective, phase, data, 1, queue);
-            self.sums(collective, phase, data, queue).into_iter().for_each(|sum| self.push(sum));
-        }
-    }
-
-    fn copies(
-        &mut self,
-        collective: &TensorCollective,
-        phase: CopyPhase,
-        data: &Slice,
-        chunks: usize,
-        queue: usize,
-    ) {
-        let first_id = self.operations.iter().filter(|earlier| earlier.action.is_put()).count();
-        for Queued { queue, communication } in phase.copies(self.config, data, chunks, queue, first_id) {
-            self.push(self.operation(collective.name(), queue, Action::Communication(communication)));
-        }
-    }
-
-    /// Returns them without adding them to the list.
-    fn sums(
-        &self,
-        collective: &TensorCollective,
-        phase: CopyPhase,
-        data: &Slice,
-        queue: usize,
-    ) -> Vec<Operation> {
-        let named =
-            |sum| self.operation(format!("sum {}", collective.tensor.0), queue, Action::Communication(sum));
-        phase.sums(self.config, data).into_iter().map(named).collect_vec()
+/// Fuses a reduce-scatter, a stage `between` on the rank's own tokens, and the all-gather of its result.
+///
+/// The first GEMM is too short to hide its reduce-scatter. So the rounds of the two collectives take turns on the link,
+/// and the second GEMM starts on one round while the next is still being reduced.
+fn relay(list: &mut OperationList, first: &Stage, between: &Stage, second: &Stage) {
+    let StepConfig { rounds, chunks, .. } = list.config;
+    let (Some(reduction), Some(gather)) = (&first.after, &second.before) else {
+        unreachable!("a relay has both")
+    };
+    list.blocks(first, &first.compute, &TokenBlocks(list.config).as_they_leave());
+    let within_round = TokenBlocks(StepConfig { rounds: 1, ..list.config }).as_they_arrive();
+    for round in 0..rounds {
+        let scatter = reduction.copy_phases[0];
+        list.copies(reduction, scatter, round, chunks, SIDE);
+        list.sums(reduction, scatter, round, MAIN).into_iter().for_each(|sum| list.push(sum));
+        list.own_tokens(between, round);
+        list.copies(gather, gather.copy_phases[0], round, chunks, SIDE);
+        list.blocks(second, &second.compute.block(round, rounds), &within_round);
     }
 }

@@ -1,8 +1,12 @@
 //! The unsharded mathematics of each layer. It knows nothing of buffers, padding or overlap.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
-use super::{StepConfig, sharding::Tensor};
+use super::{
+    StepConfig,
+    graph::Graph,
+    sharding::{MlpNames, Tensor},
+};
 use crate::{
     math::{Formula, Node, Pointwise, Random, mix},
     types::{Activation, Dtype, Layer, LayerKind, Layout},
@@ -15,17 +19,19 @@ pub struct Reference {
     summed_features: usize,
     weight_seed: u64,
     token_seed: u64,
+    own_token_seed: u64,
     formulas: HashMap<Tensor, Formula>,
 }
 
 impl Reference {
     /// Different `generations` have the same weights and different tokens.
-    pub fn of(layer: &Layer, config: StepConfig, seed: u64, generation: u64) -> Self {
-        let mut reference = Self::empty(layer, config, seed, generation);
-        match layer.kind {
+    pub fn of(graph: &Graph, seed: u64, generation: u64) -> Self {
+        let mut reference = Self::empty(&graph.layer, graph.config, seed, generation);
+        match graph.layer.kind {
             LayerKind::Column => reference.column_layer(),
             LayerKind::Row => reference.row_layer(),
-            LayerKind::Mlp => reference.mlp(),
+            LayerKind::Mlp => reference.mlp_layer(),
+            LayerKind::Block => reference.block(graph),
         }
         reference
     }
@@ -33,12 +39,13 @@ impl Reference {
     pub fn empty(layer: &Layer, config: StepConfig, seed: u64, generation: u64) -> Self {
         // Emulated peers keep their tokens in host memory, which is too slow to rewrite between steps. `emulation`
         // overwrites the device's buffers instead.
-        let generation = if config.emulated { 0 } else { generation };
+        let shared_generation = if config.emulated { 0 } else { generation };
         Self {
             layer: *layer,
             summed_features: if config.emulated { layer.ffn.div_ceil(config.ranks) } else { layer.ffn },
             weight_seed: seed,
-            token_seed: mix(seed, generation),
+            token_seed: mix(seed, shared_generation),
+            own_token_seed: mix(seed, generation),
             formulas: HashMap::new(),
         }
     }
@@ -64,13 +71,21 @@ impl Reference {
         self.define(tensor, Formula::input(random, dtype))
     }
 
+    /// Defines an input that no peer is sent, and which therefore changes with the generation even in an emulation.
+    pub fn own_tokens(&mut self, tensor: Tensor) -> Formula {
+        let random = Random::new(self.own_token_seed, self.formulas.len() as u64);
+        self.define(tensor, Formula::input(random, self.layer.dtype))
+    }
+
     /// Defines weights. They are scaled so that a GEMM over `k` terms gives values near 1, where activations bend.
     pub fn weights(&mut self, tensor: Tensor, k: usize) -> Formula {
-        let random = Random::new(self.weight_seed, self.formulas.len() as u64);
-        self.define(
-            tensor,
-            Formula::input(Random { amplitude: 3.0 / (k as f64).sqrt(), ..random }, self.layer.dtype),
-        )
+        self.parameters(tensor, 3.0 / (k as f64).sqrt())
+    }
+
+    /// Defines an input that never changes, uniform in ±`amplitude`.
+    pub fn parameters(&mut self, tensor: Tensor, amplitude: f64) -> Formula {
+        let random = Random { amplitude, ..Random::new(self.weight_seed, self.formulas.len() as u64) };
+        self.define(tensor, Formula::input(random, self.layer.dtype))
     }
 
     fn column_layer(&mut self) {
@@ -93,15 +108,29 @@ impl Reference {
         self.define(Tensor::DW, Formula::product(Layout::Tn, &dy, &x, tokens));
     }
 
-    fn mlp(&mut self) {
-        let Layer { tokens, hidden, ffn, dtype, activation, .. } = self.layer;
-        let features = self.summed_features;
-        let x = self.tokens(Tensor::X, dtype);
-        let dy = self.tokens(Tensor::DY, dtype);
-        let w = self.weights(Tensor::W, hidden);
-        let v = self.weights(Tensor::V, ffn);
-        let z = Formula::product(Layout::Nt, &x, &w, hidden);
-        let dh = Formula::product(Layout::Nn, &dy, &v, hidden);
+    fn mlp_layer(&mut self) {
+        let x = self.tokens(Tensor::X, self.layer.dtype);
+        let dy = self.tokens(Tensor::DY, self.layer.dtype);
+        let MlpSums { y, dx } = self.mlp(MlpNames::ALONE, &x, &x, &dy, 0..self.summed_features);
+        self.define(Tensor::Y, y);
+        self.define(Tensor::DX, dx);
+    }
+
+    /// Defines an MLP's weights and their gradients, which are computed from `saved_x`. Returns the terms of Y and dX
+    /// that belong to `features`.
+    pub fn mlp(
+        &mut self,
+        MlpNames { weights, gradients }: MlpNames,
+        x: &Formula,
+        saved_x: &Formula,
+        dy: &Formula,
+        features: Range<usize>,
+    ) -> MlpSums {
+        let Layer { tokens, hidden, ffn, activation, .. } = self.layer;
+        let w = self.weights(weights.gate, hidden);
+        let v = self.weights(weights.down, ffn);
+        let z = Formula::product(Layout::Nt, x, &w, hidden);
+        let dh = Formula::product(Layout::Nn, dy, &v, hidden);
         let (h, dz, dx_through_up) = match activation {
             Activation::Gelu => (
                 Formula::pointwise(Pointwise::Gelu, &[&z]),
@@ -109,21 +138,37 @@ impl Reference {
                 None,
             ),
             Activation::Swiglu => {
-                let u = self.weights(Tensor::U, hidden);
-                let up = Formula::product(Layout::Nt, &x, &u, hidden);
+                let u = self.weights(weights.up, hidden);
+                let up = Formula::product(Layout::Nt, x, &u, hidden);
                 let d_up = Formula::pointwise(Pointwise::Swiglu, &[&z, &dh]);
-                self.define(Tensor::DU, Formula::product(Layout::Tn, &d_up, &x, tokens));
+                self.define(gradients.up, Formula::product(Layout::Tn, &d_up, saved_x, tokens));
                 (
                     Formula::pointwise(Pointwise::Swiglu, &[&z, &up]),
                     Formula::pointwise(Pointwise::SwigluGradient, &[&z, &up, &dh]),
-                    Some(Formula::product(Layout::Nn, &d_up, &u, features)),
+                    Some(product_over(Layout::Nn, &d_up, &u, &features)),
                 )
             }
         };
-        let dx = Formula::product(Layout::Nn, &dz, &w, features);
-        self.define(Tensor::Y, Formula::product(Layout::Nt, &h, &v, features));
-        self.define(Tensor::DV, Formula::product(Layout::Tn, &dy, &h, tokens));
-        self.define(Tensor::DX, Formula::sum([dx].into_iter().chain(dx_through_up)));
-        self.define(Tensor::DW, Formula::product(Layout::Tn, &dz, &x, tokens));
+        self.define(gradients.down, Formula::product(Layout::Tn, dy, &h, tokens));
+        self.define(gradients.gate, Formula::product(Layout::Tn, &dz, saved_x, tokens));
+        MlpSums {
+            y: product_over(Layout::Nt, &h, &v, &features),
+            dx: Formula::sum([product_over(Layout::Nn, &dz, &w, &features)].into_iter().chain(dx_through_up)),
+        }
     }
+}
+
+/// An MLP's two results that are sums over its features.
+pub struct MlpSums {
+    pub y: Formula,
+    pub dx: Formula,
+}
+
+/// A GEMM that sums only these `terms`.
+pub fn product_over(layout: Layout, a: &Formula, b: &Formula, terms: &Range<usize>) -> Formula {
+    let from_first = |operand: &Formula, k_major| {
+        if k_major { operand.right_of(terms.start) } else { operand.below(terms.start) }
+    };
+    let [a_k_major, b_k_major] = layout.k_major();
+    Formula::product(layout, &from_first(a, a_k_major), &from_first(b, b_k_major), terms.len())
 }

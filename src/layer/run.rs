@@ -1,12 +1,16 @@
 //! One layer at one width, with the ways of overlapping that it may use.
 
+use anyhow::Result;
+use itertools::Itertools;
+
 use super::{GroupPosition, OverlapChoice, Schedule, StepConfig};
 use crate::{
+    error::skip,
     report::{
         Case, Label, Record,
         case::{LayerCase, Scope},
     },
-    types::{DeviceKind, Kernel, Layer, LayerKind, ModelConfig, Overlap, Regime, ScalingMode, Transport},
+    types::{Block, DeviceKind, Kernel, Layer, ModelConfig, Overlap, Regime, ScalingMode, Transport},
 };
 
 #[derive(Clone, Debug)]
@@ -34,7 +38,17 @@ impl LayerRun {
 
     pub fn whole_layer(&self) -> Layer {
         let shards = if self.mode == Some(ScalingMode::Weak) { self.width } else { 1 };
-        Layer { ffn: self.layer.ffn * shards, ..self.layer }
+        self.layer.widened(shards)
+    }
+
+    /// A `Skip` unless a block's heads can be divided among the ranks. Only then is there a schedule.
+    pub fn require_even_heads(&self) -> Result<()> {
+        let Some(block) = self.whole_layer().block.filter(|block| !block.splits_over(self.width)) else {
+            return Ok(());
+        };
+        let Block { heads, kv_heads, .. } = block;
+        let widths = (1..=heads).filter(|&width| block.splits_over(width)).join(", ");
+        skip!("{heads} query heads with {kv_heads} KV heads can be divided only at the widths {widths}")
     }
 
     pub fn is_emulated(&self) -> bool {
@@ -57,14 +71,15 @@ impl LayerRun {
     }
 
     fn case(&self) -> LayerCase {
-        let Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel } = self.whole_layer();
+        let Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel, block } =
+            self.whole_layer();
         let fixed = Some(self.choices[0]).filter(|_| self.overlap != Overlap::Best);
         LayerCase {
             mode: self.mode,
             kind,
             model: self.model.and_then(|model| model.built_in()),
             model_config: self.model.filter(|model| model.built_in().is_none()),
-            activation: (kind == LayerKind::Mlp).then_some(activation),
+            activation: kind.has_mlp().then_some(activation),
             sequence_parallel,
             overlap: self.overlap,
             chunks: fixed.and_then(|choice| choice.chunks),
@@ -76,6 +91,12 @@ impl LayerRun {
             tokens,
             hidden,
             ffn,
+            seq_len: block.map(|block| block.seq_len),
+            heads: block.map(|block| block.heads),
+            kv_heads: block.map(|block| block.kv_heads),
+            head_dim: block.map(|block| block.head_dim),
+            norm: block.map(|block| block.norm),
+            rope: block.map(|block| block.rope),
             regime: self.regime,
         }
     }

@@ -1,5 +1,7 @@
 //! Which part of an unsharded tensor a rank's slice holds.
 
+use std::ops::Range;
+
 use super::{Slice, StepConfig};
 use crate::{math::Span, types::Layer};
 
@@ -24,6 +26,29 @@ impl Tensor {
     pub const DV: Self = Self("dV");
 }
 
+/// The names of an MLP's weights, or of their gradients. A GELU has no `up`, and its first weights are `gate`.
+#[derive(Clone, Copy)]
+pub struct MlpTensors {
+    pub gate: Tensor,
+    pub up: Tensor,
+    pub down: Tensor,
+}
+
+/// The names of an MLP's weights and of their gradients.
+#[derive(Clone, Copy)]
+pub struct MlpNames {
+    pub weights: MlpTensors,
+    pub gradients: MlpTensors,
+}
+
+impl MlpNames {
+    /// Those of the layer that is only an MLP.
+    pub const ALONE: Self = Self {
+        weights: MlpTensors { gate: Tensor::W, up: Tensor::U, down: Tensor::V },
+        gradients: MlpTensors { gate: Tensor::DW, up: Tensor::DU, down: Tensor::DV },
+    };
+}
+
 /// A slice that holds part of a tensor, and no padding.
 #[derive(Clone, Debug)]
 pub struct Shard {
@@ -43,9 +68,18 @@ impl Shard {
         Span { start: self.slice.rows.start, step: self.row_step, count }
     }
 
-    /// This part of the tensor, stored at the top of `block`.
-    pub(super) fn moved_to(&self, block: &Slice) -> Self {
-        Self { slice: block.rows(0..self.slice.rows.len()).cols(self.slice.cols.clone()), ..self.clone() }
+    /// The part that lies in the rows of `block`, of a shard whose rows are not interleaved.
+    pub(super) fn within(&self, block: &Slice) -> Self {
+        let own = &self.slice.rows;
+        let clamp = |row: usize| row.clamp(block.rows.start, block.rows.end);
+        let rows = clamp(own.start)..clamp(own.end);
+        let first_row = self.first_row + rows.start.saturating_sub(own.start);
+        Self { slice: Slice { rows, ..self.slice.clone() }, first_row, ..self.clone() }
+    }
+
+    /// A slice without padding that starts at this row and column of the tensor.
+    pub(super) fn at(tensor: Tensor, slice: &Slice, first_row: usize, first_col: usize) -> Self {
+        Self { tensor, slice: slice.clone(), row_step: 1, first_row, first_col }
     }
 }
 
@@ -72,6 +106,11 @@ impl Sharding {
 
     fn real_features_of(&self, rank: usize) -> usize {
         self.real_features.saturating_sub(rank * self.features).min(self.features)
+    }
+
+    /// The features of the ffn that `rank` has.
+    pub fn features_of(&self, rank: usize) -> Range<usize> {
+        rank * self.features..rank * self.features + self.real_features_of(rank)
     }
 
     /// A slice with one row per token, from `first_token` on, and all columns of the tensor.

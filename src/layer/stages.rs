@@ -8,22 +8,23 @@
 //! | row          | Y = H Vᵀ  | dH = dY V, dV = dYᵀ H  |
 //!
 //! Y and dX are sums over the ranks. The MLP is the column layer, H = activation(Z), and the row layer.
+//! `block` has the stages of a whole transformer block.
 
 use super::{
     Compute, GemmOp, Slice, StepConfig,
     graph::{Graph, Split, Stage},
-    sharding::Tensor,
+    sharding::{MlpNames, Tensor},
 };
 use crate::{
     math::Epilogue,
     types::{Collective, Layer, LayerKind, Layout, Phase},
 };
 
-fn forward(name: &'static str, gemm: GemmOp) -> Stage {
+pub fn forward(name: &'static str, gemm: GemmOp) -> Stage {
     Stage::new(name, Phase::Forward, Compute::Gemm(gemm))
 }
 
-fn backward(name: &'static str, gemm: GemmOp) -> Stage {
+pub fn backward(name: &'static str, gemm: GemmOp) -> Stage {
     Stage::new(name, Phase::Backward, Compute::Gemm(gemm))
 }
 
@@ -33,6 +34,28 @@ struct Weights {
     gradient: Slice,
 }
 
+/// The GEMMs of an MLP, whose buffers have been added to a graph.
+pub struct MlpGemms {
+    /// Z and H.
+    pub up: GemmOp,
+    pub down: GemmOp,
+    /// dZ.
+    pub down_dgrad: GemmOp,
+    pub down_wgrad: GemmOp,
+    pub up_dgrad: GemmOp,
+    pub up_wgrad: GemmOp,
+}
+
+/// What an MLP reads and writes, with one row per token and `hidden` columns.
+pub struct MlpEnds<'a> {
+    pub x: &'a Slice,
+    /// Where the backward pass finds X.
+    pub saved_x: &'a Slice,
+    pub y: &'a Slice,
+    pub dy: &'a Slice,
+    pub dx: &'a Slice,
+}
+
 impl Graph {
     pub fn of(layer: &Layer, config: StepConfig) -> Self {
         let mut graph = Self::empty(layer, config);
@@ -40,6 +63,7 @@ impl Graph {
             LayerKind::Column => graph.column_layer(),
             LayerKind::Row => graph.row_layer(),
             LayerKind::Mlp => graph.mlp(),
+            LayerKind::Block => graph.block(),
         };
         graph
     }
@@ -98,44 +122,47 @@ impl Graph {
     }
 
     fn mlp(&mut self) -> Vec<Stage> {
-        let Layer { hidden, activation, .. } = self.layer;
-        let fold = activation.fold();
-        let w = self.column_weights(&[Tensor::W, Tensor::U][..fold], &[Tensor::DW, Tensor::DU][..fold]);
-        let v = self.row_weights(Tensor::V, Tensor::DV);
-        let [x, dx, y, dy] = [hidden; _].map(|cols| self.per_token(cols));
-        let [z, dz] = [fold * self.sharding.features; _].map(|cols| self.per_token(cols));
-        let [h, dh] = [self.sharding.features; _].map(|cols| self.per_token(cols));
+        let [x, dx, y, dy] = [self.layer.hidden; _].map(|cols| self.per_token(cols));
         let saved_x = self.saved_input(&x);
-        let activate = Some(Epilogue { activation, z: None, target: h.clone() });
-        let gradient = Some(Epilogue { activation, z: Some(z.clone()), target: dz.clone() });
+        let gemms =
+            self.mlp_gemms(MlpNames::ALONE, MlpEnds { x: &x, saved_x: &saved_x, y: &y, dy: &dy, dx: &dx });
         vec![
-            Stage {
-                before: self.replicated_input(Tensor::X, &x),
-                ..forward("Z", GemmOp { epilogue: activate, ..GemmOp::new(Layout::Nt, &x, &w.values, &z) })
-            },
-            Stage {
-                after: self.reduced_result(Tensor::Y, &y),
-                ..forward("Y", GemmOp::new(Layout::Nt, &h, &v.values, &y))
-            },
+            Stage { before: self.replicated_input(Tensor::X, &x), ..forward("Z", gemms.up) },
+            Stage { after: self.reduced_result(Tensor::Y, &y), ..forward("Y", gemms.down) },
             Stage {
                 before: self.replicated_input(Tensor::DY, &dy),
                 prefetch: (saved_x != x).then(|| self.replicated_input(Tensor::X, &saved_x)).flatten(),
-                ..backward(
-                    "dZ",
-                    GemmOp { epilogue: gradient, ..GemmOp::new(Layout::Nn, &dy, &v.values, &dh) },
-                )
+                ..backward("dZ", gemms.down_dgrad)
             },
-            backward("dV", GemmOp::new(Layout::Tn, &dy, &h, &v.gradient)),
-            Stage {
-                after: self.reduced_result(Tensor::DX, &dx),
-                ..backward("dX", GemmOp::new(Layout::Nn, &dz, &w.values, &dx))
-            },
-            backward("dW", GemmOp::new(Layout::Tn, &dz, &saved_x, &w.gradient)),
+            backward("dV", gemms.down_wgrad),
+            Stage { after: self.reduced_result(Tensor::DX, &dx), ..backward("dX", gemms.up_dgrad) },
+            backward("dW", gemms.up_wgrad),
         ]
     }
 
+    pub(super) fn mlp_gemms(&mut self, MlpNames { weights, gradients }: MlpNames, ends: MlpEnds) -> MlpGemms {
+        let MlpEnds { x, saved_x, y, dy, dx } = ends;
+        let activation = self.layer.activation;
+        let fold = activation.fold();
+        let w =
+            self.column_weights(&[weights.gate, weights.up][..fold], &[gradients.gate, gradients.up][..fold]);
+        let v = self.row_weights(weights.down, gradients.down);
+        let [z, dz] = [fold * self.sharding.features; _].map(|cols| self.per_token(cols));
+        let [h, dh] = [self.sharding.features; _].map(|cols| self.per_token(cols));
+        let activate = Some(Epilogue { activation, z: None, target: h.clone() });
+        let gradient = Some(Epilogue { activation, z: Some(z.clone()), target: dz.clone() });
+        MlpGemms {
+            up: GemmOp { epilogue: activate, ..GemmOp::new(Layout::Nt, x, &w.values, &z) },
+            down: GemmOp::new(Layout::Nt, &h, &v.values, y),
+            down_dgrad: GemmOp { epilogue: gradient, ..GemmOp::new(Layout::Nn, dy, &v.values, &dh) },
+            down_wgrad: GemmOp::new(Layout::Tn, dy, &h, &v.gradient),
+            up_dgrad: GemmOp::new(Layout::Nn, &dz, &w.values, dx),
+            up_wgrad: GemmOp::new(Layout::Tn, &dz, saved_x, &w.gradient),
+        }
+    }
+
     /// Where the backward pass finds X. Sequence parallelism keeps only a shard of it, and gathers it again.
-    fn saved_input(&mut self, x: &Slice) -> Slice {
+    pub(super) fn saved_input(&mut self, x: &Slice) -> Slice {
         if self.is_sequence_parallel() { self.per_token(self.layer.hidden) } else { x.clone() }
     }
 

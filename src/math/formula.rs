@@ -1,8 +1,8 @@
-//! Whole, unsharded matrices as expressions over seeded data.
+//! Whole, unsharded matrices as expressions over seeded data and over results that are checked on their own.
 
 use std::{ops::Range, rc::Rc};
 
-use super::{Pointwise, Random};
+use super::{Pointwise, Random, Rope};
 use crate::types::{Dtype, Layout};
 
 /// `count` indices from `start`, `step` apart.
@@ -53,9 +53,24 @@ pub enum Node {
         k: usize,
     },
     Pointwise(Pointwise, Vec<Formula>),
-    /// Another matrix, from this row on.
-    Lower(Formula, usize),
+    /// Another matrix, from this row and column on.
+    Shifted {
+        whole: Formula,
+        row: usize,
+        col: usize,
+    },
+    /// Another matrix, rotated. Only runs of whole pairs of its columns can be evaluated.
+    Rotated(Formula, Rope),
+    /// An earlier result, as the step left it in memory. `rms` is its typical size.
+    Stored {
+        name: &'static str,
+        rms: f64,
+    },
 }
+
+/// An element of a stored result passes through a few pointwise functions, which take as long as so many
+/// multiply-adds.
+const STORED_COST: f64 = 300.0;
 
 /// A matrix of which any part can be evaluated.
 #[derive(Clone, Debug)]
@@ -64,6 +79,16 @@ pub struct Formula(Rc<Node>);
 impl Formula {
     pub fn input(random: Random, dtype: Dtype) -> Self {
         Self(Rc::new(Node::Input(random, dtype)))
+    }
+
+    /// A matrix whose every element is `value`.
+    pub fn constant(value: f64) -> Self {
+        let zero = Self::input(Random { seed: 0, amplitude: 0.0 }, Dtype::Fp64);
+        Self::pointwise(Pointwise::Offset(value), &[&zero])
+    }
+
+    pub fn stored(name: &'static str, rms: f64) -> Self {
+        Self(Rc::new(Node::Stored { name, rms }))
     }
 
     pub fn product(layout: Layout, a: &Self, b: &Self, k: usize) -> Self {
@@ -77,7 +102,25 @@ impl Formula {
 
     /// The matrix that begins at this one's `row`.
     pub fn below(&self, row: usize) -> Self {
-        Self(Rc::new(Node::Lower(self.clone(), row)))
+        Self(Rc::new(Node::Shifted { whole: self.clone(), row, col: 0 }))
+    }
+
+    /// The matrix that begins at this one's `col`.
+    pub fn right_of(&self, col: usize) -> Self {
+        Self(Rc::new(Node::Shifted { whole: self.clone(), row: 0, col }))
+    }
+
+    pub fn rotated(&self, rope: Rope) -> Self {
+        Self(Rc::new(Node::Rotated(self.clone(), rope)))
+    }
+
+    /// The elementwise product.
+    pub fn times(&self, other: &Self) -> Self {
+        Self::pointwise(Pointwise::Multiply, &[self, other])
+    }
+
+    pub fn minus(&self, other: &Self) -> Self {
+        Self::pointwise(Pointwise::AddScaled(-1.0), &[self, other])
     }
 
     /// Panics if there are no terms.
@@ -96,7 +139,8 @@ impl Formula {
     pub fn rms(&self) -> f64 {
         match self.node() {
             Node::Input(random, _) => random.rms(),
-            Node::Lower(whole, _) => whole.rms(),
+            Node::Stored { rms, .. } => *rms,
+            Node::Shifted { whole, .. } | Node::Rotated(whole, _) => whole.rms(),
             Node::Product { a, b, k, .. } => a.rms() * b.rms() * (*k as f64).sqrt(),
             Node::Pointwise(function, arguments) => {
                 function.rms(&arguments.iter().map(Self::rms).collect::<Vec<_>>())
@@ -104,11 +148,23 @@ impl Formula {
         }
     }
 
+    /// Whether it follows from the seeds alone.
+    pub fn is_seeded(&self) -> bool {
+        match self.node() {
+            Node::Input(..) => true,
+            Node::Stored { .. } => false,
+            Node::Shifted { whole, .. } | Node::Rotated(whole, _) => whole.is_seeded(),
+            Node::Product { a, b, .. } => a.is_seeded() && b.is_seeded(),
+            Node::Pointwise(_, arguments) => arguments.iter().all(Self::is_seeded),
+        }
+    }
+
     /// About how many multiply-adds it takes to evaluate `rows` x `cols` elements.
     pub fn cost(&self, rows: f64, cols: f64) -> f64 {
         match self.node() {
             Node::Input(..) => 0.0,
-            Node::Lower(whole, _) => whole.cost(rows, cols),
+            Node::Stored { .. } => STORED_COST * rows * cols,
+            Node::Shifted { whole, .. } | Node::Rotated(whole, _) => whole.cost(rows, cols),
             Node::Product { layout, a, b, k } => {
                 let [of_a, of_b] = layout.operands(rows, cols, *k as f64);
                 rows * cols * *k as f64 + a.cost(of_a[0], of_a[1]) + b.cost(of_b[0], of_b[1])

@@ -19,6 +19,12 @@ pub enum Pointwise {
     Swiglu,
     /// silu′(x) y z
     SwigluGradient,
+    /// x + s
+    Offset(f64),
+    /// x y
+    Multiply,
+    /// 1 / √x
+    InverseRoot,
 }
 
 impl Pointwise {
@@ -36,14 +42,21 @@ impl Pointwise {
             }
             Self::Swiglu => y * x / (1.0 + (-x).exp()),
             Self::SwigluGradient => y * z * (1.0 + x / (1.0 + x.exp())) / (1.0 + (-x).exp()),
+            Self::Offset(s) => x + s,
+            Self::Multiply => x * y,
+            Self::InverseRoot => x.sqrt().recip(),
         }
     }
 
-    /// The typical magnitude of the result, given those of independent arguments. An activation's x is about 1.
+    /// The typical magnitude of the result, given those of independent arguments. The x of an activation and of a
+    /// root is about 1.
     pub(super) fn rms(self, arguments: &[f64]) -> f64 {
         match self {
             Self::Scale(s) => s.abs() * arguments[0],
             Self::AddScaled(s) => arguments[0].hypot(s * arguments[1]),
+            Self::Offset(s) => arguments[0].hypot(s),
+            Self::Multiply => arguments[0] * arguments[1],
+            Self::InverseRoot => 1.0,
             _ => 0.6 * arguments.iter().product::<f64>(),
         }
     }

@@ -27,7 +27,7 @@ fn events(index: usize, name: &str, step: &[Interval]) -> Vec<Value> {
         let name = format!("queue {queue}");
         json!({"ph": "M", "name": "thread_name", "pid": process, "tid": queue + 1, "args": {"name": name}})
     });
-    let slices = step.iter().map(|Interval { name, phase, queue, communicates, start, end }| {
+    let slices = step.iter().map(|Interval { name, phase, queue, communicates, start, end, .. }| {
         json!({
             "ph": "X", "name": name, "pid": process, "tid": queue + 1,
             "cat": if *communicates { "communication" } else { "compute" },

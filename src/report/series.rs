@@ -66,11 +66,15 @@ pub struct Point {
 named_enum! {
     /// What keeps a step from being shorter.
     Limit {
-        /// The GEMMs themselves: no loss reaches a tenth of the step
+        /// The GEMMs and attention themselves: no loss reaches a tenth of the step
         Compute = "compute",
         Communication = "communication",
         /// The GEMMs lose speed as their shards shrink
         SmallGemms = "small_products",
+        /// Norms, residuals and thin GEMMs, which run at the speed of memory
+        Memory = "memory",
+        /// The kernels are too short to keep the device busy
+        LaunchOverhead = "launch_overhead",
         /// Some ranks compute for longer than others
         Imbalance = "imbalance",
         /// Ranks took turns on a core or a GPU

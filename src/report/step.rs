@@ -5,21 +5,39 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::types::{Overlap, Phase};
+use super::DeviceInfo;
+use crate::types::{Dtype, Overlap, Phase};
 
 /// One operation of a step, in seconds from the step's start on that rank.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interval {
     pub name: String,
     pub phase: Phase,
-    /// Queue 0 has the GEMMs.
+    /// Queue 0 has all compute.
     pub queue: usize,
     pub communicates: bool,
     pub start: f64,
     pub end: f64,
+    /// Of a GEMM or of attention.
+    pub flops: Option<f64>,
+    /// What a kernel reads and writes at least, or what a transfer sends.
+    pub bytes: Option<f64>,
 }
 
 impl Interval {
+    pub fn seconds(&self) -> f64 {
+        self.end - self.start
+    }
+
+    /// Whether it is a kernel that only moves data, or whose bytes would take `device` longer than its FLOP.
+    pub(crate) fn is_memory_bound(&self, device: &DeviceInfo, dtype: Dtype) -> bool {
+        let Some(bytes) = self.bytes.filter(|_| !self.communicates) else { return false };
+        let Some(flops) = self.flops else { return true };
+        let peaks = device.peak_bytes_per_second.zip(device.peak_flops_per_second.get(&dtype));
+        peaks.is_some_and(|(byte_rate, flop_rate)| bytes / byte_rate > flops / flop_rate)
+    }
+
     /// The time during which at least one of them ran.
     pub fn busy<'a>(intervals: impl Iterator<Item = &'a Self>) -> f64 {
         let extend = |(sum, reached): (f64, f64), next: &Self| {
@@ -77,9 +95,9 @@ pub struct GpuTimes {
     pub runtime: f64,
     /// On the GPU's clock.
     pub elapsed: f64,
-    /// While a GEMM ran.
+    /// While a kernel of the layer ran, less a fused GEMM's waits for its input.
     pub useful: f64,
-    /// While a GEMM or a transfer ran.
+    /// While a kernel or a transfer ran.
     pub active: f64,
 }
 

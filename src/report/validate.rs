@@ -76,6 +76,9 @@ fn validate_record(record: &mut Record, ranks: usize) -> Result<()> {
     ensure!(record.lone_ranks().all(|rank| *rank < ranks), UNKNOWN_RANK);
     let model = record.case.of::<LayerCase>().and_then(|case| case.model_config);
     ensure!(model.is_none_or(|model| model.is_valid()), "its model_config has an impossible size");
+    let width = record.seconds.map(|_| record.rank_count);
+    let is_valid = record.case.of::<LayerCase>().is_none_or(|case| case.has_valid_block(width));
+    ensure!(is_valid, "its seq_len and heads are missing, or do not fit its tokens and ranks");
     if let Some(time) = times(record).find(|&time| time <= 0.0) {
         bail!("it has a time of {time} s, and times must be positive");
     }

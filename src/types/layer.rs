@@ -1,6 +1,6 @@
 //! The kinds of tensor-parallel layer, and the ways to run one.
 
-use super::{Dtype, named_enum};
+use super::{Block, Dtype, ModelConfig, named_enum};
 
 named_enum! {
     /// A tensor-parallel layer.
@@ -11,6 +11,15 @@ named_enum! {
         Row = "row",
         /// A column layer, an activation and a row layer
         Mlp = "mlp",
+        /// A whole transformer block: attention and the MLP, each with its norm and residual
+        Block = "block",
+    }
+}
+
+impl LayerKind {
+    /// Whether it is an MLP or holds one.
+    pub fn has_mlp(self) -> bool {
+        matches!(self, Self::Mlp | Self::Block)
     }
 }
 
@@ -73,21 +82,44 @@ pub struct Layer {
     /// The width that is divided among the ranks.
     pub ffn: usize,
     pub dtype: Dtype,
-    /// Only the MLP has one.
+    /// Only a layer with an MLP has one.
     pub activation: Activation,
     /// Whether the ranks divide the tokens outside the layer.
     pub sequence_parallel: bool,
+    /// Set exactly where the kind is `Block`.
+    pub block: Option<Block>,
 }
 
 impl Layer {
-    /// Elements of the weights, without padding.
-    pub fn weights(&self) -> f64 {
-        let matrices = if self.kind == LayerKind::Mlp { self.activation.fold() + 1 } else { 1 };
-        matrices as f64 * self.hidden as f64 * self.ffn as f64
+    /// A model's block, on `tokens` in sequences of `seq_len`.
+    pub fn block(
+        model: &ModelConfig,
+        tokens: usize,
+        seq_len: usize,
+        dtype: Dtype,
+        sequence_parallel: bool,
+    ) -> Self {
+        let ModelConfig { hidden, ffn, activation, .. } = *model;
+        let block = Some(Block::of(model, seq_len));
+        Self { kind: LayerKind::Block, tokens, hidden, ffn, dtype, activation, sequence_parallel, block }
     }
 
-    /// The GEMMs' work in one step, forward and backward, on all ranks together.
+    /// Elements of the linear layers' weights, without padding or copies.
+    pub fn weights(&self) -> f64 {
+        let matrices = if self.kind.has_mlp() { self.activation.fold() + 1 } else { 1 };
+        let projections = |block: Block| 2.0 * (block.heads + block.kv_heads) as f64 * block.head_dim as f64;
+        self.hidden as f64 * (matrices as f64 * self.ffn as f64 + self.block.map_or(0.0, projections))
+    }
+
+    /// The work of the GEMMs and of attention in one step, forward and backward, on all ranks together.
     pub fn flops(&self) -> f64 {
-        6.0 * self.tokens as f64 * self.weights()
+        let attention = self.block.map_or(0.0, |block| block.attention(self.tokens, 1).flops());
+        6.0 * self.tokens as f64 * self.weights() + attention
+    }
+
+    /// The layer of which this is one of `shards` equal shards.
+    pub fn widened(&self, shards: usize) -> Self {
+        let block = |own: Block| Block { heads: own.heads * shards, kv_heads: own.kv_heads * shards, ..own };
+        Self { ffn: self.ffn * shards, block: self.block.map(block), ..*self }
     }
 }

@@ -5,6 +5,7 @@
 //! on another module of tpbench.
 
 mod attention;
+mod block;
 mod fault;
 mod gemm;
 mod host_list;
@@ -22,6 +23,8 @@ mod sizes;
 pub(crate) mod units;
 
 pub use attention::{AttentionKernel, AttentionShape};
+pub use block::Block;
+pub(crate) use block::HeadColumns;
 pub(crate) use fault::{Fault, FaultInjection};
 pub use gemm::*;
 pub(crate) use host_list::HostList;

@@ -155,7 +155,7 @@ fn a_result_explains_its_step() {
     let metrics = &result["metrics"];
     let [compute_only, serial] = ["compute_only_seconds", "serial_seconds"].map(|key| number(&metrics[key]));
     assert_close(&metrics["exposed_communication_seconds"], step - compute_only);
-    if serial > compute_only {
+    if metrics.get("hidden_share").is_some() {
         assert_close(&metrics["hidden_share"], (serial - step) / (serial - compute_only));
     }
     assert!(

@@ -7,7 +7,12 @@ use std::env;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{gpu::quick_gpu, suite::check_suite, support::*};
+use crate::{
+    block::{BOTH_WAYS, ON_GPU, check_blocks},
+    gpu::quick_gpu,
+    suite::check_suite,
+    support::*,
+};
 
 const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 
@@ -89,6 +94,19 @@ fn fused_overlap_is_right_again_and_again_under_mps() {
     let report = launch.on_ranks(4).passes();
     assert_eq!(results_of(&report, "tp").len(), 9);
     assert_all_passed(&report, "tp");
+}
+
+/// On four ranks, each pair shares a KV head.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_block_is_right_on_two_and_four_ranks_under_mps() {
+    let Some(mps) = Mps::start() else { return };
+    let block = format!("tp {ON_GPU} --heads 4 --kv-heads 2 {BOTH_WAYS} --comm mpi --share-gpu");
+    for ranks in [2, 4] {
+        let launch = quick_gpu(&format!("{block} --overlap none,backward,chunked,fused --chunks 2"));
+        check_blocks(&mps.client(launch).on_ranks(ranks).passes(), ranks, 8);
+    }
+    mps.assert_has_served();
 }
 
 /// The A100's kernel then runs in waves.

@@ -63,7 +63,13 @@ fn check_scaling(report: &Value, widths: &[usize]) {
     let (series, results) = (list(&report["scaling"]), results_of(report, "scale"));
     let modes = series.iter().map(|series| text(&series["mode"])).sorted().dedup().collect_vec();
     assert_eq!(modes, ["strong", "weak"]);
+    let blocks = series.iter().filter(|series| series["params"]["layer"] == "block");
+    assert_eq!(blocks.map(|series| text(&series["mode"])).collect_vec(), ["strong"]);
     for series in series {
+        let divides = |width: &usize| {
+            series["params"].get("heads").is_none_or(|heads| count(heads).is_multiple_of(*width))
+        };
+        let widths = &widths.iter().copied().filter(divides).collect_vec()[..];
         let points = list(&series["points"]);
         assert_eq!(points.iter().map(|point| count(&point["rank_count"])).collect_vec(), widths);
         for (point, &width) in points.iter().zip(widths) {

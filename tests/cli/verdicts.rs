@@ -64,7 +64,7 @@ fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
         "PASSED: 25 passed, 15 skipped;",
         "gemm cuda best bf16 tn 8192x8192x8192 burst 840 TFLOP/s 1.02 78%",
         "stream cuda triad fp64 2 GiB 4404 GB/s 91%",
-        "Attention is not timed",
+        "These layers have no attention",
         "on NVIDIA H200",
         "info: rank 0 (vm): the GPU reached its power cap",
     ] {

@@ -46,10 +46,12 @@ fn samples_of(record: &Record) -> Option<Vec<Sample<'_>>> {
     let timeline = record.timeline.first()?;
     let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
     let samples = schedule.operations.iter().zip(serial).filter_map(|(operation, interval)| {
-        let Communication::Collective { op, data } = operation.action.communication()? else { return None };
+        let Communication::Collective { op, data, ranks } = operation.action.communication()? else {
+            return None;
+        };
         let seconds = interval.end - interval.start;
         let sample = Sample { record, op: *op, comm, dtype: data.dtype, bytes: data.bytes(), seconds };
-        (operation.name == interval.name).then_some(sample)
+        (operation.name == interval.name && *ranks == record.rank_count).then_some(sample)
     });
     Some(samples.collect())
 }

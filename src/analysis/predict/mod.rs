@@ -134,6 +134,7 @@ impl<'a> Predictor<'a> {
 
     /// Simulates every candidate of a run, and fills the record with the fastest and its baselines.
     fn step(&self, run: &LayerRun, record: &mut Record, evidence: &Evidence) -> Result<()> {
+        run.require_even_heads()?;
         let on_gpu = run.device == DeviceKind::Cuda;
         self.launch_overhead
             .inspect(|&given| evidence.cite_flag(format!("--launch-overhead {}", seconds(given))));

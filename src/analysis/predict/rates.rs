@@ -69,7 +69,11 @@ impl<'a> MeasuredGemm<'a> {
         if let Case::Gemm(case) = record.case {
             return new(case, rate, sorted(&record.per_rank.seconds));
         }
-        let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, .. } = *record.case.of()?;
+        let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, heads: None, .. } = *record.case.of()?
+        else {
+            // A block's rate includes its attention and its norms.
+            return None;
+        };
         let shape = Shape::new(tokens, ffn.div_ceil(record.rank_count.max(1)), hidden);
         let alone = rate * record.seconds?.median / record.metrics.compute_only_seconds?;
         new(GemmCase { kernel, dtype, layout: Layout::Nt, shape, regime }, alone, Vec::new())

@@ -11,9 +11,9 @@ use super::{
     rates::Rates,
 };
 use crate::{
-    layer::{Accesses, Action, Communication, Compute, LayerRun, Schedule},
+    layer::{Action, Communication, Compute, LayerRun, Schedule},
     report::Interval,
-    types::{DeviceKind, Transport},
+    types::{DeviceKind, Shape, Transport},
 };
 
 pub struct Simulated {
@@ -150,16 +150,20 @@ impl Simulator<'_> {
                 let taken = comm_sms.zip(self.rates.device.multiprocessors).filter(|_| gemm.overlaps_comm);
                 let share_of_sms = taken.map_or(1.0, |(taken, all)| 1.0 - taken as f64 / all as f64);
                 let shape = whole.shape();
-                let estimate = self.rates.gemm(
-                    self.run,
-                    shape,
-                    bytes_touched(&Compute::Gemm(whole)),
-                    duty,
-                    self.evidence,
-                )?;
+                let estimate =
+                    self.rates.gemm(self.run, shape, Compute::Gemm(whole).bytes(), duty, self.evidence)?;
                 Ok(estimate.map(|seconds| seconds / blocks as f64 / share_of_sms))
             }
-            Compute::Sum { .. } => Ok(self.rates.memory(bytes_touched(compute), self.evidence)),
+            Compute::Attention(_) => {
+                // It is taken to run at this share of a large GEMM's rate.
+                const SHARE: f64 = 0.7;
+                let like = Shape::square(8192);
+                let gemm = self.rates.gemm(self.run, like, 0.0, duty, self.evidence)?;
+                Ok(gemm.map(|seconds| seconds * compute.flops() / like.flops() / SHARE))
+            }
+            Compute::PerToken(_) | Compute::Sum { .. } => {
+                Ok(self.rates.memory(compute.bytes(), self.evidence))
+            }
         }
     }
 
@@ -167,9 +171,9 @@ impl Simulator<'_> {
         let bytes = communication.payload_bytes() as f64;
         let ranks = self.run.width;
         match communication {
-            Communication::Collective { op, data } => {
-                self.links.collective(Call { op: *op, ranks, dtype: data.dtype, bytes }, self.evidence)
-            }
+            Communication::Collective { op, data, ranks } => self
+                .links
+                .collective(Call { op: *op, ranks: *ranks, dtype: data.dtype, bytes }, self.evidence),
             Communication::Put { copy, .. } => self.links.put(ranks, copy.from.dtype, bytes, self.evidence),
             Communication::Emulated { .. } => self.rates.emulated_copies(bytes, self.evidence),
             Communication::Reduce(compute) => self.compute(compute, 1, None, 1.0),
@@ -181,11 +185,6 @@ impl Simulator<'_> {
 /// Each action, with the number of blocks in its launch.
 fn actions(schedule: &Schedule) -> impl Iterator<Item = (&Action, usize)> {
     schedule.launches().flat_map(|blocks| blocks.iter().map(|operation| (&operation.action, blocks.len())))
-}
-
-fn bytes_touched(compute: &Compute) -> f64 {
-    let Accesses { reads, writes } = compute.accesses();
-    reads.iter().chain(&writes).map(|slice| slice.bytes() as f64).sum()
 }
 
 fn latest(times: impl Iterator<Item = f64>) -> f64 {

@@ -39,7 +39,6 @@ pub struct ReferenceGradients {
 }
 
 /// Checks the outputs of a finished pass, and for a backward pass also those of its forward pass, from its stored inputs.
-#[allow(dead_code)]
 pub fn check(device: &dyn Device, attention: &Attention) -> Result<Checked> {
     let reference = Reference::compute(device, attention)?;
     let mut outputs = reference.outputs(attention);

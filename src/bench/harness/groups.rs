@@ -25,6 +25,8 @@ pub struct RankGroups {
     pub same_model: Group,
     device: Rc<dyn Device>,
     communicators: RefCell<BTreeMap<CommunicatorKey, Rc<dyn Communicator>>>,
+    /// The same ranks in narrower groups, by width.
+    parts: RefCell<BTreeMap<usize, Rc<Self>>>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -41,12 +43,30 @@ impl RankGroups {
         device: &Rc<dyn Device>,
         width: usize,
     ) -> Option<Self> {
-        let position = nodes.position_of(all.rank())?;
+        Self::by_position(all, nodes.position_of(all.rank())?, device, width)
+    }
+
+    fn by_position(all: &Group, position: usize, device: &Rc<dyn Device>, width: usize) -> Option<Self> {
         let active = all.split((position < all.size() / width * width).then_some(0), position)?;
         let model = fingerprint([format!("{} {:?}", device.info().name, device.info().multiprocessors)]);
         let same_model = active.split(usize::from_str_radix(&model[..7], 16).ok(), position)?;
         let own = Rc::new(active.split(Some(position / width), position)?);
-        Some(Self { active, own, same_model, device: Rc::clone(device), communicators: RefCell::default() })
+        let device = Rc::clone(device);
+        Some(Self {
+            active,
+            own,
+            same_model,
+            device,
+            communicators: RefCell::default(),
+            parts: RefCell::default(),
+        })
+    }
+
+    /// Each group cut into parts of `width` neighbours, which must divide it. All active ranks must call it.
+    pub fn parts(&self, width: usize) -> Rc<Self> {
+        let divide = || Self::by_position(&self.active, self.active.rank(), &self.device, width);
+        let mut parts = self.parts.borrow_mut();
+        Rc::clone(parts.entry(width).or_insert_with(|| Rc::new(divide().expect("no rank is left over"))))
     }
 
     /// This group's communicator, connected on first use. See [`comm::connect`]. All active ranks must call it.
@@ -63,6 +83,7 @@ impl RankGroups {
 
     /// Closes the communicators. All active ranks must call it.
     pub(super) fn close(&self) -> Result<()> {
+        self.parts.take().values().try_for_each(|parts| parts.close())?;
         self.communicators.take().into_values().try_for_each(|communicator| communicator.close())
     }
 }

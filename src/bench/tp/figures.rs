@@ -7,10 +7,10 @@ use super::execute::SampleTimes;
 use crate::{
     bench::harness::{Collected, Session, measure::Timing},
     layer::{LayerRun, StepSeconds},
-    math::median,
+    math::{median, sorted},
     platform::world::Group,
     report::{GpuTimes, Interval, Label, Record, Timeline, Times},
-    types::{DeviceKind, Transport},
+    types::{DeviceKind, Overlap, Transport},
 };
 
 /// The ranks whose timelines a record keeps.
@@ -21,6 +21,8 @@ const MOST_TIMELINES: usize = 4;
 pub struct ScheduleTimes {
     /// The median of the group's slowest rank.
     step: f64,
+    /// About the standard error of `step`.
+    noise: f64,
     /// This and the following times are means over the middle half of the samples, so they add up.
     host: f64,
     mpi: f64,
@@ -52,6 +54,7 @@ impl ScheduleTimes {
         let keeps_timeline = group.rank() < MOST_TIMELINES;
         Self {
             step: median(&slowest),
+            noise: noise_of_median(&slowest),
             host: mean(|sample| sample.host),
             mpi: mean(|sample| sample.mpi),
             runtime: mean(|sample| sample.runtime),
@@ -63,6 +66,21 @@ impl ScheduleTimes {
             intervals: if keeps_timeline { middle[middle.len() / 2].intervals.clone() } else { Vec::new() },
         }
     }
+}
+
+/// The range of the middle half of the samples, over the root of their number.
+fn noise_of_median(samples: &[f64]) -> f64 {
+    let samples = sorted(samples);
+    let quarter = samples.len() / 4;
+    (samples[samples.len() - 1 - quarter] - samples[quarter]) / (samples.len() as f64).sqrt()
+}
+
+/// Whether the communication that the serial step exposes stands so far above the noise that a share of it means
+/// something. No step can really beat its compute alone, so any such lead is noise too.
+fn is_exposure_measurable(StepSeconds { step, serial, compute_only, .. }: &StepSeconds, noise: f64) -> bool {
+    const LEAST_NOISE: f64 = 0.005;
+    const MARGIN: f64 = 5.0;
+    serial - compute_only > MARGIN * noise.max(compute_only - step).max(LEAST_NOISE * step)
 }
 
 /// One rank's times for a case and its two baselines. A baseline that is the case's own schedule is not run again.
@@ -82,9 +100,15 @@ impl StepTimes {
         self.serial.as_ref().unwrap_or(&self.case)
     }
 
-    fn for_pop(&self, rank: usize, device: DeviceKind) -> Times {
+    fn noise(&self) -> f64 {
+        self.case.noise.max(self.compute_only().noise).max(self.serial().noise)
+    }
+
+    /// A fused GEMM waits for its input inside the kernel, so no more of its time is useful than it takes alone.
+    fn for_pop(&self, rank: usize, device: DeviceKind, is_fused: bool) -> Times {
         let ScheduleTimes { host, mpi, runtime, forward, backward, compute, active, .. } = self.case;
-        let gpu = GpuTimes { runtime, elapsed: (forward + backward).max(active), useful: compute, active };
+        let useful = if is_fused { compute.min(self.compute_only().compute) } else { compute };
+        let gpu = GpuTimes { runtime, elapsed: (forward + backward).max(active), useful, active };
         Times { rank, elapsed: host, mpi, gpu: (device == DeviceKind::Cuda).then_some(gpu) }
     }
 
@@ -112,15 +136,69 @@ impl LayerRun {
         };
         record.rank_count = self.width;
         self.set_metrics(&mut record, &seconds, session.device().info());
+        if !is_exposure_measurable(&seconds, mean(StepTimes::noise)) {
+            record.metrics.hidden_share = None;
+        }
         record.metrics.forward_seconds = Some(mean(|rank| rank.case.forward));
         record.metrics.backward_seconds = Some(mean(|rank| rank.case.backward));
         let staged = self.device == DeviceKind::Cuda && self.comm == Transport::Mpi && self.width > 1;
         record.labels.extend(staged.then_some(Label::Staged));
         let timelines = group.iter().map(|(rank, times)| times.timeline(*rank));
+        let is_fused = record.resolved.overlap == Some(Overlap::Fused);
         Record {
-            times: group.iter().map(|(rank, times)| times.for_pop(*rank, self.device)).collect(),
+            times: group.iter().map(|(rank, times)| times.for_pop(*rank, self.device, is_fused)).collect(),
             timeline: timelines.filter(|line| !line.overlapped.is_empty()).collect(),
             ..record
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn schedule(step: f64, compute: f64) -> ScheduleTimes {
+        ScheduleTimes {
+            step,
+            noise: 0.0,
+            host: step,
+            mpi: 0.0,
+            runtime: step,
+            forward: step / 2.0,
+            backward: step / 2.0,
+            compute,
+            communication: step,
+            active: step,
+            intervals: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn the_waits_inside_a_fused_gemm_are_not_useful() {
+        let times =
+            StepTimes { case: schedule(100.0, 68.0), compute_only: Some(schedule(42.0, 42.0)), serial: None };
+        let useful = |is_fused| times.for_pop(0, DeviceKind::Cuda, is_fused).gpu.unwrap().useful;
+        assert_eq!([useful(true), useful(false)], [42.0, 68.0]);
+    }
+
+    #[test]
+    fn a_hidden_share_needs_an_exposure_well_above_the_noise() {
+        let is_given = |step, serial, samples: &[f64]| {
+            let seconds = StepSeconds {
+                step,
+                serial,
+                compute_only: 10.0,
+                compute: 10.0,
+                compute_alone: 10.0,
+                communication: 1.0,
+            };
+            is_exposure_measurable(&seconds, noise_of_median(samples))
+        };
+        let steady = [10.1, 10.2, 10.1, 10.2];
+        assert!(is_given(10.1, 12.0, &steady));
+        assert!(!is_given(10.1, 12.0, &[9.0, 10.1, 12.5]));
+        assert!(!is_given(10.05, 10.1, &[10.05]));
+        // It would be 402%.
+        assert!(!is_given(6.98, 11.0, &steady));
     }
 }

@@ -12,16 +12,16 @@ use crate::{
         Experiment,
         harness::{
             Measured, RankGroups, Session,
-            check::{compounded_limit, gemm_limit},
+            check::{Checked, compounded_limit, gemm_limit},
             measure::{Batch, Measurable, Sampling, is_cache_resident, measure},
         },
     },
-    error::{Skipped, catch_skipped},
-    layer::{LayerRun, Location, OverlapChoice, RankStep, Schedule},
+    error::{Skip, Skipped, catch_skipped},
+    layer::{Communication, LayerRun, Location, OverlapChoice, RankStep, Schedule},
     math::median,
     platform::{comm::Peers, device::Queue, trace::span},
     report::{DroppedCandidate, Label, Resolved, Trial},
-    types::{DeviceKind, Dtype, Layer, LayerKind, Overlap, Regime, Transport},
+    types::{DeviceKind, Dtype, Layer, Overlap, Regime, Transport},
 };
 
 /// Times the overlaps of one case, all in one arena.
@@ -29,6 +29,8 @@ struct LayerTimer<'a> {
     run: &'a LayerRun,
     session: &'a Session<'a>,
     groups: &'a RankGroups,
+    /// The groups of ranks that hold the same KV head, where those are neither single ranks nor whole groups.
+    replicas: Option<&'a RankGroups>,
     context: StepContext<'a>,
     /// `None` where no candidate needs peers. An error is the reason why they cannot be reached.
     peers: &'a Result<Option<Peers>, String>,
@@ -46,6 +48,7 @@ impl LayerRun {
         &self,
         session: &Session,
         groups: &'a RankGroups,
+        replicas: Option<&RankGroups>,
     ) -> Result<Measured<'a, StepTimes>> {
         let device = session.device();
         let schedules = self.candidate_schedules();
@@ -60,7 +63,7 @@ impl LayerRun {
         };
         let peers = catch_skipped(messages.map(connect).transpose())?;
         let context = StepContext { device, arena: &arena, kernel: self.kernel, fault: session.fault() };
-        let timer = LayerTimer { run: self, session, groups, context, peers: &peers };
+        let timer = LayerTimer { run: self, session, groups, replicas, context, peers: &peers };
         let measured = catch_skipped(timer.select().and_then(|selection| timer.measure(selection)))?;
         peers.into_iter().flatten().for_each(|peers| peers.close(&groups.own));
         let Measured { timing, checked, resolved, cache_resident, extra, .. } = measured.map_err(Skipped)?;
@@ -81,7 +84,7 @@ impl<'a> LayerTimer<'a> {
 
     fn prepare<'b>(
         &self,
-        schedule: &'b Schedule,
+        schedule: &Schedule,
         buffers: &'b StepBuffers<'b>,
         choice: OverlapChoice,
     ) -> Result<Step<'b>>
@@ -90,18 +93,24 @@ impl<'a> LayerTimer<'a> {
     {
         let Self { run, session, groups, .. } = self;
         let reserved_sms = choice.comm_sms.unwrap_or(0);
+        let is_used = |chosen: &dyn Fn(Queue, usize) -> bool| {
+            schedule.operations.iter().any(|operation| match operation.action.communication() {
+                Some(Communication::Collective { ranks, .. }) => chosen(Queue(operation.queue), *ranks),
+                _ => false,
+            })
+        };
         let communicator = |on_main_queue: bool, sms: usize| {
-            let mut collectives =
-                schedule.operations.iter().filter(|operation| operation.action.is_collective());
             let needed =
-                collectives.any(|operation| (Queue(operation.queue) == Queue::MAIN) == on_main_queue);
+                is_used(&|queue, ranks| ranks == run.width && (queue == Queue::MAIN) == on_main_queue);
             needed.then(|| groups.communicator(run.comm, sms)).transpose()
         };
+        let replicas = self.replicas.filter(|_| is_used(&|_, ranks| ranks < run.width));
         let connections = Connections {
             rank: groups.own.rank(),
             ranks: run.width,
             blocking: communicator(true, 0)?,
             overlapped: communicator(false, reserved_sms)?,
+            replicas: replicas.map(|replicas| replicas.communicator(run.comm, 0)).transpose()?,
             reserved_sms,
             peers: self.peers.iter().flatten().next(),
             shares_gpu: session.labels.contains(&Label::SharedGpu),
@@ -192,7 +201,7 @@ impl<'a> LayerTimer<'a> {
             group: None,
             extra: times,
             timing,
-            checked: groups.active.agree_to_run(buffers.verify(|dtype| limit(&layer, dtype, run.width)))?,
+            checked: self.verify(&buffers)?,
             resolved: Resolved {
                 comm: (run.width > 1).then_some(comm),
                 overlap: Some(choice.overlap),
@@ -205,11 +214,25 @@ impl<'a> LayerTimer<'a> {
             cache_resident: is_cache_resident(self.context.device, run.bytes()),
         })
     }
+
+    fn verify(&self, buffers: &StepBuffers) -> Result<Checked> {
+        let layer = self.run.whole_layer();
+        let limit = |dtype| limit(&layer, dtype, self.run.width);
+        let mut sums = Vec::new();
+        for groups in [self.groups].into_iter().chain(self.replicas) {
+            // A group that has to skip its check takes the other groups with it.
+            let outcome = catch_skipped(buffers.verify_sums(&groups.own, limit))?;
+            sums.extend(self.groups.active.agree_to_run(outcome.map_err(|reason| Skip(reason).into()))?);
+        }
+        let own = self.groups.active.agree_to_run(buffers.verify(limit))?;
+        Ok(sums.into_iter().fold(own, Checked::worse))
+    }
 }
 
 /// The error allowed in a result of type `dtype`. A reduction rounds once more for each rank, and the MLP's results
 /// have been through three GEMMs and an activation.
 fn limit(layer: &Layer, dtype: Dtype, ranks: usize) -> f64 {
     let longest = layer.tokens.max(layer.hidden).max(layer.activation.fold() * layer.ffn);
-    compounded_limit(gemm_limit(dtype, longest), ranks + if layer.kind == LayerKind::Mlp { 4 } else { 0 })
+    let longest = layer.block.map_or(longest, |block| longest.max(3 * block.heads * block.head_dim));
+    compounded_limit(gemm_limit(dtype, longest), ranks + if layer.kind.has_mlp() { 4 } else { 0 })
 }

@@ -2,7 +2,7 @@
 
 use super::{Attention, Gemm, Matrix};
 use crate::{
-    math::{Pointwise, Random, Span},
+    math::{PerToken, Pointwise, Random, Rope, Span},
     types::{Layout, StreamTest},
 };
 
@@ -14,6 +14,8 @@ pub const STREAM_SCALAR: f64 = 0.4;
 pub enum Work {
     Gemm(Gemm),
     Attention(Attention),
+    /// A norm, RoPE or a residual connection.
+    PerToken(PerToken<Matrix>),
     /// A STREAM-style kernel on matrices of one row. Dot's `c` is one fp64 element.
     Stream {
         test: StreamTest,
@@ -54,6 +56,20 @@ pub enum Work {
     /// A pass of attention on matrices of any types, in plain fp64 code that shares nothing with the timed kernels.
     /// Its `kernel` is ignored.
     AttentionReference(Attention),
+    /// Copies every `step`th column of `source`.
+    SelectColumns {
+        source: Matrix,
+        step: usize,
+        target: Matrix,
+    },
+    /// RoPE in plain fp64 code, on a matrix that holds these `tokens`, and whole pairs of columns from `first_col` on.
+    RopeReference {
+        rope: Rope,
+        tokens: Span,
+        first_col: usize,
+        source: Matrix,
+        target: Matrix,
+    },
     /// Applies a function of up to three matrices of any types, in fp64, and rounds the result.
     Pointwise {
         function: Pointwise,

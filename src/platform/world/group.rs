@@ -95,6 +95,14 @@ impl Group {
         largest
     }
 
+    /// The sum over the ranks, for each position.
+    pub fn sum_each(&self, values: &[f64]) -> Vec<f64> {
+        let _waiting = waiting();
+        let mut sums = vec![0.0; values.len()];
+        self.comm.all_reduce_into(values, &mut sums[..], SystemOperation::sum());
+        sums
+    }
+
     /// The largest value of any rank.
     pub fn max(&self, value: f64) -> f64 {
         self.max_each(&[value])[0]

@@ -5,16 +5,17 @@ use itertools::Itertools;
 use crate::{
     render::table::{left, right, table},
     report::{Heads, Point, Report, Series},
-    types::{DeviceKind, ScalingMode, format_bytes, units::percent},
+    types::{DeviceKind, LayerKind, ScalingMode, format_bytes, units::percent},
 };
 
 pub const CAVEAT: &str =
-    "Attention is not timed: these are the figures of one layer's GEMMs, not of a whole model.";
+    "These layers have no attention, so they understate communication: --layer block times a whole block.";
 
-/// Weak series get advice only where there is no strong one, which is what a model's width follows.
+/// Advice comes from the series that are most like a model: strong before weak, and then a block before a part of one.
 pub fn applies(report: &Report, series: &Series) -> bool {
-    let all_weak = report.scaling.iter().all(|series| series.mode == ScalingMode::Weak);
-    !series.has_unequal_cores() && (series.mode == ScalingMode::Strong || all_weak)
+    let likeness =
+        |series: &Series| (series.mode == ScalingMode::Strong, series.layer.kind == LayerKind::Block);
+    !series.has_unequal_cores() && report.scaling.iter().all(|other| likeness(other) <= likeness(series))
 }
 
 pub fn render(series: &Series) -> String {

@@ -7,6 +7,7 @@ mod locality;
 pub(super) mod overview;
 pub(super) mod pop;
 mod roofline;
+pub(super) mod step;
 
 use crate::{
     report::{
@@ -15,7 +16,7 @@ use crate::{
         case::{Cell, LayerCase},
     },
     types::{
-        IdSet, format_bytes,
+        IdSet, LayerKind, format_bytes,
         units::{percent, seconds},
     },
 };
@@ -74,6 +75,7 @@ fn every_case(report: &Report, detail: Detail) -> String {
             BenchmarkName::Roofline => roofline::sections(report),
             BenchmarkName::Stream => vec![own(), locality::render(report)],
             BenchmarkName::P2p => [vec![own()], links::matrices(report)].concat(),
+            BenchmarkName::Tp => [vec![own()], step::sections(report, &records)].concat(),
             _ => vec![own()],
         };
         sections.extend((detail == Detail::Full).then(|| pop::render(&records)));
@@ -163,16 +165,15 @@ pub(super) fn scaling(report: &Report, common: &[Label], shown: fn(&Series) -> b
         let advice = advice::applies(report, series).then(|| advice::render(series));
         [layer::scaling(series, common), advice.unwrap_or_default()]
     };
-    let has_layers = report
-        .results
-        .iter()
-        .any(|record| record.case.of::<LayerCase>().is_some() && record.seconds.is_some());
+    let timed = report.results.iter().filter(|record| record.seconds.is_some());
+    let kinds = timed.filter_map(|record| record.case.of().map(|case: &LayerCase| case.kind)).collect_vec();
+    let lacks_block = !kinds.is_empty() && !kinds.contains(&LayerKind::Block);
     report
         .scaling
         .iter()
         .filter(|series| shown(series))
         .flat_map(of_series)
-        .chain(has_layers.then(|| format!("{}\n", advice::CAVEAT)))
+        .chain(lacks_block.then(|| format!("{}\n", advice::CAVEAT)))
         .collect()
 }
 

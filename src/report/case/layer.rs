@@ -8,8 +8,8 @@ use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Sco
 use crate::{
     report::rank::DeviceInfo,
     types::{
-        Activation, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime, ScalingMode,
-        Transport,
+        Activation, Block, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Norm, Overlap, Regime,
+        ScalingMode, Transport,
         units::{percent, ratio, seconds},
     },
 };
@@ -39,6 +39,13 @@ pub struct LayerCase {
     pub tokens: usize,
     pub hidden: usize,
     pub ffn: usize,
+    /// Only a block has this and the following five.
+    pub seq_len: Option<usize>,
+    pub heads: Option<usize>,
+    pub kv_heads: Option<usize>,
+    pub head_dim: Option<usize>,
+    pub norm: Option<Norm>,
+    pub rope: Option<bool>,
     pub regime: Regime,
 }
 
@@ -52,7 +59,31 @@ impl LayerCase {
     pub fn layer(&self) -> Layer {
         let Self { kind, tokens, hidden, ffn, dtype, sequence_parallel, .. } = *self;
         let activation = self.activation.unwrap_or(Activation::Swiglu);
-        Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel }
+        Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel, block: self.block() }
+    }
+
+    fn block(&self) -> Option<Block> {
+        Some(Block {
+            seq_len: self.seq_len?,
+            heads: self.heads?,
+            kv_heads: self.kv_heads?,
+            head_dim: self.head_dim?,
+            norm: self.norm?,
+            rope: self.rope?,
+        })
+    }
+
+    /// Whether it has a block's sizes exactly if it is a block, and they fit each other and the `width` that it ran at.
+    pub(crate) fn has_valid_block(&self, width: Option<usize>) -> bool {
+        let is_valid =
+            |block: Block| block.is_valid(self.tokens) && width.is_none_or(|width| block.splits_over(width));
+        self.block().map(is_valid) == (self.kind == LayerKind::Block).then_some(true)
+    }
+
+    /// One of `shards` equal shards, as weak scaling gives each rank.
+    pub(crate) fn shard(&self, shards: usize) -> Self {
+        let part = |whole: usize| whole / shards;
+        Self { ffn: part(self.ffn), heads: self.heads.map(part), kv_heads: self.kv_heads.map(part), ..*self }
     }
 
     /// The shapes of its model, built in or not.
@@ -75,7 +106,13 @@ impl LayerCase {
 
     /// The layer, without the kernel or the overlap that it runs with.
     pub(crate) fn title(&self) -> String {
-        [words![; self.config()], words![self.layer_name(), self.dtype, self.sizes()]].concat().join(" ")
+        let block = self.block().map(|block| match self.config() {
+            Some(_) => format!("s{}", block.seq_len),
+            None => block.to_string(),
+        });
+        [words![; self.config()], words![self.layer_name(), self.dtype, self.sizes(); block]]
+            .concat()
+            .join(" ")
     }
 }
 
@@ -85,15 +122,8 @@ impl Definition for LayerCase {
             Some(comm) => words![comm, format!("ranks{}", scope.ranks)],
             None => words![format!("emulated{}", scope.ranks)],
         };
-        let step = words![
-            self.layer_name(),
-            self.kernel,
-            self.dtype,
-            self.sizes(),
-            self.regime,
-            self.overlap_name()
-        ];
-        [words![; self.mode], step, group].concat()
+        let layer = words![self.layer_name(), self.kernel, self.dtype, self.sizes(); self.block()];
+        [words![; self.mode], layer, words![self.regime, self.overlap_name()], group].concat()
     }
 
     fn summary(&self, scope: Scope) -> Vec<String> {

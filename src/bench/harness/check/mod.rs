@@ -7,11 +7,13 @@ mod tests;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+pub use self::oracle::{Oracle, Stored};
 use crate::{
     math::{Formula, Span},
     platform::{
-        device::{Deviation, Device, Matrix, STRIP},
+        device::{Deviation, Device, Matrix, STRIP, Work},
         trace::span,
+        world::Group,
     },
     types::Dtype,
 };
@@ -23,6 +25,9 @@ const LARGEST_ROW_STEP: usize = 13;
 const LOOSEST_LIMIT: f64 = 0.1;
 /// The most elements of the reference that exist at once.
 const CHUNK_ELEMENTS: usize = 1 << 24;
+
+/// About how many elements of references the ranks may send each other in one check.
+const SUMMED_ELEMENTS: f64 = (1 << 22) as f64;
 
 /// The outcome of a check on one rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,31 +98,75 @@ pub struct Expectation<'a> {
     pub limit: f64,
 }
 
+/// Where a check takes its reference from, and how long it may take.
+#[derive(Clone, Copy)]
+pub struct Checker<'a> {
+    pub oracle: Oracle<'a>,
+    /// So many checks share the time of one.
+    pub checks: usize,
+    /// If set, the formula is this rank's term of a sum over these ranks, which must all make the same check.
+    pub summed_over: Option<&'a Group>,
+}
+
+impl<'a> Checker<'a> {
+    /// For one check of a formula that follows from its seeds.
+    pub fn new(device: &'a dyn Device) -> Self {
+        Self { oracle: Oracle::new(device), checks: 1, summed_over: None }
+    }
+
+    /// The distance between the rows to compare.
+    fn row_step(&self, formula: &Formula, result: &Matrix) -> usize {
+        let rows = result.rows() as f64;
+        let cols = result.cols() as f64;
+        let mut load = formula.cost(rows, cols) / self.oracle.device.reference_budget();
+        if let Some(ranks) = self.summed_over {
+            load = ranks.max(load.max(rows * cols / SUMMED_ELEMENTS));
+        }
+        ((self.checks as f64 * load).ceil() as usize | 1).min(LARGEST_ROW_STEP)
+    }
+
+    /// The typical size of an element of the reference.
+    fn typical(&self, formula: &Formula) -> f64 {
+        let own = formula.rms();
+        self.summed_over.map_or(own, |ranks| ranks.sum_each(&[own * own])[0].sqrt())
+    }
+
+    /// A sum passes through the host and MPI, which share nothing with the collective that it checks on a GPU.
+    fn reference(&self, formula: &Formula, rows: Span, cols: Span) -> Result<Matrix> {
+        let own = self.oracle.evaluate(formula, rows, cols);
+        let Some(ranks) = self.summed_over else { return own };
+        let device = self.oracle.device;
+        let widen = |term: Matrix| {
+            let wide = Matrix::new(device, [rows.count, cols.count], Dtype::Fp64)?;
+            device.run(&Work::convert(&term, &wide)).map(|()| wide)
+        };
+        let wide = ranks.agree_to_run(own.and_then(widen))?;
+        let bytes = device.download(&wide)?;
+        let mut term = vec![0.0; bytes.len() / size_of::<f64>()];
+        bytemuck::cast_slice_mut(&mut term).copy_from_slice(&bytes);
+        device.upload(&wide, bytemuck::cast_slice(&ranks.sum_each(&term)))?;
+        Ok(wide)
+    }
+}
+
 impl Expectation<'_> {
     /// Checks results that should all be this part, for the price of one reference.
     ///
     /// Each strip of 32 elements must be within the limit, relative to the larger of its own norm
     /// and that of a typical strip.
     pub fn verify(&self, device: &dyn Device, results: &[&Matrix]) -> Result<Vec<Checked>> {
-        self.verify_among(1, device, results)
+        self.verify_with(&Checker::new(device), results)
     }
 
-    /// The same, as one of so many `checks` that share the time of one.
-    pub fn verify_among(
-        &self,
-        checks: usize,
-        device: &dyn Device,
-        results: &[&Matrix],
-    ) -> Result<Vec<Checked>> {
+    /// Checks results as `verify` does, on the terms of a `checker`.
+    pub fn verify_with(&self, checker: &Checker, results: &[&Matrix]) -> Result<Vec<Checked>> {
         let _span = span!(Check, "check {}", self.name);
-        let cost = self.formula.cost(results[0].rows() as f64, results[0].cols() as f64);
-        let step =
-            ((checks as f64 * cost / device.reference_budget()).ceil() as usize | 1).min(LARGEST_ROW_STEP);
-        self.verify_every(step, device, results)
+        self.verify_every(checker.row_step(self.formula, results[0]), checker, results)
     }
 
     /// Compares every `step`th row and the last, and tests the others for being finite.
-    fn verify_every(&self, step: usize, device: &dyn Device, results: &[&Matrix]) -> Result<Vec<Checked>> {
+    fn verify_every(&self, step: usize, checker: &Checker, results: &[&Matrix]) -> Result<Vec<Checked>> {
+        let device = checker.oracle.device;
         let rows = results[0].rows();
         let cols = results[0].cols();
         let sampled = Span { start: 0, step, count: rows.div_ceil(step) };
@@ -125,13 +174,12 @@ impl Expectation<'_> {
         // The last row is the likeliest to be missed, and may be all that an edge tile holds.
         let last = (!last.is_multiple_of(step)).then(|| Span::from(last..rows));
         let chunk_cols = cols.clamp(1, if rows > 1 { 1 << 13 } else { CHUNK_ELEMENTS });
-        let floor = self.formula.rms() * (STRIP as f64).sqrt();
+        let floor = checker.typical(self.formula) * (STRIP as f64).sqrt();
 
         let mut worst = vec![Deviation::default(); results.len()];
         for rows in sampled.chunks(CHUNK_ELEMENTS / chunk_cols.max(1 << 11)).chain(last) {
             for cols in Span::from(0..cols).chunks(chunk_cols) {
-                let expected = oracle::evaluate(
-                    device,
+                let expected = checker.reference(
                     self.formula,
                     rows.shifted(self.origin[0]),
                     cols.shifted(self.origin[1]),
@@ -149,7 +197,9 @@ impl Expectation<'_> {
         }
         let compared = sampled.count + usize::from(last.is_some());
         let verdict = |(result, mut worst): (&&Matrix, Deviation)| {
-            self.require_plausible(worst.expected_squares, compared * cols)?;
+            if checker.summed_over.is_none() && self.formula.is_seeded() {
+                self.require_plausible(worst.expected_squares, compared * cols)?;
+            }
             if step > 1 {
                 // A matrix differs from itself only where it is not finite.
                 worst = worst.merge(device.compare(result, result, floor)?);

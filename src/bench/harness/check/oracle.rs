@@ -1,6 +1,6 @@
-//! Evaluating part of a formula on a device, from the seeds alone, in bounded memory.
+//! Evaluating part of a formula on a device, from seeds and stored results, in bounded memory.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::{
     math::{Formula, Node, Span},
@@ -14,29 +14,90 @@ use crate::{
 /// The most elements of an operand that exist at once.
 const OPERAND_ELEMENTS: usize = 1 << 24;
 
-/// These rows and columns of `formula`: inputs in their own type, everything else in fp64.
-pub fn evaluate(device: &dyn Device, formula: &Formula, rows: Span, cols: Span) -> Result<Matrix> {
-    let dtype = if let Node::Input(_, dtype) = formula.node() { *dtype } else { Dtype::Fp64 };
-    let target = Matrix::new(device, [rows.count, cols.count], dtype)?;
-    match formula.node() {
-        &Node::Input(random, _) => device.run(&Work::Fill { target: target.clone(), random, rows, cols })?,
-        Node::Lower(whole, first) => return evaluate(device, whole, rows.shifted(*first), cols),
-        Node::Pointwise(function, arguments) => {
-            let arguments = arguments.iter().map(|argument| evaluate(device, argument, rows, cols));
-            let arguments = arguments.collect::<Result<_>>()?;
-            device.run(&Work::Pointwise { function: *function, arguments, target: target.clone() })?;
-        }
-        Node::Product { layout, a, b, k } => {
-            device.run(&Work::Zero(target.clone()))?;
-            let at_once = (OPERAND_ELEMENTS / rows.count.max(cols.count)).max(64);
-            for terms in Span::from(0..*k).chunks(at_once) {
-                progress::beat();
-                let [of_a, of_b] = layout.operands(rows, cols, terms);
-                let a = evaluate(device, a, of_a[0], of_a[1])?;
-                let b = evaluate(device, b, of_b[0], of_b[1])?;
-                device.run(&Work::Reference { layout: *layout, a, b, c: target.clone() })?;
+/// What a rank holds of a result that formulas read back: all rows, and the columns from `first_col` on.
+pub struct Stored {
+    pub name: &'static str,
+    pub matrix: Matrix,
+    pub first_col: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Oracle<'a> {
+    pub device: &'a dyn Device,
+    pub stored: &'a [Stored],
+}
+
+impl<'a> Oracle<'a> {
+    /// For formulas that follow from their seeds alone.
+    pub fn new(device: &'a dyn Device) -> Self {
+        Self { device, stored: &[] }
+    }
+
+    /// These rows and columns of `formula`: inputs and stored results in their own type, everything else in fp64.
+    pub fn evaluate(&self, formula: &Formula, rows: Span, cols: Span) -> Result<Matrix> {
+        let device = self.device;
+        let written = |dtype, work: &dyn Fn(Matrix) -> Work| {
+            let target = Matrix::new(device, [rows.count, cols.count], dtype)?;
+            device.run(&work(target.clone())).map(|()| target)
+        };
+        match formula.node() {
+            &Node::Input(random, dtype) => {
+                written(dtype, &|target| Work::Fill { target, random, rows, cols })
+            }
+            Node::Shifted { whole, row, col } => self.evaluate(whole, rows.shifted(*row), cols.shifted(*col)),
+            Node::Stored { name, .. } => {
+                let Stored { matrix, first_col, .. } = self
+                    .stored
+                    .iter()
+                    .find(|stored| stored.name == *name)
+                    .context("a result that is not stored")?;
+                let source =
+                    matrix.part(rows, cols.start - first_col..cols.at(cols.count - 1) + 1 - first_col);
+                if cols.step == 1 {
+                    return Ok(source);
+                }
+                written(source.dtype(), &|target| Work::SelectColumns {
+                    source: source.clone(),
+                    step: cols.step,
+                    target,
+                })
+            }
+            &Node::Rotated(ref whole, rope) => {
+                assert!(
+                    cols.step == 1 && cols.start.is_multiple_of(2) && cols.count.is_multiple_of(2),
+                    "{cols:?}"
+                );
+                let source = self.evaluate(whole, rows, cols)?;
+                let first_col = cols.start;
+                written(Dtype::Fp64, &|target| Work::RopeReference {
+                    rope,
+                    tokens: rows,
+                    first_col,
+                    source: source.clone(),
+                    target,
+                })
+            }
+            &Node::Pointwise(function, ref arguments) => {
+                let arguments = arguments.iter().map(|argument| self.evaluate(argument, rows, cols));
+                let arguments = arguments.collect::<Result<Vec<_>>>()?;
+                written(Dtype::Fp64, &|target| Work::Pointwise {
+                    function,
+                    arguments: arguments.clone(),
+                    target,
+                })
+            }
+            Node::Product { layout, a, b, k } => {
+                let target = written(Dtype::Fp64, &Work::Zero)?;
+                let at_once = (OPERAND_ELEMENTS / rows.count.max(cols.count)).max(64);
+                for terms in Span::from(0..*k).chunks(at_once) {
+                    progress::beat();
+                    let [of_a, of_b] = layout.operands(rows, cols, terms);
+                    let a = self.evaluate(a, of_a[0], of_a[1])?;
+                    let b = self.evaluate(b, of_b[0], of_b[1])?;
+                    device.run(&Work::Reference { layout: *layout, a, b, c: target.clone() })?;
+                }
+                Ok(target)
             }
         }
     }
-    Ok(target)
 }

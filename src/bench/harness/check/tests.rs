@@ -63,7 +63,7 @@ fn the_reference_agrees_with_plain_loops(device: &dyn Device) {
     for (dtype, &layout) in iproduct!(dtypes(device), Layout::value_variants()) {
         let gemm = formula(dtype, layout, k);
         let sum = Formula::pointwise(Pointwise::AddScaled(0.5), &[&gemm, &gemm]);
-        let got = values(device, &oracle::evaluate(device, &sum, rows, cols).unwrap());
+        let got = values(device, &Oracle::new(device).evaluate(&sum, rows, cols).unwrap());
         for (i, j) in iproduct!([0, 1, 63, 64, 69], [0, 1, 64, 255, 256, 266]) {
             let term = |term| {
                 let [a, b] = layout.operands(rows.at(i), cols.at(j), term);
@@ -100,9 +100,10 @@ fn a_sampled_check_finds_any_tile_and_any_nan(device: &dyn Device) {
     let formula = &formula(Dtype::Fp32, Layout::Nt, 8);
     let expectation = Expectation { name: "C", formula, origin: [0, 0], limit: 1e-6 };
     let passes_with = |spoil: &dyn Fn(&Matrix) -> Work| {
-        let result = oracle::evaluate(device, formula, (0..97).into(), (0..48).into()).unwrap();
+        let result = Oracle::new(device).evaluate(formula, (0..97).into(), (0..48).into()).unwrap();
         device.run(&spoil(&result)).unwrap();
-        let verdict = expectation.verify_every(LARGEST_ROW_STEP, device, &[&result]).unwrap().remove(0);
+        let verdict =
+            expectation.verify_every(LARGEST_ROW_STEP, &Checker::new(device), &[&result]).unwrap().remove(0);
         assert_eq!(verdict.coverage, 9.0 / 97.0);
         verdict.passed()
     };

@@ -1,4 +1,4 @@
-//! A schedule's buffers on a device: their data, and the check of what a step left in them.
+//! A schedule's buffers on a device, and their data.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -7,14 +7,16 @@ use itertools::Itertools;
 
 use super::{Arena, arena::Placement};
 use crate::{
-    bench::harness::{
-        Injector,
-        check::{Checked, Expectation},
+    bench::harness::Injector,
+    layer::{
+        AttentionOp, AttentionOpGradients, Buffer, Compute, GemmOp, Input, Location, RankStep, Shard, Slice,
+        StepData,
     },
-    layer::{Buffer, Compute, GemmOp, Input, Location, RankStep, Shard, Slice, StepData},
     math::Random,
-    platform::device::{Allocation, Device, Gemm, Launch, Matrix, Queue, Work},
-    types::{Dtype, Fault, Kernel},
+    platform::device::{
+        Allocation, Attention, AttentionGradients, Device, Gemm, Launch, Matrix, Queue, Work,
+    },
+    types::{AttentionKernel, Fault, Kernel},
 };
 
 /// What all steps of one case run with.
@@ -30,7 +32,7 @@ pub struct StepContext<'a> {
 pub struct StepBuffers<'a> {
     pub context: StepContext<'a>,
     pub injector: Injector,
-    step: &'a RankStep,
+    pub(super) step: &'a RankStep,
     offsets: Vec<usize>,
     /// For each generation, the launches that write its fresh inputs.
     refreshers: [Vec<Rc<dyn Launch>>; 2],
@@ -61,7 +63,7 @@ impl<'a> StepBuffers<'a> {
         Ok(buffers)
     }
 
-    fn data(&self) -> &'a StepData {
+    pub(super) fn data(&self) -> &'a StepData {
         &self.step.generations[self.generation.get()]
     }
 
@@ -83,7 +85,7 @@ impl<'a> StepBuffers<'a> {
         self.whole_in(slice.buffer, memory).part(slice.rows.clone(), slice.cols.clone())
     }
 
-    fn shard(&self, shard: &Shard) -> Matrix {
+    pub(super) fn shard(&self, shard: &Shard) -> Matrix {
         self.whole(shard.slice.buffer).part(shard.rows(), shard.slice.cols.clone())
     }
 
@@ -97,10 +99,35 @@ impl<'a> StepBuffers<'a> {
         }
     }
 
+    /// Attention always runs on the device's top rung.
+    pub(super) fn attention(&self, pass: &AttentionOp) -> Attention {
+        let gradients =
+            |AttentionOpGradients { d_o, dq, dk, dv }: &AttentionOpGradients| AttentionGradients {
+                d_o: self.view(d_o),
+                dq: self.view(dq),
+                dk: self.view(dk),
+                dv: self.view(dv),
+            };
+        Attention {
+            kernel: AttentionKernel::Best,
+            shape: pass.shape,
+            q: self.view(&pass.q),
+            k: self.view(&pass.k),
+            v: self.view(&pass.v),
+            o: self.view(&pass.o),
+            log_sum_exp: self.view(&pass.log_sum_exp),
+            gradients: pass.gradients.as_ref().map(gradients),
+        }
+    }
+
     /// The device's untuned work for a kernel of the schedule.
     pub fn work(&self, compute: &Compute, reserved_sms: usize) -> Work {
         match compute {
             Compute::Gemm(gemm) => Work::Gemm(self.gemm(gemm, reserved_sms)),
+            Compute::Attention(pass) => Work::Attention(self.attention(pass)),
+            Compute::PerToken(kernel) => {
+                Work::PerToken(kernel.map(|slice| self.view(slice), |slice| self.view(slice)))
+            }
             Compute::Sum { parts, target } => Work::Sum {
                 parts: parts.iter().map(|part| self.view(part)).collect(),
                 target: self.view(target),
@@ -141,32 +168,10 @@ impl<'a> StepBuffers<'a> {
             .flat_map(|operation| operation.action.accesses().reads)
             .map(|slice| slice.buffer)
             .collect_vec();
-        let mut results = self.data().results.iter().map(|result| &result.shard);
+        let mut results = self.data().delivered();
         for shard in results.clone().filter(|shard| !read.contains(&shard.slice.buffer)) {
             device.run(&Work::Poison(self.shard(shard)))?;
         }
         results.try_for_each(|shard| self.injector.note_output(device, &self.shard(shard)))
-    }
-
-    /// Compares every result with the unsharded mathematics, to the `limit` of its type, and returns the worst.
-    pub fn verify(&self, limit: impl Fn(Dtype) -> f64) -> Result<Checked> {
-        let device = self.context.device;
-        let results = &self.data().results;
-        let mut checks = Vec::new();
-        for result in results {
-            let shard = &result.shard;
-            let actual = self.shard(shard);
-            self.injector.damage_result(device, &actual)?;
-            let expectation = Expectation {
-                name: shard.tensor.0,
-                formula: &result.formula,
-                origin: [shard.first_row, shard.first_col],
-                limit: limit(shard.slice.dtype),
-            };
-            checks.extend(expectation.verify_among(results.len().div_ceil(3), device, &[&actual])?);
-        }
-        // A rank of a narrow layer may hold nothing but padding.
-        let nothing = || Checked::new(0.0, limit(self.step.schedule.buffers[0].dtype), "padding".into());
-        Ok(checks.into_iter().reduce(Checked::worse).unwrap_or_else(nothing))
     }
 }

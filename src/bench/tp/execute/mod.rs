@@ -1,7 +1,7 @@
 //! Running a layer's schedule on a device, timing each operation.
 //!
-//! An `arena` holds the memory. `buffers` lays a schedule out in it, fills it and checks it. `program` turns each
-//! operation into a launch with its waits, and `step` enqueues those launches and times them.
+//! An `arena` holds the memory. `buffers` lays a schedule out in it and fills it. `program` turns each operation into a
+//! launch with its waits, `step` enqueues those launches and times them, and `verify` checks what they left.
 
 mod arena;
 mod buffers;
@@ -9,6 +9,7 @@ mod program;
 mod step;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 pub use arena::{Arena, Footprint};
 pub use buffers::{StepBuffers, StepContext};

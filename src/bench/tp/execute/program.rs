@@ -26,6 +26,8 @@ pub struct Connections<'a> {
     pub blocking: Option<Rc<dyn Communicator>>,
     /// For the collectives that run beside compute.
     pub overlapped: Option<Rc<dyn Communicator>>,
+    /// For the collectives among the replicas of a KV head, where they are fewer than all ranks.
+    pub replicas: Option<Rc<dyn Communicator>>,
     /// The SMs that GEMMs leave to overlapped collectives.
     pub reserved_sms: usize,
     pub peers: Option<&'a Peers>,
@@ -50,8 +52,9 @@ pub enum Dependency {
 }
 
 /// One operation, or all joined blocks of a GEMM, ready to enqueue.
-pub struct Prepared<'a> {
-    pub operation: &'a Operation,
+pub struct Prepared {
+    /// Joined blocks are one unsplit GEMM here.
+    pub operation: Operation,
     pub launch: Rc<dyn Launch>,
     pub dependencies: Vec<Dependency>,
     /// The parts of a later GEMM that may start once this has ended.
@@ -64,12 +67,12 @@ pub struct Prepared<'a> {
 }
 
 /// Tunes and prepares every operation. All ranks of the connections and the tuner must call it.
-pub fn prepare<'a>(
-    schedule: &'a Schedule,
+pub fn prepare(
+    schedule: &Schedule,
     buffers: &StepBuffers,
     connections: &Connections,
     tuner: &Tuner,
-) -> Result<Vec<Prepared<'a>>> {
+) -> Result<Vec<Prepared>> {
     let unsplit =
         schedule.launches().filter(|blocks| blocks.len() == 1).filter_map(|blocks| blocks[0].action.gemm());
     tuner.precompile(&unsplit.map(|gemm| buffers.gemm(gemm, connections.reserved_sms)).collect_vec())?;
@@ -96,19 +99,23 @@ struct Place {
     part: Option<GemmPart>,
 }
 
-struct Program<'a, 'b> {
+struct Program<'b> {
     buffers: &'b StepBuffers<'b>,
     connections: &'b Connections<'b>,
     tuner: &'b Tuner<'b>,
     dependencies: Vec<Vec<usize>>,
-    prepared: Vec<Prepared<'a>>,
+    prepared: Vec<Prepared>,
     /// One for each operation so far.
     places: Vec<Place>,
 }
 
-impl<'a> Program<'a, '_> {
+impl Program<'_> {
     fn device(&self) -> &dyn Device {
         self.buffers.context.device
+    }
+
+    fn operation_at(&self, place: &Place) -> &Operation {
+        &self.prepared[place.launch].operation
     }
 
     fn tuned(&self, gemm: Gemm) -> Result<Gemm> {
@@ -118,7 +125,7 @@ impl<'a> Program<'a, '_> {
     }
 
     /// Adds a launch that follows the operations `after`, and returns its index.
-    fn add(&mut self, operation: &'a Operation, launch: Rc<dyn Launch>, after: &[usize]) -> Result<usize> {
+    fn add(&mut self, operation: &Operation, launch: Rc<dyn Launch>, after: &[usize]) -> Result<usize> {
         let dependencies = after.iter().map(|&earlier| match &self.places[earlier] {
             Place { part: Some(part), .. } => Dependency::Part(part.clone()),
             &Place { launch, part: None } => {
@@ -131,7 +138,7 @@ impl<'a> Program<'a, '_> {
         let kind = if action.communicates() { Kind::Communication } else { Kind::Compute };
         let size = action.gemm().map_or(action.payload_bytes(), |gemm| gemm.shape().flops() as usize);
         self.prepared.push(Prepared {
-            operation,
+            operation: operation.clone(),
             launch,
             dependencies,
             opens: Vec::new(),
@@ -143,21 +150,32 @@ impl<'a> Program<'a, '_> {
         Ok(self.prepared.len() - 1)
     }
 
-    fn add_one(&mut self, operation: &'a Operation) -> Result<()> {
+    fn add_one(&mut self, operation: &Operation) -> Result<()> {
         let launch = match &operation.action {
             Action::Compute(compute) => self.compute(compute)?,
             Action::Communication(communication) => {
                 self.communication(communication, Queue(operation.queue))?
             }
         };
-        let after = self.dependencies[self.places.len()].clone();
+        let mut after = self.dependencies[self.places.len()].clone();
+        if self.connections.shares_gpu
+            && matches!(operation.action.communication(), Some(Communication::ClearToSend { .. }))
+        {
+            // A peer's GEMM that waits for this rank's data holds every SM. It starts once its own puts are done, so
+            // they are held back until the norm that makes that data has run.
+            let last_kernel =
+                self.places.iter().rposition(|place| self.operation_at(place).queue == Queue::MAIN.0);
+            after.extend(
+                last_kernel.filter(|&index| self.operation_at(&self.places[index]).action.gemm().is_none()),
+            );
+        }
         let launch = self.add(operation, launch, &after)?;
         self.places.push(Place { launch, part: None });
         Ok(())
     }
 
     /// Adds the joined blocks of a GEMM as one launch. Returns false if the device cannot run them so.
-    fn add_signalled(&mut self, blocks: &'a [Operation]) -> Result<bool> {
+    fn add_signalled(&mut self, blocks: &[Operation]) -> Result<bool> {
         let own = self.places.len()..self.places.len() + blocks.len();
         let gemms = blocks.iter().filter_map(|block| block.action.gemm());
         let top = gemms.clone().min_by_key(|gemm| gemm.c.rows.start).context("only GEMMs are joined")?;
@@ -180,8 +198,8 @@ impl<'a> Program<'a, '_> {
             awaited: self.dependencies.iter().flatten().any(|earlier| own.contains(earlier)),
             timeout: 2.0 * self.connections.timeout,
         };
-        let whole =
-            self.tuned(self.buffers.gemm(&top.unsplit(blocks.len()), self.connections.reserved_sms))?;
+        let unsplit = top.unsplit(blocks.len());
+        let whole = self.tuned(self.buffers.gemm(&unsplit, self.connections.reserved_sms))?;
         let Some(gemm) = self.tuner.ranks.agree_to_run(self.device().signalled(&whole, &parts))? else {
             return Ok(false);
         };
@@ -190,11 +208,10 @@ impl<'a> Program<'a, '_> {
             self.prepared[self.places[opener].launch].opens.push(part(index));
         }
         if self.connections.shares_gpu && !parts.gated.is_empty() {
-            after.extend(
-                self.places.iter().positions(|place| self.prepared[place.launch].operation.action.is_put()),
-            );
+            after.extend(self.places.iter().positions(|place| self.operation_at(place).action.is_put()));
         }
-        let launch = self.add(&blocks[0], gemm.clone(), &after)?;
+        let operation = Operation { action: Action::Compute(Compute::Gemm(unsplit)), ..blocks[0].clone() };
+        let launch = self.add(&operation, gemm.clone(), &after)?;
         self.places.extend(parts.order.iter().map(|&index| Place { launch, part: Some(part(index)) }));
         Ok(true)
     }
@@ -202,18 +219,22 @@ impl<'a> Program<'a, '_> {
     fn compute(&self, compute: &Compute) -> Result<Rc<dyn Launch>> {
         match self.buffers.work(compute, self.connections.reserved_sms) {
             Work::Gemm(gemm) => self.tuner.prepare(gemm),
-            other => self.device().prepare(&other),
+            other => self.tuner.ranks.agree_to_run(self.device().prepare(&other)),
         }
     }
 
     fn communication(&self, communication: &Communication, queue: Queue) -> Result<Rc<dyn Launch>> {
-        let Connections { rank, ranks, blocking, overlapped, peers, .. } = self.connections;
+        let Connections { rank, blocking, overlapped, replicas, peers, .. } = self.connections;
         let peers = || peers.context("a message needs peers");
         let view = |slice| self.buffers.view(slice);
         match communication {
-            Communication::Collective { op, data } => {
-                let communicator = if queue == Queue::MAIN { blocking } else { overlapped };
-                let ends = comm::in_place(*op, &view(data), [*rank, *ranks]);
+            Communication::Collective { op, data, ranks } => {
+                let communicator = match queue {
+                    _ if *ranks < self.connections.ranks => replicas,
+                    Queue::MAIN => blocking,
+                    _ => overlapped,
+                };
+                let ends = comm::in_place(*op, &view(data), [rank % ranks, *ranks]);
                 communicator
                     .as_ref()
                     .context("a collective needs a communicator")?

@@ -71,7 +71,7 @@ struct HostSeconds {
 pub struct Step<'a> {
     buffers: &'a StepBuffers<'a>,
     connections: Connections<'a>,
-    launches: Vec<Prepared<'a>>,
+    launches: Vec<Prepared>,
     span: Span,
     /// For even steps and for odd ones, since two are in flight.
     events: [StepEvents; 2],
@@ -86,7 +86,7 @@ pub struct Step<'a> {
 impl<'a> Step<'a> {
     /// All ranks of the connections and the tuner must call it, before the buffers are loaded.
     pub fn new(
-        schedule: &'a Schedule,
+        schedule: &Schedule,
         buffers: &'a StepBuffers<'a>,
         connections: Connections<'a>,
         tuner: &Tuner,
@@ -173,8 +173,8 @@ impl<'a> Step<'a> {
 
     fn await_step(&mut self, step: usize) -> Result<()> {
         let began = Instant::now();
-        let Connections { blocking, overlapped, timeout, .. } = &self.connections;
-        let communicators = [blocking, overlapped].into_iter().filter_map(Option::as_deref);
+        let Connections { blocking, overlapped, replicas, timeout, .. } = &self.connections;
+        let communicators = [blocking, overlapped, replicas].into_iter().filter_map(Option::as_deref);
         let unfinished = || {
             let stuck = self.launches.iter().find(|prepared| !prepared.end.is_reached().unwrap_or(false));
             stuck.map_or("a step", |prepared| &prepared.operation.name)
@@ -283,6 +283,8 @@ mod tests {
             communicates: true,
             start,
             end,
+            flops: None,
+            bytes: None,
         };
         let sample = SampleTimes {
             intervals: [(6.0, 7.0), (1.0, 4.0), (2.0, 3.0), (3.0, 5.0)].map(interval).into(),

@@ -4,6 +4,7 @@ mod attention;
 mod background;
 mod gemm;
 mod memory;
+mod per_token;
 mod reference;
 mod rows;
 mod stream;
@@ -116,6 +117,15 @@ impl Launch for Job {
             Work::Gemm(gemm) => self.multiply(gemm)?,
             Work::Attention(pass) => attention::run(pool, pass),
             Work::AttentionReference(pass) => attention::reference::run(pool, pass),
+            Work::PerToken(_) => unreachable!("it has a launch of its own"),
+            Work::SelectColumns { source, step, target } => {
+                reference::select_columns(pool, source, *step, target)
+            }
+            Work::RopeReference { rope, tokens, first_col, source, target } => {
+                reference::rotate(pool, source, target, |row, col| {
+                    rope.angle(tokens.at(row), first_col + col)
+                });
+            }
             Work::Copy { from, to } => rows::copy(pool, from, to),
             Work::Sum { parts, target } => rows::sum(pool, parts, target),
             Work::Stream { test, a, b, c, streaming } => stream::run(pool, *test, [a, b, c], *streaming),
@@ -223,7 +233,13 @@ impl Device for Cpu {
                 pass.assert_sizes();
                 require_native(pass.dtype())?;
             }
+            Work::PerToken(kernel) => {
+                require_native(kernel.input().dtype())?;
+                return Ok(per_token::prepare(self.threads(), kernel));
+            }
             Work::Stream { a: first, .. }
+            | Work::SelectColumns { source: first, .. }
+            | Work::RopeReference { source: first, .. }
             | Work::Fill { target: first, .. }
             | Work::Copy { to: first, .. }
             | Work::Sum { target: first, .. }

@@ -46,6 +46,18 @@ impl Values {
         run
     }
 
+    fn at(self, index: usize, col: usize) -> f64 {
+        let cols = col..col + 1;
+        // SAFETY: `wide` is the view's type, and the kernels here write no element that another thread reads.
+        unsafe {
+            if self.wide {
+                row(self.raw, index, cols)[0]
+            } else {
+                row::<f32>(self.raw, index, cols)[0].into()
+            }
+        }
+    }
+
     /// Writes `value(0)`, `value(1)` and so on.
     fn store(self, index: usize, cols: Range<usize>, value: impl Fn(usize) -> f64) {
         // SAFETY: `wide` is the view's type, and `Threads::split` gives each thread its own elements.
@@ -96,6 +108,28 @@ pub fn pointwise(pool: &Threads, function: Pointwise, arguments: &[Matrix], targ
     });
 }
 
+pub fn select_columns(pool: &Threads, source: &Matrix, step: usize, target: &Matrix) {
+    let source = Values::of(source);
+    let target = Values::of(target);
+    for_each_run(pool, target, |row, run| {
+        let first = run.start;
+        target.store(row, run, |i| source.at(row, (first + i) * step));
+    });
+}
+
+/// Turns each pair of columns by `angle(row, col)`.
+pub fn rotate(pool: &Threads, source: &Matrix, target: &Matrix, angle: impl Fn(usize, usize) -> f64 + Sync) {
+    let source = Values::of(source);
+    let target = Values::of(target);
+    for_each_run(pool, target, |row, run| {
+        let x = source.load(row, run.clone());
+        target.store(row, run.clone(), |i| {
+            let (sine, cosine) = angle(row, run.start + i).sin_cos();
+            x[i] * cosine + x[i ^ 1] * if i % 2 == 1 { sine } else { -sine }
+        });
+    });
+}
+
 /// Loads `outer` x `inner` of an operand as `[outer][inner]`, from storage in that order or the other.
 fn load_block(from: Values, in_order: bool, outer: Range<usize>, inner: Range<usize>) -> Vec<[f64; RUN]> {
     if in_order {
@@ -123,7 +157,7 @@ pub fn product(pool: &Threads, layout: Layout, a: &Matrix, b: &Matrix, c: &Matri
                     let mut sums = c.load(row, cols.clone());
                     pulp::Arch::new().dispatch(|| {
                         for (factor, b_row) in a_row.iter().zip(&b_block) {
-                            sums.iter_mut().zip(b_row).for_each(|(sum, b)| *sum += factor * b);
+                            sums[..cols.len()].iter_mut().zip(b_row).for_each(|(sum, b)| *sum += factor * b);
                         }
                     });
                     c.store(row, cols.clone(), |i| sums[i]);

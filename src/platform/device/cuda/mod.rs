@@ -16,6 +16,7 @@ mod graph;
 mod launch;
 pub mod library;
 mod memory;
+mod per_token;
 #[cfg(test)]
 mod portability_tests;
 mod reference;
@@ -181,6 +182,13 @@ impl Device for Cuda {
             Work::Fill { target, random, rows, cols } => {
                 gemm::require_dtype(context.spec, target.dtype())?;
                 reference::fill(context, target, *random, *rows, *cols)?
+            }
+            Work::PerToken(kernel) => return per_token::prepare(self, kernel),
+            Work::SelectColumns { source, step, target } => {
+                reference::select_columns(context, source, *step, target)?
+            }
+            Work::RopeReference { rope, tokens, first_col, source, target } => {
+                reference::rotate(context, *rope, *tokens, *first_col, source, target)?
             }
             Work::Copy { from, to } => return Ok(rows::copy(context, from, to)),
             Work::Sum { parts, target } => rows::sum(context, parts, target)?,

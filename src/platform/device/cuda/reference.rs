@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{compiler::Source, context::Context, launch::KernelLaunch};
 use crate::{
-    math::{Pointwise, Random, Span},
+    math::{Pointwise, Random, Rope, Span},
     platform::device::{Allocation, Deviation, Launch, Matrix, Queue},
     types::Layout,
 };
@@ -15,6 +15,8 @@ const FILL: &str = "check/fill.cu";
 const POINTWISE: &str = "check/pointwise.cu";
 const REFERENCE: &str = "check/reference.cu";
 const COMPARE: &str = "check/compare.cu";
+/// Only a block's check needs it, so it is compiled on first use.
+pub const COLUMNS: &str = "check/columns.cu";
 const THREADS: usize = 256;
 
 pub fn sources() -> [Source; 4] {
@@ -69,9 +71,35 @@ pub fn pointwise(
         Pointwise::GeluGradient => (3, 0.0),
         Pointwise::Swiglu => (4, 0.0),
         Pointwise::SwigluGradient => (5, 0.0),
+        Pointwise::Offset(s) => (6, s),
+        Pointwise::Multiply => (7, 0.0),
+        Pointwise::InverseRoot => (8, 0.0),
     };
     let kernel = over_elements(context, POINTWISE, "pointwise", target)?.arg(code).arg(scalar);
     Ok(arguments.iter().cycle().take(3).fold(kernel, KernelLaunch::values))
+}
+
+pub fn select_columns(
+    context: &Rc<Context>,
+    source: &Matrix,
+    step: usize,
+    target: &Matrix,
+) -> Result<KernelLaunch> {
+    Ok(over_elements(context, COLUMNS, "select_columns", target)?.values(source).arg(step))
+}
+
+pub fn rotate(
+    context: &Rc<Context>,
+    Rope { seq_len, head_dim, inverse }: Rope,
+    tokens: Span,
+    first_col: usize,
+    source: &Matrix,
+    target: &Matrix,
+) -> Result<KernelLaunch> {
+    let direction: f64 = if inverse { -1.0 } else { 1.0 };
+    let kernel = over_elements(context, COLUMNS, "rotate", target)?.values(source);
+    let kernel = kernel.arg(tokens.start).arg(tokens.step).arg(first_col);
+    Ok(kernel.arg(seq_len).arg(head_dim).arg(Rope::THETA).arg(direction))
 }
 
 pub fn gemm(

@@ -9,7 +9,7 @@ use super::{
     attention,
     compiler::{self, Source},
     gemm::{EpilogueKind, GemmSpec, own_variants, with_epilogue},
-    reference, rows, stream,
+    per_token, reference, rows, stream,
 };
 use crate::types::{Activation, Dtype, Kernel, Layout, Shape};
 
@@ -28,7 +28,7 @@ pub(super) fn sources(spec: GpuSpec) -> Vec<Source> {
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    broad.chain(deep).chain(others).chain(layer_sources(spec)).unique().collect()
+    broad.chain(deep).chain(others).chain(layer_sources(spec)).chain(per_token::sources()).unique().collect()
 }
 
 /// The layer's epilogues, signalled GEMMs and sums.

@@ -1,14 +1,17 @@
 //! All ranks' schedules in one process, in any order that their dependencies allow.
 
+mod block;
+
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
+use self::block::Unsharded;
 use super::*;
 use crate::{
     layer::{
         Action, Communication, GroupPosition, Message, Operation, OverlapChoice, RankStep, Schedule,
-        StepConfig, testing::residual_layer,
+        StepConfig,
     },
     math::mix,
     platform::device::{Device, Matrix, Work, cpu::Cpu},
@@ -16,6 +19,8 @@ use crate::{
     types::{Activation, Collective, DeviceKind, Dtype, Kernel, Layer, LayerKind, Overlap},
 };
 
+/// The block has tests of its own.
+const KINDS: [LayerKind; 3] = [LayerKind::Column, LayerKind::Row, LayerKind::Mlp];
 const OVERLAPS: [Overlap; 4] = [Overlap::None, Overlap::Backward, Overlap::Chunked, Overlap::Fused];
 /// Two, so that a rank that is ahead can disturb one that is not, and one step leaves its values for the next.
 const STEPS: usize = 2;
@@ -23,8 +28,6 @@ const STEPS: usize = 2;
 #[derive(Clone, Copy, Debug)]
 struct Job {
     layer: Layer,
-    /// Builds `residual_layer` in place of the layer's own kind.
-    residual: bool,
     ranks: usize,
     overlap: Overlap,
     chunks: usize,
@@ -33,12 +36,10 @@ struct Job {
 
 impl Job {
     fn steps(&self) -> Vec<RankStep> {
-        let Self { layer, ranks, overlap, chunks, emulated, .. } = *self;
+        let Self { layer, ranks, overlap, chunks, emulated } = *self;
         let choice = OverlapChoice { overlap, chunks: Some(chunks), comm_sms: None };
-        let step = |rank| {
-            let config = StepConfig::new(&layer, GroupPosition { rank, ranks, emulated }, choice);
-            if self.residual { residual_layer(&layer, config) } else { layer.step(config, 1) }
-        };
+        let step =
+            |rank| layer.step(StepConfig::new(&layer, GroupPosition { rank, ranks, emulated }, choice), 1);
         (0..if emulated { 1 } else { ranks }).map(step).collect()
     }
 }
@@ -104,12 +105,12 @@ impl Rank<'_> {
         let own = &self.operations[index];
         let launch = self.operations[..=index].iter().rposition(|op| !op.joined).unwrap();
         let ordered = |op: &Operation| op.queue == own.queue || op.phase < own.phase;
-        let in_line =
-            self.operations[..launch].iter().zip(&self.done).all(|(op, &done)| done || !ordered(op));
+        // From the back, an operation that holds this one up is found soonest.
+        let mut earlier = self.operations[..launch].iter().zip(&self.done[..launch]).rev();
         self.step < STEPS
             && !self.done[index]
-            && in_line
             && self.dependencies[index].iter().all(|&earlier| self.done[earlier])
+            && earlier.all(|(op, &done)| done || !ordered(op))
     }
 }
 
@@ -120,17 +121,19 @@ fn may_run(ranks: &[Rank], rank: usize, index: usize, sabotage: Sabotage) -> boo
         && match &own.counterparts[index] {
             Some(_) if action.is_put() && sabotage == Sabotage::ClearToSend => true,
             Some(first) => ranks[first.rank].has_run(own.step, first.index),
-            None if action.is_collective() => {
-                ranks.iter().all(|other| other.step == own.step && other.may_start(index))
-            }
-            None => true,
+            None => match action.communication() {
+                Some(&Communication::Collective { ranks: count, .. }) => {
+                    let members = &ranks[rank / count * count..][..count];
+                    members.iter().all(|other| other.step == own.step && other.may_start(index))
+                }
+                _ => true,
+            },
         }
 }
 
 fn run(device: &dyn Device, ranks: &mut [Rank], rank: usize, index: usize) {
     let copy = |from: Matrix, to: Matrix| device.run(&Work::Copy { from, to }).unwrap();
     let view = |rank: usize, slice: &_| ranks[rank].buffers.view(slice);
-    let count = ranks.len();
     match &ranks[rank].operations[index].action {
         Action::Compute(compute) | Action::Communication(Communication::Reduce(compute)) => {
             device.run(&ranks[rank].buffers.work(compute, 0)).unwrap();
@@ -142,10 +145,12 @@ fn run(device: &dyn Device, ranks: &mut [Rank], rank: usize, index: usize) {
             [outgoing, incoming].iter().for_each(|one| copy(view(rank, &one.from), view(rank, &one.to)));
         }
         Action::Communication(Communication::ClearToSend { .. } | Communication::Wait { .. }) => {}
-        Action::Communication(Communication::Collective { op, data }) => {
+        Action::Communication(Communication::Collective { op, data, ranks: count }) => {
+            let count = *count;
+            let first = rank / count * count;
             let blocks = if *op == Collective::AllReduce { 1 } else { count };
             for owner in 0..blocks {
-                let block = |rank| view(rank, &data.block(owner, blocks));
+                let block = |member| view(first + member, &data.block(owner, blocks));
                 let others = || (0..count).filter(|&other| other != owner).map(block);
                 if op.sums() {
                     device.run(&Work::Sum { parts: others().collect(), target: block(owner) }).unwrap();
@@ -154,16 +159,22 @@ fn run(device: &dyn Device, ranks: &mut [Rank], rank: usize, index: usize) {
                     others().for_each(|theirs| copy(block(owner), theirs));
                 }
             }
-            return ranks.iter_mut().for_each(|rank| rank.done[index] = true);
+            return ranks[first..first + count].iter_mut().for_each(|rank| rank.done[index] = true);
         }
     }
     ranks[rank].done[index] = true;
 }
 
+fn one_core() -> Cpu {
+    Cpu::new(DeviceInfo::named(DeviceKind::Cpu, "test".into()), 1, &|_| {}).unwrap()
+}
+
 /// Runs whichever possible operation has the highest priority, until all are done. Says whether each
 /// rank's results were right after each step.
 fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize) -> u64) -> bool {
-    let device = &Cpu::new(DeviceInfo::named(DeviceKind::Cpu, "test".into()), 1, &|_| {}).unwrap();
+    let device = &one_core();
+    // Ranks can check a block's sums only together, and here they are not in step.
+    let unsharded = job.layer.block.filter(|_| !job.emulated).map(|_| Unsharded::of(device, job.layer));
     let steps = job.steps();
     let arenas =
         steps.iter().map(|own| Arena::new(device, Footprint::of([&own.schedule])).unwrap()).collect_vec();
@@ -194,7 +205,8 @@ fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize)
         run(device, &mut ranks, rank, index);
         for rank in ranks.iter_mut().filter(|rank| rank.done.iter().all(|&done| done)) {
             let limit = |dtype| if dtype == Dtype::Fp64 { 1e-12 } else { 1e-6 };
-            if !rank.buffers.verify(limit).unwrap().passed() {
+            let differs = |unsharded: &Unsharded| !unsharded.matches(&rank.buffers, rank.step, job.ranks);
+            if !rank.buffers.verify(limit).unwrap().passed() || unsharded.as_ref().is_some_and(differs) {
                 return false;
             }
             rank.buffers.refresh().unwrap();
@@ -214,20 +226,19 @@ fn layer(kind: LayerKind, sequence_parallel: bool) -> Layer {
         dtype: Dtype::Fp64,
         activation: Activation::Swiglu,
         sequence_parallel,
+        block: None,
     }
 }
 
 fn jobs(ranks: usize, emulated: bool) -> impl Iterator<Item = Job> {
-    iproduct!(LayerKind::value_variants(), [false, true], OVERLAPS).map(
-        move |(&kind, sequence_parallel, overlap)| Job {
-            layer: layer(kind, sequence_parallel),
-            residual: false,
-            ranks,
-            overlap,
-            chunks: 2,
-            emulated,
-        },
-    )
+    iproduct!(&KINDS, [false, true], OVERLAPS).map(move |(&kind, sequence_parallel, overlap)| Job {
+        layer: layer(kind, sequence_parallel),
+
+        ranks,
+        overlap,
+        chunks: 2,
+        emulated,
+    })
 }
 
 fn at_random(mut state: u64) -> impl FnMut(usize, usize) -> u64 {
@@ -242,42 +253,32 @@ proptest! {
 
     #[test]
     fn any_legal_order_gives_the_unsharded_result(
-        (kind, activation, sequence_parallel) in (select(LayerKind::value_variants()), select(Activation::value_variants()), any::<bool>()),
+        (kind, activation, sequence_parallel) in (select(&KINDS), select(Activation::value_variants()), any::<bool>()),
         (tokens, hidden, ffn) in (1..20_usize, 1..9_usize, 1..14_usize),
         (ranks, chunks, emulated) in (1..6_usize, 1..4_usize, prop::bool::weighted(0.25)),
         (overlap, seed) in (select(&OVERLAPS), any::<u64>()),
     ) {
         let layer = Layer { tokens, hidden, ffn, activation, ..layer(kind, sequence_parallel) };
-        let job = Job { layer, residual: false, ranks, overlap, chunks, emulated };
+        let job = Job { layer,  ranks, overlap, chunks, emulated };
         prop_assert!(is_right(job, Sabotage::None, at_random(seed)));
-    }
-}
-
-#[test]
-fn stages_need_not_be_gemms_and_buffers_have_their_own_types() {
-    for (ranks, sequence_parallel, overlap, seed) in iproduct!(1..4, [false, true], OVERLAPS, 0..3) {
-        let layer = layer(LayerKind::Row, sequence_parallel);
-        let job = Job { layer, residual: true, ranks, overlap, chunks: 2, emulated: false };
-        assert!(is_right(job, Sabotage::None, at_random(seed)), "{job:?}");
-        let compute = job.steps().swap_remove(0).schedule.without_communication().operations;
-        let names = compute.iter().map(|operation| operation.name.as_str()).dedup().collect_vec();
-        assert_eq!(names, ["Y", "residual", "statistic"], "{job:?}");
     }
 }
 
 /// A device may merge all queues into one.
 #[test]
 fn the_lists_run_strictly_in_order() {
-    for job in jobs(3, false).chain(jobs(3, true)) {
-        let steps = job.steps();
-        for (rank, step) in steps.iter().enumerate() {
-            for (index, operation) in step.schedule.operations.iter().enumerate() {
-                let first = counterpart(&steps, rank, &operation.action);
-                assert!(first.is_none_or(|first| first.index < index), "{job:?}: {operation:?}");
-            }
+    jobs(3, false).chain(jobs(3, true)).for_each(assert_runs_in_order);
+}
+
+fn assert_runs_in_order(job: Job) {
+    let steps = job.steps();
+    for (rank, step) in steps.iter().enumerate() {
+        for (index, operation) in step.schedule.operations.iter().enumerate() {
+            let first = counterpart(&steps, rank, &operation.action);
+            assert!(first.is_none_or(|first| first.index < index), "{job:?}: {operation:?}");
         }
-        assert!(is_right(job, Sabotage::None, |_, index| u64::MAX - index as u64), "{job:?}");
     }
+    assert!(is_right(job, Sabotage::None, |_, index| u64::MAX - index as u64), "{job:?}");
 }
 
 /// The operations that `later` follows, if it does not wait for `left_out` itself.
@@ -351,7 +352,7 @@ fn an_emulated_copy_that_leaves_or_is_read_too_early_is_found() {
 fn a_put_without_its_clear_to_send_is_found() {
     let job = Job {
         layer: layer(LayerKind::Column, false),
-        residual: false,
+
         ranks: 2,
         overlap: Overlap::Fused,
         chunks: 1,
