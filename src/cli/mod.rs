@@ -69,8 +69,8 @@ fn read_only(cli: &Cli) -> Option<Result<Exit>> {
     let shared = &cli.shared;
     let fitting = || require_fitting_format(cli);
     Some(match cli.command.as_ref()? {
-        Command::Roofline(options) if !options.ncu.is_empty() => {
-            fitting().and_then(|()| roofline::import(options, shared))
+        Command::Roofline(options) if options.reads_files() => {
+            fitting().and_then(|()| roofline::read(options, shared))
         }
         Command::Report { files } => fitting().and_then(|()| saved::report(files, shared)),
         Command::Predict(options) => fitting().and_then(|()| predict::run(options, shared)),
@@ -95,7 +95,7 @@ fn print(text: &str) -> Result<()> {
 /// Whether the command builds its report from files rather than by measuring.
 fn reads_files(cli: &Cli) -> bool {
     match &cli.command {
-        Some(Command::Roofline(options)) => !options.ncu.is_empty(),
+        Some(Command::Roofline(options)) => options.reads_files(),
         command => matches!(command, Some(Command::Report { .. } | Command::Predict(_))),
     }
 }

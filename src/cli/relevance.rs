@@ -10,7 +10,7 @@ const BINDING: &[&str] = &["device", "share-gpu", "no-pin"];
 const START_UP: &[&str] = &["keep-going", "timeout", "start-timeout", "inject", "verbose"];
 const SAVING: &[&str] = &["output", "format", "tag"];
 
-/// `roofline` when it is given `--ncu`, and so measures nothing.
+/// `roofline` when it is given `--ncu` or `--from`, and so measures nothing.
 pub const PROFILE_IMPORT: &str = "roofline --ncu";
 
 /// Whether `command` does anything with the shared flag `--name`. A new benchmark needs no line here.

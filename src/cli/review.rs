@@ -65,7 +65,7 @@ pub fn warnings(program: &Command, matches: &ArgMatches) -> impl Iterator<Item =
 /// A warning if shared flags were given that do nothing for the command.
 fn unused_flags(program: &Command, matches: &ArgMatches) -> Option<String> {
     let command = match matches.subcommand()? {
-        ("roofline", own) if own.contains_id("ncu") => relevance::PROFILE_IMPORT,
+        ("roofline", own) if own.contains_id("ncu") || own.contains_id("from") => relevance::PROFILE_IMPORT,
         (name, _) => name,
     };
     let is_given =

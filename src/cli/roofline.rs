@@ -1,15 +1,19 @@
-//! `tpbench roofline`: its flags, importing profiles, and saving the plots.
+//! `tpbench roofline`: its flags, importing profiles, and drawing the plots.
 
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    slice,
 };
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use itertools::Itertools;
 
-use super::{output::save_and_print, shared::Shared};
+use super::{
+    output::{deliver, save_and_print},
+    shared::Shared,
+};
 use crate::{
     analysis::analyse,
     error::{Exit, usage},
@@ -22,12 +26,15 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "Examples:\n  tpbench roofline --output roofs.json\n  tpbench roofline --ncu profile.csv --roofs roofs.json"
+    after_help = "Examples:\n  tpbench roofline --output roofs.json\n  tpbench roofline --ncu profile.csv --roofs roofs.json\n  tpbench roofline --from roofs.json --plots plots"
 )]
 pub struct Options {
     /// Measure nothing, and place the kernels of these Nsight Compute profiles (.csv or .ncu-rep). Needs no GPU or MPI
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub ncu: Vec<PathBuf>,
+    /// Measure nothing, and draw the plots of this saved report again
+    #[arg(long, value_name = "REPORT.json", conflicts_with = "ncu")]
+    from: Option<PathBuf>,
     /// Take the roofs from a report of `tpbench roofline` [default: the profile's peak counters]
     #[arg(long, value_name = "REPORT.json", requires = "ncu")]
     roofs: Option<PathBuf>,
@@ -40,6 +47,13 @@ pub struct Options {
     /// The folder for the SVG plots [default: beside the report]
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
+}
+
+impl Options {
+    /// Whether the command works from files, and so needs no MPI or GPU.
+    pub fn reads_files(&self) -> bool {
+        !self.ncu.is_empty() || self.from.is_some()
+    }
 }
 
 fn parse_roof(text: &str) -> Result<Roofs, String> {
@@ -92,7 +106,25 @@ fn common_roofs(all: Vec<Roofs>) -> Result<Roofs, Finding> {
     Ok(common)
 }
 
-pub fn import(options: &Options, shared: &Shared) -> Result<Exit> {
+/// Draws a saved report again, or imports profiles.
+pub fn read(options: &Options, shared: &Shared) -> Result<Exit> {
+    let Some(path) = &options.from else { return import(options, shared) };
+    let mut report = Report::load(path)?;
+    analyse(&mut report, &shared.criteria());
+    if !render::has_roofline(&report) {
+        usage!(
+            "{} has no kernel to place: give a report of `tpbench roofline`, or of GEMMs on a GPU",
+            path.display()
+        );
+    }
+    if options.plots.is_none() && is_stream(path) {
+        usage!("the plots cannot go beside {}: choose a folder with --plots", path.display());
+    }
+    save_plots(options, &report, path)?;
+    deliver(&report, slice::from_ref(path), shared)
+}
+
+fn import(options: &Options, shared: &Shared) -> Result<Exit> {
     let run = Run { complete: true, outcome: Outcome::Passed, ..shared.begin_run(Libraries::default()) };
     let store = Store::new(shared.output.as_deref(), &run);
     store.protect(options.ncu.iter().chain(&options.roofs))?;

@@ -30,8 +30,8 @@ pub fn report(paths: &[PathBuf], shared: &Shared) -> Result<Exit> {
 
 /// Two files or folders are compared with each other. More of them, or the entries of one folder, make a history.
 pub fn compare(paths: &[PathBuf], shared: &Shared) -> Result<Exit> {
-    if !matches!(shared.format, Format::Text | Format::Json) {
-        usage!("compare has no {} form: use --format text or json", shared.format);
+    if !matches!(shared.format, Format::Text | Format::Json | Format::Html) {
+        usage!("compare has no {} form: use --format text, json or html", shared.format);
     }
     let regressed = match paths {
         [old, new] => compare_two(old, new, shared)?,
@@ -53,8 +53,17 @@ fn judged(path: &PathBuf, shared: &Shared) -> Result<Report> {
     Ok(report)
 }
 
-fn print_as<T: Serialize>(format: Format, found: &T, as_text: fn(&T) -> String) -> Result<()> {
-    print(&if format == Format::Json { serde_json::to_string_pretty(found)? + "\n" } else { as_text(found) })
+fn print_as<T: Serialize>(
+    format: Format,
+    found: &T,
+    as_text: fn(&T) -> String,
+    as_page: fn(&T) -> Result<String>,
+) -> Result<()> {
+    print(&match format {
+        Format::Json => serde_json::to_string_pretty(found)? + "\n",
+        Format::Html => as_page(found)?,
+        _ => as_text(found),
+    })
 }
 
 fn compare_two(old: &PathBuf, new: &PathBuf, shared: &Shared) -> Result<bool> {
@@ -66,7 +75,8 @@ fn compare_two(old: &PathBuf, new: &PathBuf, shared: &Shared) -> Result<bool> {
             new.display()
         );
     }
-    print_as(shared.format, &comparison, render::comparison).map(|()| comparison.regressed)
+    print_as(shared.format, &comparison, render::comparison, render::comparison_page)
+        .map(|()| comparison.regressed)
 }
 
 fn history(paths: &[PathBuf], skips_unreadable: bool, shared: &Shared) -> Result<bool> {
@@ -84,7 +94,7 @@ fn history(paths: &[PathBuf], skips_unreadable: bool, shared: &Shared) -> Result
             "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts"
         );
     }
-    print_as(shared.format, &history, render::history).map(|()| history.regressed)
+    print_as(shared.format, &history, render::history, render::history_page).map(|()| history.regressed)
 }
 
 pub fn schema() -> Result<Exit> {

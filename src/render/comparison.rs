@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use super::table::{left, right, table};
+use super::table::{Column, left, right, table};
 use crate::{
     analysis::{
         compare::{Case, Change, Comparison, Difference},
@@ -18,11 +18,11 @@ const MOST_ROWS: usize = 40;
 const MOST_POINTS: usize = 40;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-fn headline(regressed: bool) -> &'static str {
+pub(super) fn headline(regressed: bool) -> &'static str {
     if regressed { "REGRESSED" } else { "NO REGRESSION" }
 }
 
-fn signed_percent(share: f64) -> String {
+pub(super) fn signed_percent(share: f64) -> String {
     format!("{:+.0}%", 100.0 * share)
 }
 
@@ -39,9 +39,8 @@ fn join(sections: &[String]) -> String {
     sections.iter().filter(|section| !section.is_empty()).join("\n")
 }
 
-pub fn comparison(
-    Comparison { regressed, cases, hardware, new_findings, differences }: &Comparison,
-) -> String {
+/// The cases by their change, and what else has become worse.
+pub(super) fn counts(Comparison { cases, hardware, new_findings, .. }: &Comparison) -> String {
     let counts = cases
         .iter()
         .map(|case| case.change)
@@ -50,25 +49,36 @@ pub fn comparison(
     let slower = hardware.iter().map(|case| &case.hardware).dedup().count();
     let slower = (slower > 0).then(|| format!("slower GPUs, ranks or links: {slower}"));
     let findings = (!new_findings.is_empty()).then(|| format!("new findings: {}", new_findings.len()));
-    let counts = [Some(counts.collect_vec().join(", ")), slower, findings].into_iter().flatten().join("; ");
-    let difference_columns = vec![
+    [Some(counts.collect_vec().join(", ")), slower, findings].into_iter().flatten().join("; ")
+}
+
+pub(super) fn difference_columns() -> Vec<Column<'static, Difference>> {
+    vec![
         left("changed", |difference: &Difference| Some(difference.what.clone())),
         left("from", |difference: &Difference| difference.old.clone()),
         left("to", |difference: &Difference| difference.new.clone()),
-    ];
+    ]
+}
+
+pub fn comparison(comparison: &Comparison) -> String {
+    let Comparison { regressed, cases, hardware, new_findings, differences } = comparison;
     join(&[
-        format!("{}: {counts}\n", headline(*regressed)),
+        format!("{}: {}\n", headline(*regressed), counts(comparison)),
         first_rows(new_findings, |all| {
             all.iter().map(|finding| format!("new {}: {}\n", finding.severity, finding.message)).collect()
         }),
         case_table(&cases.iter().filter(|case| case.change < Change::Noisy).collect_vec()),
         first_rows(hardware, case_table),
-        table(&differences.iter().collect_vec(), difference_columns),
+        table(&differences.iter().collect_vec(), difference_columns()),
     ])
 }
 
 fn case_table(cases: &[&Case]) -> String {
-    let columns = vec![
+    table(cases, case_columns())
+}
+
+pub(super) fn case_columns() -> Vec<Column<'static, Case>> {
+    vec![
         left("hardware", |case: &Case| case.hardware.clone()),
         left("case", |case: &Case| Some(case.case.clone())),
         left("", |case: &Case| Some(case.change)),
@@ -77,11 +87,10 @@ fn case_table(cases: &[&Case]) -> String {
         right("time", |case: &Case| Some(signed_percent(case.new? / case.old? - 1.0))),
         right("margin", |case: &Case| case.margin.map(percent)),
         left("", |case: &Case| Some(case.labels.iter().join(", "))),
-    ];
-    table(cases, columns)
+    ]
 }
 
-fn when(started: &Timestamp) -> String {
+pub(super) fn when(started: &Timestamp) -> String {
     started.strftime("%Y-%m-%d %H:%M").to_string()
 }
 
@@ -93,7 +102,7 @@ fn sparkline(points: &[Point]) -> String {
     times.map(|time| BARS[((time - least) / range * (BARS.len() - 1) as f64).round() as usize]).collect()
 }
 
-fn story(Track { pattern, slow_runs, points, .. }: &Track) -> String {
+pub(super) fn story(Track { pattern, slow_runs, points, .. }: &Track) -> String {
     match pattern {
         Pattern::Step => format!("slower since {}", when(&slow_runs[0])),
         Pattern::Repeated => format!("repeatedly slow: {} of {} runs", slow_runs.len(), points.len()),
@@ -103,10 +112,27 @@ fn story(Track { pattern, slow_runs, points, .. }: &Track) -> String {
     }
 }
 
-pub fn history(History { regressed, runs, hardware, hosts }: &History) -> String {
+pub(super) fn host_columns() -> Vec<Column<'static, Offender>> {
+    vec![
+        left("host", |host: &Offender| Some(host.host.clone())),
+        left("listed in", |host: &Offender| {
+            Some(format!("{} of {} runs", host.listed_runs.len(), host.runs))
+        }),
+        left("last on", |host: &Offender| host.listed_runs.last().map(when)),
+        left("for", |host: &Offender| Some(host.codes.iter().join(", "))),
+    ]
+}
+
+/// The hardware by its pattern, and the runs' number and dates.
+pub(super) fn span(History { runs, hardware, .. }: &History) -> String {
     let span = runs.first().into_iter().chain(runs.last()).map(when).join(" to ");
     let counts = hardware.iter().map(|track| track.pattern).dedup_with_count();
     let counts = counts.map(|(count, pattern)| format!("{count} {pattern}")).join(", ");
+    format!("{counts}; {} runs, {span} UTC", runs.len())
+}
+
+pub fn history(history: &History) -> String {
+    let History { regressed, hardware, hosts, .. } = history;
     let track_table = |tracks: &[&Track]| {
         let columns = vec![
             left("hardware", |track: &Track| Some(track.hardware.clone())),
@@ -117,20 +143,9 @@ pub fn history(History { regressed, runs, hardware, hosts }: &History) -> String
         ];
         table(tracks, columns)
     };
-    let host_table = |hosts: &[&Offender]| {
-        let columns = vec![
-            left("host", |host: &Offender| Some(host.host.clone())),
-            left("listed in", |host: &Offender| {
-                Some(format!("{} of {} runs", host.listed_runs.len(), host.runs))
-            }),
-            left("last on", |host: &Offender| host.listed_runs.last().map(when)),
-            left("for", |host: &Offender| Some(host.codes.iter().join(", "))),
-        ];
-        table(hosts, columns)
-    };
     join(&[
-        format!("{}: {counts}; {} runs, {span} UTC\n", headline(*regressed), runs.len()),
-        first_rows(hosts, host_table),
+        format!("{}: {}\n", headline(*regressed), span(history)),
+        first_rows(hosts, |hosts| table(hosts, host_columns())),
         first_rows(hardware, track_table),
     ])
 }

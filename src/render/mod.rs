@@ -1,11 +1,12 @@
 //! A report in each output format.
 //!
 //! Each format is a file with a function from a report to text, and a line in `formats!` below. `text` and `html` are
-//! for people, and take each benchmark's columns from its case type. The others are exports, or copy another tool's
+//! for people, and take each benchmark's columns from its case type; `table` and `chart` draw for them. The others are exports, or copy another tool's
 //! output so that existing scripts can parse it. Nothing here prints or judges: `analysis` has already added the findings.
 
 mod babelstream;
 mod bencher;
+mod chart;
 mod comparison;
 mod devices;
 mod expected;
@@ -26,7 +27,8 @@ use anyhow::Result;
 use itertools::Itertools;
 
 pub use comparison::{comparison, history};
-pub use roofline::plots as roofline_plots;
+pub use html::history::{comparison as comparison_page, history as history_page};
+pub use roofline::{has_roofline, plots as roofline_plots};
 pub use text::{dry_run, ranks};
 
 use crate::{

@@ -8,81 +8,262 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const PLANTED: &str = "</script><a id=planted href=\"#planted\">$x$</a>";
+const WIDE: usize = 1280;
+/// Chromium makes no window narrower than this.
+const NARROW: usize = 500;
+const ROOFLINE: &str = include_str!("../../results/h200-roofline.json");
 
-/// What `inspect.js` finds in a page. `CHROMIUM` names the browser.
-fn browse(page: &str) -> Value {
-    let page = page.replacen("<body>", &format!("<body><script>{}</script>", include_str!("inspect.js")), 1);
+/// What `inspect.js` finds in a page, which must have no script error, colliding labels or clutter.
+#[track_caller]
+fn browse(page: &str, width: usize) -> Value {
+    let seen = inspect(page, width);
+    assert_eq!(seen["faults"], json!([]));
+    assert_eq!(seen["planted"], 0);
+    seen
+}
+
+/// `CHROMIUM` names the browser.
+fn inspect(page: &str, width: usize) -> Value {
+    // The block keeps its names apart from those of the page's script.
+    let page = page.replacen(
+        "<body>",
+        &format!("<body><script>'use strict'; {{ {} }}</script>", include_str!("inspect.js")),
+        1,
+    );
     let quiet = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update \
-                 --disable-sync --disable-quic --user-data-dir=profile --window-size=1400,1000 --virtual-time-budget=60000";
+                 --disable-sync --disable-quic --user-data-dir=profile --virtual-time-budget=60000";
     // SAFETY: geteuid has no preconditions.
     let as_root = unsafe { libc::geteuid() } == 0;
     let browser =
         Launch::of([env::var("CHROMIUM").unwrap_or("chromium".into())]).args(quiet.split_whitespace());
     let ran = browser
         .args(as_root.then_some("--no-sandbox"))
-        .args(["--dump-dom", "page.html"])
+        .args([&format!("--window-size={width},1000"), "--dump-dom", "page.html"])
         .file("page.html", &page)
         .exits(0);
-    let body = ran
-        .stdout
-        .split_once("<body>")
-        .and_then(|(_, rest)| rest.split_once("</body>"))
-        .map(|(body, _)| body);
-    let seen: Value =
-        serde_json::from_str(body.unwrap_or_default().trim()).expect("the charts were all drawn");
-    assert_eq!(seen["errors"], json!([]));
-    for chart in list(&seen["charts"]) {
-        let axes = list(&chart["axes"]);
-        assert!(!axes.is_empty() && axes.iter().all(|title| text(title).contains([')', ':'])), "{chart}");
-        assert!(text(&chart["hover"]).contains(|letter: char| letter.is_ascii_digit()), "{chart}");
-    }
-    seen
+    let body = ran.stdout.split_once("<body>").and_then(|(_, rest)| rest.split_once("</body>"));
+    serde_json::from_str(body.unwrap_or_default().0.trim()).expect("the page was inspected")
 }
 
 fn page_of(reports: &[Value]) -> String {
-    with_files("report --format html", reports).exits(0).stdout
+    with_files("report --format html", reports).run().stdout
+}
+
+fn strings(value: &Value) -> Vec<&str> {
+    list(value).iter().map(text).collect()
+}
+
+/// The first figure of a section.
+#[track_caller]
+fn figure_in<'a>(seen: &'a Value, section: &str) -> &'a Value {
+    let found = list(&seen["figures"]).iter().find(|figure| figure["section"] == section);
+    found.unwrap_or_else(|| panic!("no figure in {section}: {}", seen["sections"]))
+}
+
+/// Runs `then` on `fleet.json`, which `scripts/synthetic-fleet.py` makes from these arguments.
+fn on_fleet(arguments: &str, then: &str) -> Ran {
+    let command = format!("python3 grow.py real.json {arguments} > fleet.json && {then}");
+    let script = include_str!("../../scripts/synthetic-fleet.py");
+    Launch::of(["sh", "-c", &command])
+        .args([binary()])
+        .file("grow.py", script)
+        .file("real.json", REAL)
+        .exits(0)
+}
+
+fn fleet(arguments: &str) -> Value {
+    on_fleet(arguments, "cat fleet.json").json()
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_inspection_finds_a_script_error_and_labels_that_collide() {
+    let labels = "<text y=40>one</text><text transform='translate(5 50) rotate(-45)'>two</text><text y=90 x=290>three</text>";
+    let seen = inspect(&format!("<body><svg width=300>{labels}</svg><script>missing()</script>"), WIDE);
+    let faults = strings(&seen["faults"]);
+    assert!(
+        matches!(faults[..], [error, "'two' covers 'one'", "'three' is cut off"] if error.contains("missing")),
+        "{faults:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
+    let report = fleet("64 --faults rank switch");
+    let seen = browse(&page_of(std::slice::from_ref(&report)), WIDE);
+    let under_switch = (40..48).map(|node| format!("nid{node:06}")).collect_vec();
+    let first_screen = strings(&seen["firstScreen"]);
+    assert_eq!((&seen["verdict"], &seen["hosts"]), (&json!("9 of 64 hosts are faulty"), &json!(64)));
+    for host in under_switch.iter().map(String::as_str).chain(["nid000010"]) {
+        assert!(first_screen.contains(&format!("{host}: faulty").as_str()), "{first_screen:?}");
+    }
+    assert!(!first_screen.iter().any(|line| line.contains("power cap")), "{first_screen:?}");
+
+    // Before any click, the panel has the slow rank's own rate in the case that it lists first.
+    let row = strings(&seen["panel"]["rows"][1]);
+    assert_eq!(
+        (&seen["panel"]["name"], row[0]),
+        (&json!("nid000010"), "cuda gemm best fp64 nt 4096x4096x4096 burst")
+    );
+    let rate = 2.0 * 4096_f64.powi(3) / number(&report["results"][0]["per_rank"]["seconds"][42]) / 1e12;
+    assert!((row[4].parse::<f64>().unwrap() - rate).abs() < 0.1, "{row:?} lacks {rate}");
+    let clicked = &seen["lastPanel"];
+    assert!(matches!(strings(&clicked["findings"])[..], [only] if only.contains("(nid000047)")), "{clicked}");
+    assert!(text(&clicked["rows"][1][0]).contains("inter-node"), "{clicked}");
+
+    let matrix = figure_in(&seen, "Links");
+    let slow = strings(&matrix["slow"]);
+    assert_eq!(slow.len(), 64 * 64 - 56 * 56 - 8, "every link of the switch's hosts, but none inside them");
+    assert!(slow.iter().all(|link| under_switch.iter().any(|host| link.contains(host))));
+    assert!(strings(&matrix["words"]).contains(&"nid000040"), "{}", matrix["words"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_healthy_fleet_with_odd_names_has_nothing_red_and_fits_a_narrow_window() {
+    let mut report = fleet("12 --faults");
+    for rank in report["ranks"].as_array_mut().unwrap() {
+        rank["host"] = json!(match count(&rank["rank"]) / 4 {
+            0 => PLANTED.to_owned(),
+            1 => "W".repeat(200),
+            node => format!("rack-12-chassis-4-blade-{node}.hall-b.cluster.example.org"),
+        });
+    }
+    let seen = browse(&page_of(&[report]), NARROW);
+    assert_eq!((&seen["verdict"], &seen["accused"]), (&json!("No fault found on 12 hosts"), &json!([])));
+    assert!(list(&seen["figures"]).iter().all(|figure| list(&figure["slow"]).is_empty()));
+    let names = strings(&figure_in(&seen, "Hosts")["words"]);
+    assert!(names.iter().any(|name| name.ends_with("blade-11")), "{names:?}");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn ten_thousand_ranks_fit_5_mb_and_the_slow_one_is_on_the_first_screen() {
+    let ran =
+        on_fleet("2688 --faults rank switch", "exec $0 report fleet.json --format html --output page.html");
+    let page = fs::read_to_string(ran.folder().join("page.html")).unwrap();
+    assert!(page.len() < 5_000_000, "{}", page.len());
+    let seen = browse(&page, WIDE);
+    assert_eq!((&seen["hosts"], &seen["panel"]["name"]), (&json!(2688), &json!("nid000010")));
+    let first_screen = strings(&seen["firstScreen"]);
+    assert!(
+        first_screen.iter().any(|line| line.contains("slow_rank rank 42 (nid000010)")),
+        "{first_screen:?}"
+    );
+    let close_up = figure_in(&seen, "Links");
+    assert!(strings(&close_up["words"]).contains(&"nid000043"), "{close_up}");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn absent_hosts_are_unchecked_and_lead_to_their_finding() {
+    let mut report = real_report();
+    report["run"]["complete"] = json!(false);
+    let ran = with_files("report --format html --expect-hosts vm,n[1-20]", &[report]).exits(3);
+    let seen = browse(&ran.stdout, WIDE);
+    assert_eq!(seen["verdict"], "The run did not finish, and 21 of 21 hosts are unchecked");
+    assert!(matches!(strings(&seen["lastPanel"]["findings"])[..], [only] if only.contains("did not finish")));
 }
 
 #[test]
 #[ignore = "needs Chromium"]
 fn every_section_is_drawn_and_a_hosts_name_stays_text() {
-    let commands =
-        ["", "p2p --pairs all --bytes 1K:4K", "tp --kernel naive,best", "burn", "roofline --plots plots"];
+    let commands = [
+        "gemm --kernel naive,tiled,best --dtype fp32 --size 16,32,64",
+        "attention --kernel blocked,best --tokens 64 --seq-len 16,32,64",
+        "p2p --pairs all --bytes 1K:4K",
+        "collective --op all-reduce --bytes 8:8K",
+        "scale --kernel tiled,best --mode strong --tokens 32",
+        "burn",
+    ];
     let reports =
-        commands.map(|command| quick_cpu(command).env("TPBENCH_HOST", PLANTED).on_ranks(4).passes());
-    let seen = browse(&page_of(&reports));
-    assert_eq!((list(&seen["sections"]).len(), &seen["planted"]), (11, &json!(0)), "{}", seen["sections"]);
-    let placement = list(&seen["charts"]).iter().find(|chart| chart["section"] == "Placement").unwrap();
-    assert!(text(&placement["hover"]).contains(PLANTED), "{placement}");
-    assert!(list(&placement["words"]).iter().any(|word| text(word).contains(PLANTED)), "{placement}");
+        commands.map(|command| quick_cpu(command).env("TPBENCH_HOST", PLANTED).on_ranks(3).passes());
+    let seen = browse(&page_of(&reports), WIDE);
+    assert!(
+        text(&seen["verdict"]).contains(PLANTED) && seen["panel"]["name"] == PLANTED,
+        "{}",
+        seen["verdict"]
+    );
+    for (section, words) in [
+        ("GEMM", &["naive", "tiled", "best", "M = N = K"][..]),
+        ("Attention", &["blocked", "best", "sequence length"]),
+        ("Scaling", &["tiled", "best", "ideal"]),
+        ("Links", &["rank 2"]),
+        ("Point to point", &["4 KiB"]),
+        ("Collectives", &["8 B", "time"]),
+        ("Inside a step", &["overlap none, queue 0"]),
+        ("Burn-in", &[]),
+    ] {
+        let figure = figure_in(&seen, section);
+        assert!(words.iter().all(|word| strings(&figure["words"]).contains(word)), "{figure}");
+    }
 }
 
 #[test]
 #[ignore = "needs Chromium"]
-fn a_real_gpu_report_has_its_ladder_and_a_derived_roofline() {
-    let seen = browse(&page_of(&[real_report()]));
-    assert!(text(&seen["verdict"]).starts_with("PASSED: 25 passed"));
-    assert!(text(&seen["charts"][0]["hover"]).contains("57.8 TFLOP/s"), "{}", seen["charts"][0]);
-    assert!(list(&seen["sections"]).contains(&json!("Roofline")));
+fn the_page_and_the_file_have_one_roofline_with_every_point_and_roof_named() {
+    let ran = tpbench("roofline --from r.json --format html").file("r.json", ROOFLINE).exits(0);
+    let on_page = figure_in(&browse(&ran.stdout, WIDE), "Roofline").clone();
+    let svg = fs::read_to_string(ran.folder().join("r.plots/roofline.svg")).unwrap();
+    let in_file = browse(&format!("<body><section><h2></h2><figure><figcaption></figcaption>{svg}"), WIDE);
+    assert_eq!(in_file["figures"][0]["tooltips"], on_page["tooltips"]);
+
+    let words = strings(&on_page["words"]);
+    let kernels = strings(&on_page["tooltips"]).into_iter().filter_map(|tooltip| tooltip.lines().next());
+    let kernels = kernels.filter(|kernel| !kernel.starts_with("sweep")).collect_vec();
+    assert!(kernels.len() > 10, "{kernels:?}");
+    for name in
+        kernels.into_iter().chain(["DRAM:", "L2:", "shared:", "fp64:", "tensor bf16:", "tensor fp16:"])
+    {
+        assert!(words.iter().any(|word| word.starts_with(name)), "no {name} in {words:?}");
+    }
 }
 
 #[test]
 #[ignore = "needs Chromium"]
-fn ten_thousand_ranks_fit_20_mb_and_the_slow_one_is_named_once() {
-    let script = include_str!("../../scripts/synthetic-fleet.py");
-    let grow = "python3 grow.py real.json 2688 > fleet.json && exec $0 report fleet.json --format html --output page.html";
-    let ran = Launch::of(["sh", "-c", grow])
-        .args([binary()])
-        .file("grow.py", script)
-        .file("real.json", REAL)
-        .exits(0);
-    let page = fs::read_to_string(ran.folder().join("page.html")).unwrap();
-    assert!(page.len() < 20_000_000, "{}", page.len());
-    let seen = browse(&page);
-    let warnings =
-        list(&seen["findings"]).iter().map(text).filter(|line| line.starts_with("warning")).collect_vec();
-    assert!(matches!(warnings[..], [only] if only.contains("slow_rank rank 42 (nid000010)")), "{warnings:?}");
-    assert!(list(&seen["charts"]).iter().any(|chart| text(&chart["hover"]).contains("of the median")));
+fn one_gpu_in_the_first_format_has_a_ladder_and_no_section_that_needs_several() {
+    let seen = browse(&page_of(&[real_report()]), WIDE);
+    assert_eq!(seen["verdict"], "No fault found on vm");
+    let sections = strings(&seen["sections"]);
+    assert!(
+        ["Hosts", "Findings", "Links", "Scaling", "Placement"].iter().all(|name| !sections.contains(name)),
+        "{sections:?}"
+    );
+    assert_eq!(strings(&figure_in(&seen, "GEMM")["words"]), ["naive", "best", "cublas"]);
+    assert!(text(&figure_in(&seen, "Roofline")["caption"]).contains("derived peaks"));
+    assert!(list(&seen["rows"]).iter().any(|row| strings(row).contains(&"57.8 TFLOP/s")));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_history_is_a_chart_and_a_table() {
+    let night = |day: usize| {
+        let mut report = real_report();
+        report["run"]["started"] = json!(format!("2026-03-{day:02}T02:00:00Z"));
+        report["ranks"][0]["host"] = json!(PLANTED);
+        let time = &mut report["results"][0]["per_rank"]["seconds"][0];
+        *time = json!(number(time) * if day > 5 { 1.2 } else { 1.0 });
+        report
+    };
+    let page = with_files("compare --format html", &(1..=8).map(night).collect_vec()).exits(1).stdout;
+    let seen = browse(&page, WIDE);
+    assert_eq!(list(&figure_in(&seen, "Hardware over time")["tooltips"]).len(), 8);
+    let row = strings(&seen["rows"][1]);
+    assert!(row[0].contains(PLANTED) && row[1..3] == ["slower since 2026-03-06 02:00", "+20%"], "{row:?}");
+}
+
+#[test]
+fn two_reports_compare_as_a_page() {
+    let page = with_files("compare --format html", &[real_report(), real_report()]).exits(0).stdout;
+    assert!(page.contains("<h1>The new run is no worse") && page.contains("gemm/cuda/best/fp64"), "{page}");
+}
+
+#[test]
+fn a_roofline_is_drawn_again_only_from_a_report_that_has_one() {
+    let mut report = real_report();
+    report["results"].as_array_mut().unwrap().retain(|result| result["benchmark"] == "copy");
+    with_files("roofline --from", &[report]).exits(2).says_once(&["0.json has no kernel to place"]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 pub use self::{
-    cohort::{NOISY_CPU, Observation, Subject, observations, pairs, sample_noise},
+    cohort::{NOISY_CPU, Observation, Subject, cohorts, observations, pairs, sample_noise},
     evidence::{have_own_hardware, tolerance_for},
     outliers::{middle, robust_deviation},
 };

@@ -1,219 +1,221 @@
-//! Charts of ranks and links, whose size does not grow with the number of pairs.
+//! A report by host: each host's ranks and findings, and each rank's time beside those of its kind.
+
+use std::{
+    collections::{HashMap, HashSet},
+    f64::consts::LN_2,
+};
+
+use itertools::Itertools;
 
 use crate::{
-    analysis::speed::standings,
-    render::text::common_labels,
-    report::{Moment, PairTime, Rank, Record, Report, case::P2pCase, name_ranks},
-    types::{
-        Link, format_bytes,
-        units::{byte_rate, digits, percent, seconds},
-    },
-};
-use itertools::Itertools;
-use maud::Markup;
-
-use super::{
-    MOST_SERIES,
-    chart::{Axis, Chart, Point, Span, point},
-    figure, labelled, usable,
+    analysis::speed::{Observation, middle, observations, robust_deviation, sample_noise, tolerance_for},
+    render::text::{is_footnote, overview},
+    report::{Finding, HostStatus, HostVerdict, Label, Rank, Record, Report, case::Judged},
+    types::DeviceKind,
 };
 
-/// A larger job's links are shown by rank rather than by pair.
-const MATRIX_RANKS: usize = 64;
-const MOST_COLUMNS: usize = 256;
-const MOST_SEATS: usize = 32;
+/// Fewer times than this do not show their own noise.
+const FEWEST_FOR_NOISE: usize = 8;
+/// The noise reaches this many standard deviations, which one in 300,000 normal values exceeds.
+const NOISE_DEVIATIONS: f64 = 4.5;
 
-/// Hosts whose ranks have the same binding are drawn once, so an odd one stands out.
-pub fn placement(report: &Report) -> Vec<Markup> {
-    let hosts = report.ranks.iter().into_group_map_by(|rank| &rank.host).into_values();
-    let seats = |ranks: &Vec<&Rank>| {
-        ranks
-            .iter()
-            .map(|rank| (rank.cpus.to_string(), rank.numa.clone(), rank.device.pci.clone()))
-            .collect_vec()
-    };
-    let layouts = hosts.sorted_by_key(|ranks| ranks[0].rank).into_group_map_by(seats).into_values();
-    let layouts =
-        layouts.sorted_by_key(|hosts| (std::cmp::Reverse(hosts.len()), hosts[0][0].rank)).collect_vec();
-    let rows = layouts
-        .iter()
-        .flat_map(|hosts| hosts[0].iter().map(|&rank| (rank, hosts.len())))
-        .take(MOST_SEATS)
-        .collect_vec();
-    let name = |&(Rank { host, local_rank, .. }, hosts): &(&Rank, usize)| {
-        let others = if hosts > 1 { format!(" and {} more", hosts - 1) } else { String::new() };
-        format!("{host}{others}: {local_rank}")
-    };
-    let axis = Axis::Rows("host: local rank", rows.iter().map(name).collect());
-    let mut chart =
-        Chart::new("Each rank's CPUs, by its memory's NUMA node", Axis::Linear("CPU (number)"), axis);
-    for numa in rows.iter().map(|(rank, _)| &rank.numa).sorted().dedup() {
-        let here = rows.iter().enumerate().filter(|(_, (rank, _))| rank.numa == *numa);
-        let spans = here.flat_map(|(row, (Rank { rank, cpus, device, nic, .. }, _))| {
-            let parts =
-                [Some(&device.name), device.pci.as_ref(), nic.as_ref()].into_iter().flatten().join(", ");
-            let hover = format!("{}: CPUs {cpus}\n{parts}", name_ranks(&report.ranks, &[*rank]));
-            cpus.runs().into_iter().map(move |[first, last]| Span {
-                row,
-                ends: [first as f64 - 0.5, last as f64 + 0.5],
-                hover: hover.clone(),
-                label: device.pci.clone().filter(|_| cpus.first() == Some(&first)).unwrap_or_default(),
-            })
-        });
-        chart.spans(&format!("NUMA {}", numa.iter().join(",")), &spans.collect_vec());
+pub struct Host<'a> {
+    pub name: &'a str,
+    /// Its name without the domain, if that still tells all hosts apart.
+    pub short_name: &'a str,
+    /// A prediction, a profile and a plan of the binding judge no host.
+    pub verdict: Option<&'a HostVerdict>,
+    pub ranks: Vec<&'a Rank>,
+    /// Places in the report's findings.
+    pub findings: Vec<usize>,
+}
+
+impl Host<'_> {
+    pub fn status(&self) -> HostStatus {
+        self.verdict.map_or(HostStatus::Ok, |verdict| verdict.status)
     }
-    figure(chart).into_iter().collect()
-}
 
-pub fn spread(report: &Report) -> Vec<Markup> {
-    let ranks = match report.ranks.len() {
-        count @ ..=MATRIX_RANKS => {
-            Axis::Columns("rank (number)", (0..count).map(|rank| rank.to_string()).collect())
-        }
-        _ => Axis::Linear("rank (number)"),
-    };
-    let labels = common_labels(report).iter().map(|label| format!(" [{label}]")).join("");
-    let title = format!("Time beside like ranks, on results without communication{labels}");
-    let mut chart = Chart::new(title, ranks, Axis::Linear("longer than the median (%)"));
-    let all = standings(report).into_iter().filter(|(_, ranks)| ranks.len() > 1).collect_vec();
-    let place = |&(rank, ratio): &(usize, f64)| {
-        let longer = (1e4 * (ratio - 1.0)).round() / 100.0;
-        point(rank as f64, longer, format!("{rank} on {}: {longer:+}%", report.ranks[rank].host))
-    };
-    for (work, ranks) in all.iter().take(MOST_SERIES) {
-        chart.marks(work, &ranks.iter().map(place).collect_vec());
+    /// The graver status of a rank's device and NIC.
+    pub fn status_of(&self, rank: &Rank) -> HostStatus {
+        let verdict = self.verdict.and_then(|host| host.ranks.iter().find(|own| own.rank == rank.rank));
+        verdict.map_or(HostStatus::Ok, |verdict| verdict.device.max(verdict.nic))
     }
-    let faulty = report.faulty_ranks();
-    let blamed =
-        all.iter().flat_map(|(_, ranks)| ranks.iter().copied()).filter(|(rank, _)| faulty.contains(rank));
-    let worst = blamed.into_grouping_map().reduce(|worst, _, ratio| worst.max(ratio));
-    let worst = worst.into_iter().sorted_by(|a, b| b.1.total_cmp(&a.1)).take(MOST_COLUMNS).collect_vec();
-    if !worst.is_empty() {
-        chart.rings("blamed by a finding", &worst.iter().map(place).collect_vec());
+
+    /// From the top switch down.
+    pub fn switches(&self) -> &[String] {
+        self.ranks.first().map_or(&[], |rank| &rank.switches)
     }
-    figure(chart).into_iter().collect()
 }
 
-/// A heat map for each test, at its largest size.
-pub fn links(report: &Report) -> Vec<Markup> {
-    let paired = usable(report).filter(|record| !record.pairs.is_empty());
-    let tests = Record::grouped(paired, |record| {
-        record.case.of().map(|case| P2pCase { link: Link::IntraNode, bytes: 0, ..*case })
-    });
-    let chart = |mut records: Vec<&Record>| {
-        let bytes = records.iter().filter_map(|record| record.swept_bytes()).max()?;
-        records.retain(|record| record.swept_bytes() == Some(bytes));
-        let P2pCase { test, buffers, comm, .. } = records[0].case.of()?;
-        let title = labelled(format!("{test} {buffers} over {comm} at {}", format_bytes(bytes)), &records);
-        figure(if report.ranks.len() <= MATRIX_RANKS {
-            matrix(title, report, &records)
-        } else {
-            strips(title, report, &records)
-        })
-    };
-    tests.into_iter().filter_map(chart).collect()
+/// What is usual among comparable times.
+#[derive(Clone, Copy)]
+pub struct Usual {
+    pub seconds: f64,
+    /// A time of up to this many times the usual one is within their scatter. Ranks that take turns have no limit.
+    pub noise: f64,
 }
 
-/// A pair's GB/s or else microseconds, with its text.
-fn link_figure(report: &Report, record: &Record, pair: &PairTime) -> (f64, String) {
-    let rate = record.rate().zip(record.seconds).map(|(rate, time)| rate * time.median / pair.seconds);
-    let (value, text) = rate
-        .map_or_else(|| (pair.seconds * 1e6, seconds(pair.seconds)), |rate| (rate / 1e9, byte_rate(rate)));
-    (value, format!("{}\n{}: {text}", name_ranks(&report.ranks, &pair.ranks), pair.link))
-}
-
-fn matrix(title: String, report: &Report, records: &[&Record]) -> Chart {
-    let names = (0..report.ranks.len()).map(|rank| rank.to_string()).collect_vec();
-    let mut cells = vec![vec![None; names.len()]; names.len()];
-    for record in records {
-        for pair in &record.pairs {
-            cells[pair.ranks[0]][pair.ranks[1]] = Some(link_figure(report, record, pair));
-        }
-    }
-    let mut chart = Chart::new(
-        title,
-        Axis::Columns("to rank (number)", names.clone()),
-        Axis::Rows("from rank (number)", names),
-    );
-    chart.heat(if records[0].rate().is_some() { "GB/s" } else { "µs" }, &cells);
-    chart
-}
-
-/// A row for each kind of link. A cell has the slowest link of its ranks, so no slow one is averaged away.
-fn strips(title: String, report: &Report, records: &[&Record]) -> Chart {
-    let each = report.ranks.len().div_ceil(MOST_COLUMNS);
-    let names = (0..report.ranks.len()).step_by(each).map(|rank| rank.to_string()).collect_vec();
-    let strip = |record: &&Record| {
-        let touching = record.pairs.iter().flat_map(|pair| pair.ranks.map(|rank| (rank / each, pair)));
-        let slowest = touching.into_grouping_map().max_by(|_, a, b| a.seconds.total_cmp(&b.seconds));
-        let cell = |column| {
-            let pair = slowest.get(&column)?;
-            let share = record.seconds?.median / pair.seconds;
-            Some((
-                100.0 * share,
-                format!("{}, {} of the median", link_figure(report, record, pair).1, percent(share)),
-            ))
-        };
-        (0..names.len()).map(cell).collect()
-    };
-    let cells = records.iter().map(strip).collect_vec();
-    let kinds = Axis::Rows(
-        "",
-        records
-            .iter()
-            .map(|record| record.case.of::<P2pCase>().iter().map(|case| case.link).join(""))
-            .collect(),
-    );
-    let mut chart = Chart::new(
-        format!("{title}: each rank's slowest link"),
-        Axis::Columns("rank (number)", names),
-        kinds,
-    );
-    chart.heat("% of median", &cells);
-    chart
-}
-
-pub fn burn(report: &Report) -> Vec<Markup> {
-    type Quantity = (&'static str, fn(&Moment) -> Option<f64>);
-    let of_record = |record: &Record| {
-        let rate: Quantity = match record.metrics.flops_per_second {
-            Some(_) => ("rate (TFLOP/s)", |moment| Some(moment.rate / 1e12)),
-            None => ("rate (GB/s)", |moment| Some(moment.rate / 1e9)),
-        };
-        let sensors: [Quantity; 3] = [
-            ("clock (MHz)", |moment| Some(moment.telemetry.clock_hertz? / 1e6)),
-            ("power (W)", |moment| moment.telemetry.watts),
-            ("temperature (°C)", |moment| moment.telemetry.celsius),
+impl Usual {
+    /// `all` are the measurements of `record` that the `times` come from.
+    pub fn of(record: &Record, all: &[Observation], times: impl Iterator<Item = f64> + Clone) -> Self {
+        let logarithms = times.clone().map(f64::ln).collect_vec();
+        let deviation = if logarithms.len() < FEWEST_FOR_NOISE { 0.0 } else { robust_deviation(&logarithms) };
+        let is_fickle = record.device == DeviceKind::Cpu && record.labels.contains(&Label::CacheResident);
+        let causes = [
+            NOISE_DEVIATIONS * deviation,
+            middle(all.iter().map(|observation| sample_noise(record.device, observation.times))),
+            tolerance_for(record, 0.0).unwrap_or(0.0),
+            // A time in the CPU's cache depends on where the threads land.
+            if is_fickle && record.judged() == Judged::Ranks { LN_2 } else { 0.0 },
         ];
-        let chart = |(axis, quantity): Quantity| {
-            let mut chart = Chart::new(
-                labelled(&record.name, &[record]),
-                Axis::FromZero("under load (s)"),
-                Axis::FromZero(axis),
-            );
-            let kept = record.burn.iter().filter(|burn| !burn.series.is_empty());
-            let slowest = kept.sorted_by(|a, b| {
-                (a.operations as f64 / a.seconds).total_cmp(&(b.operations as f64 / b.seconds))
-            });
-            for burn in slowest.take(MOST_SERIES) {
-                let place = |moment: &Moment| {
-                    let value = quantity(moment)?;
-                    let throttle = moment.telemetry.throttle.iter().join(", ");
-                    let hover =
-                        format!("{axis}: {} at {}\n{throttle}", digits(value), seconds(moment.seconds));
-                    Some(Point {
-                        label: if moment.right { "" } else { "WRONG" }.to_owned(),
-                        ..point(moment.seconds, value, hover)
-                    })
-                };
-                chart.line(
-                    &name_ranks(&report.ranks, &[burn.rank]),
-                    &burn.series.iter().filter_map(place).collect_vec(),
-                );
-            }
-            figure(chart)
+        let noise = if record.took_turns() { f64::MAX } else { causes.into_iter().fold(0.0, f64::max).exp() };
+        Self { seconds: middle(times), noise }
+    }
+
+    /// How many times as long `seconds` is, or 1 if the noise explains the difference.
+    pub fn clear_slowdown(self, seconds: f64) -> f64 {
+        Some(seconds / self.seconds).filter(|&slowdown| slowdown > self.noise).unwrap_or(1.0)
+    }
+}
+
+pub struct RankTime {
+    pub rank: usize,
+    pub seconds: f64,
+}
+
+/// One result on the ranks with one kind of device. In a result of links, a rank's time is the median of its links.
+pub struct Comparison<'a> {
+    pub record: &'a Record,
+    pub usual: Usual,
+    pub times: Vec<RankTime>,
+}
+
+impl Comparison<'_> {
+    pub fn title(&self) -> String {
+        format!("{} {} {}", self.record.device, self.record.benchmark(), overview::describe(self.record))
+    }
+}
+
+pub struct Fleet<'a> {
+    pub report: &'a Report,
+    /// Switch by switch, and then in the order of their numbers.
+    pub hosts: Vec<Host<'a>>,
+    /// Each rank's place in `hosts`.
+    pub host_of_rank: Vec<usize>,
+    /// For each of the report's findings, the places of the hosts that it is about.
+    pub hosts_of_finding: Vec<Vec<usize>>,
+    pub comparisons: Vec<Comparison<'a>>,
+}
+
+/// Sorts `n2` before `n10`.
+fn natural_order(name: &str) -> Vec<(usize, String)> {
+    let runs = name.chars().chunk_by(char::is_ascii_digit);
+    let key = |(is_number, run): (bool, String)| (if is_number { run.len() } else { 0 }, run);
+    runs.into_iter().map(|(is_number, run)| key((is_number, run.collect()))).collect()
+}
+
+impl<'a> Fleet<'a> {
+    pub fn of(report: &'a Report) -> Self {
+        let mut ranks = report.ranks.iter().into_group_map_by(|rank| rank.node());
+        let verdicts: HashMap<&str, &HostVerdict> =
+            report.hosts.iter().map(|host| (host.node(), host)).collect();
+        let names = verdicts.keys().chain(ranks.keys()).copied().unique().collect_vec();
+        let without_domain = |name: &'a str| name.split('.').next().unwrap_or(name);
+        let drops_domain = names.iter().map(|name| without_domain(name)).all_unique();
+        let host = |name| Host {
+            name,
+            short_name: if drops_domain { without_domain(name) } else { name },
+            verdict: verdicts.get(name).copied(),
+            ranks: ranks.remove(name).unwrap_or_default(),
+            findings: Vec::new(),
         };
-        [rate].into_iter().chain(sensors).filter_map(chart).collect_vec()
+        let mut hosts = names.into_iter().map(host).collect_vec();
+        hosts.sort_by_cached_key(|host| {
+            (
+                host.switches().iter().map(|switch| natural_order(switch)).collect_vec(),
+                natural_order(host.name),
+            )
+        });
+        let mut host_of_rank = vec![0; report.ranks.len()];
+        for (index, host) in hosts.iter().enumerate() {
+            host.ranks.iter().for_each(|rank| host_of_rank[rank.rank] = index);
+        }
+        let comparisons = report.results.iter().flat_map(|record| comparisons(report, record)).collect();
+        let hosts_of_finding = hosts_of_findings(&report.findings, &hosts, &host_of_rank);
+        for (index, about) in hosts_of_finding.iter().enumerate() {
+            if !is_footnote(&report.findings[index]) {
+                about.iter().for_each(|&host| hosts[host].findings.push(index));
+            }
+        }
+        Self { report, hosts, host_of_rank, hosts_of_finding, comparisons }
+    }
+
+    pub fn host_of(&self, rank: usize) -> &Host<'a> {
+        &self.hosts[self.host_of_rank[rank]]
+    }
+
+    pub fn with_status(&self, status: HostStatus) -> Vec<usize> {
+        self.hosts.iter().positions(|host| host.status() == status).collect()
+    }
+}
+
+/// A finding about whole hosts has no ranks, and its message names only the first few. It also gets the hosts that have
+/// its code and that no finding with that code names.
+fn hosts_of_findings(findings: &[Finding], hosts: &[Host], host_of_rank: &[usize]) -> Vec<Vec<usize>> {
+    let judged = || hosts.iter().enumerate().filter_map(|(index, host)| Some((index, host.verdict?)));
+    let by_name: HashMap<&str, usize> =
+        judged().flat_map(|(index, verdict)| [(verdict.node(), index), (&verdict.host, index)]).collect();
+    let named_by = |finding: &Finding| {
+        if !finding.ranks.is_empty() {
+            return finding.ranks.iter().map(|&rank| host_of_rank[rank]).sorted().dedup().collect_vec();
+        }
+        let named = finding.message.split([' ', ',', ':']).filter_map(|word| by_name.get(word).copied());
+        let has_code =
+            |&host: &usize| hosts[host].verdict.is_some_and(|own| own.codes.contains(&finding.code));
+        named.filter(has_code).unique().collect()
     };
-    report.results.iter().filter(|record| !record.burn.is_empty()).flat_map(of_record).collect()
+    let mut all = findings.iter().map(named_by).collect_vec();
+    let explained: HashSet<_> = findings
+        .iter()
+        .zip(&all)
+        .flat_map(|(finding, about)| about.iter().map(|&host| (finding.code, host)))
+        .collect();
+    let charges = judged().flat_map(|(index, verdict)| verdict.codes.iter().map(move |&code| (code, index)));
+    let unexplained = charges.filter(|charge| !explained.contains(charge)).into_group_map();
+    let longest = findings.iter().zip(&all).filter(|(finding, _)| finding.ranks.is_empty());
+    let longest = longest.map(|(finding, about)| (finding.code, about.len())).into_grouping_map().max();
+    for (finding, about) in findings.iter().zip(&mut all) {
+        // Only the longest lists of names can have been cut.
+        if finding.ranks.is_empty() && about.len() == longest[&finding.code] {
+            about.extend(unexplained.get(&finding.code).into_iter().flatten());
+        }
+    }
+    all
+}
+
+fn comparisons<'a>(report: &Report, record: &'a Record) -> Vec<Comparison<'a>> {
+    if !record.is_evidence() || matches!(record.judged(), Judged::Group | Judged::FarMemory) {
+        return Vec::new();
+    }
+    let mut times_of_rank = vec![Vec::new(); report.ranks.len()];
+    let all = observations(&report.ranks, record);
+    for observation in &all {
+        observation
+            .subject
+            .ranks()
+            .iter()
+            .for_each(|&rank| times_of_rank[rank].push(observation.times.median));
+    }
+    let measured = times_of_rank.into_iter().enumerate().filter(|(_, times)| !times.is_empty());
+    let by_kind =
+        measured.map(|(rank, times)| RankTime { rank, seconds: middle(times) }).into_group_map_by(|time| {
+            let rank = &report.ranks[time.rank];
+            (&rank.device.name, (record.device == DeviceKind::Cpu).then_some(rank.threads))
+        });
+    let comparison = |times: Vec<RankTime>| Comparison {
+        record,
+        usual: Usual::of(record, &all, times.iter().map(|time| time.seconds)),
+        times,
+    };
+    by_kind.into_values().sorted_by_key(|times| times[0].rank).map(comparison).collect()
 }

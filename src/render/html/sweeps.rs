@@ -1,89 +1,95 @@
 //! Bandwidth and latency over the size of a message or an array.
 
+use anyhow::Result;
 use itertools::Itertools;
-use maud::Markup;
 
-use super::{
-    MOST_SERIES,
-    chart::{Axis, Chart, Point, point},
-    figure, hover, labelled, usable,
-};
+use super::parts::{Contrast, Figure, MOST_FIGURES, MOST_LINES, hover};
 use crate::{
-    report::{BenchmarkName, Record, Report},
-    types::{format_bytes, units::digits},
+    render::{
+        chart::{Axis, Chart, Hue, Line, Mark, Pen, Quantity, heights},
+        labelled,
+        text::overview,
+    },
+    report::{BenchmarkName, Record},
+    types::format_bytes,
 };
 
-/// A figure of a result, and the title of its axis.
-type Quantity = (fn(&Record) -> Option<f64>, &'static str);
+const FEWEST_SIZES: usize = 3;
 
-const RATE: Quantity = (|record| Some(record.rate()? / 1e9), "rate (GB/s)");
-const BUS: Quantity = (RATE.0, "bus bandwidth (GB/s)");
-const LATENCY: Quantity = (
-    |record| record.seconds.filter(|_| record.rate().is_none()).map(|time| time.median * 1e6),
-    "one way (µs)",
-);
-
-pub fn curves(report: &Report) -> Vec<Markup> {
-    let charts = [
-        ("Memory", BenchmarkName::Stream, RATE),
-        ("Copies", BenchmarkName::Copy, RATE),
-        ("Bandwidth between two ranks", BenchmarkName::P2p, RATE),
-        ("Latency between two ranks", BenchmarkName::P2p, LATENCY),
-        ("Collectives", BenchmarkName::Collective, BUS),
-    ];
-    let chart = |(title, benchmark, quantity): (&str, _, Quantity)| {
-        let records =
-            usable(report).filter(|record| record.benchmark() == benchmark && quantity.0(record).is_some());
-        let sweeps = Record::grouped(records, |record| (record.device, record.rank_count, record.sweep()));
-        let title = labelled(title, &sweeps.concat());
-        let (swept, lone): (Vec<_>, Vec<_>) = sweeps.into_iter().partition(|sweep| sweep.len() > 2);
-        figure(if swept.is_empty() {
-            bars(title, &lone.concat(), quantity)
-        } else {
-            lines(title, &swept, quantity)
-        })
-    };
-    charts.into_iter().filter_map(chart).collect()
+/// What a chart has on its vertical axis.
+struct Measure {
+    caption: &'static str,
+    axis: &'static str,
+    quantity: Quantity,
+    value: fn(&Record) -> Option<f64>,
 }
 
-/// A legend entry: the parts of a case's name that tell it from the others, without its size.
-fn name(record: &Record, all: &[&Record]) -> String {
-    let parts = |record: &Record| record.case.name_parts(record.scope());
-    let size = record.swept_bytes().iter().join("");
-    let tells = |(index, part): &(usize, String)| {
-        *part != size && (*index == 2 || all.iter().any(|other| parts(other).get(*index) != Some(part)))
-    };
-    parts(record).into_iter().enumerate().filter(tells).map(|(_, part)| part).join(" ")
+fn time(record: &Record) -> Option<f64> {
+    record.seconds.map(|time| time.median)
 }
 
-fn lines(title: String, sweeps: &[Vec<&Record>], (quantity, axis): Quantity) -> Chart {
-    let all = sweeps.concat();
-    let sizes =
-        all.iter().filter_map(|record| record.swept_bytes()).filter(|&bytes| bytes > 0).sorted().dedup();
-    let ticks = sizes.map(|bytes| (bytes as f64, format_bytes(bytes))).collect();
-    let mut chart = Chart::new(title, Axis::Steps("size (bytes)", ticks), Axis::Log(axis));
-    for sweep in sweeps.iter().take(MOST_SERIES) {
+const BANDWIDTH: Measure = Measure {
+    caption: "Bandwidth",
+    axis: "rate",
+    quantity: Quantity::ByteRate,
+    value: overview::quoted_rate,
+};
+const LATENCY: Measure = Measure {
+    caption: "Latency",
+    axis: "time, one way",
+    quantity: Quantity::Seconds,
+    value: |record| time(record).filter(|_| record.rate().is_none()),
+};
+const BUS_BANDWIDTH: Measure = Measure {
+    caption: "Bus bandwidth",
+    value: |record| overview::quoted_rate(record).and(record.metrics.bus_bytes_per_second),
+    ..BANDWIDTH
+};
+const COLLECTIVE_TIME: Measure = Measure { caption: "Time", axis: "time", value: time, ..LATENCY };
+
+/// The charts of one benchmark's results.
+pub fn figures(records: &[&Record]) -> Result<Vec<Figure>> {
+    let measures = match records.first().map(|record| record.benchmark()) {
+        Some(BenchmarkName::Collective) => [COLLECTIVE_TIME, BUS_BANDWIDTH],
+        _ => [BANDWIDTH, LATENCY],
+    };
+    let mut figures = Vec::new();
+    for measure in &measures {
+        let drawable = records
+            .iter()
+            .copied()
+            .filter(|record| record.swept_bytes() > Some(0) && (measure.value)(record).is_some());
+        let mut sweeps =
+            Record::grouped(drawable, |record| (record.device, record.rank_count, record.sweep()));
+        sweeps.retain(|sweep| sweep.len() >= FEWEST_SIZES);
+        for sweeps in sweeps.chunks(MOST_LINES).take(MOST_FIGURES / measures.len()) {
+            figures.push(chart(measure, sweeps)?);
+        }
+    }
+    Ok(figures)
+}
+
+fn chart(measure: &Measure, sweeps: &[Vec<&Record>]) -> Result<Figure> {
+    let words = |sweep: &Vec<&Record>| {
+        let size = sweep[0].swept_bytes().iter().join("");
+        let parts = sweep[0].case.name_parts(sweep[0].scope());
+        parts.into_iter().skip(1).filter(|part| *part != size).collect_vec()
+    };
+    let names = Contrast::of(&sweeps.iter().map(words).collect_vec());
+    let line = |(index, (sweep, name)): (usize, (&Vec<&Record>, &String))| {
         let by_size = sweep.iter().sorted_by_key(|record| record.swept_bytes());
-        let points = by_size
-            .filter_map(|record| Some(point(record.swept_bytes()? as f64, quantity(record)?, hover(record))));
-        chart.line(&name(sweep[0], &all), &points.collect_vec());
-    }
-    chart
-}
-
-fn bars(title: String, records: &[&Record], (quantity, axis): Quantity) -> Chart {
-    let row = |record: &&Record| {
-        format!("{}, {}", name(record, records), record.swept_bytes().map(format_bytes).unwrap_or_default())
-    };
-    let mut chart =
-        Chart::new(title, Axis::FromZero(axis), Axis::Rows("", records.iter().map(row).collect()));
-    for device in records.iter().map(|record| record.device).unique() {
-        let rows = records.iter().enumerate().filter(|(_, record)| record.device == device);
-        let points = rows.filter_map(|(row, record)| {
-            quantity(record)
-                .map(|value| Point { label: digits(value), ..point(value, row as f64, hover(record)) })
+        let marks = by_size.filter_map(|record| {
+            Some(Mark::at(record.swept_bytes()? as f64, (measure.value)(record)?).hover(hover(record)))
         });
-        chart.bars(&device.to_string(), &points.collect_vec());
-    }
-    chart
+        Line::named(name, Pen::nth(Hue::of(sweep[0]), index, sweeps.len()), marks)
+    };
+    let lines = sweeps.iter().zip(&names.own).enumerate().map(line).collect_vec();
+    let all = sweeps.concat();
+    let sizes = Axis::steps("size", all.iter().filter_map(|record| record.swept_bytes()), format_bytes);
+    let values = match measure.quantity {
+        Quantity::Seconds => Axis::logarithmic(measure.axis, measure.quantity, heights(&lines)),
+        _ => Axis::from_zero(measure.axis, measure.quantity, heights(&lines)),
+    };
+    let figure = Figure::of_chart(labelled(measure.caption, &all), Chart::new(sizes, values, lines))?;
+    Ok(figure.note(names.shared))
 }

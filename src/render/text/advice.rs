@@ -40,7 +40,7 @@ pub fn render(series: &Series) -> String {
         + &sentences(series).iter().map(|line| format!("{line}\n")).join("")
 }
 
-fn sentences(Series { points, pays_up_to, layer, .. }: &Series) -> Vec<String> {
+pub fn sentences(Series { points, pays_up_to, layer, .. }: &Series) -> Vec<String> {
     let paying = pays_up_to.map(|width| match points.iter().find(|point| point.rank_count > width) {
         Some(next) => format!(
             "Scaling stops paying past width {width}: at {} the efficiency is {}.",

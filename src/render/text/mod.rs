@@ -1,12 +1,12 @@
 //! The summary for people.
 
-mod advice;
-pub(super) mod layer;
+pub(super) mod advice;
+mod layer;
 mod links;
 mod locality;
 pub(super) mod overview;
 pub(super) mod pop;
-mod roofline;
+pub(super) mod roofline;
 pub(super) mod step;
 
 use crate::{
@@ -159,21 +159,25 @@ pub(super) fn common_labels(report: &Report) -> Vec<Label> {
     measured.map(|record| record.labels.clone()).reduce(|a, b| &a & &b).into_iter().flatten().collect()
 }
 
+/// What the figures of a layer leave out.
+pub(super) fn caveat(report: &Report) -> Option<&'static str> {
+    let timed = report.results.iter().filter(|record| record.seconds.is_some());
+    let kinds = timed.filter_map(|record| record.case.of().map(|case: &LayerCase| case.kind)).collect_vec();
+    (!kinds.is_empty() && !kinds.contains(&LayerKind::Block)).then_some(advice::CAVEAT)
+}
+
 /// The series that are `shown`, each with the advice on it.
-pub(super) fn scaling(report: &Report, common: &[Label], shown: fn(&Series) -> bool) -> Vec<String> {
+fn scaling(report: &Report, common: &[Label], shown: fn(&Series) -> bool) -> Vec<String> {
     let of_series = |series| {
         let advice = advice::applies(report, series).then(|| advice::render(series));
         [layer::scaling(series, common), advice.unwrap_or_default()]
     };
-    let timed = report.results.iter().filter(|record| record.seconds.is_some());
-    let kinds = timed.filter_map(|record| record.case.of().map(|case: &LayerCase| case.kind)).collect_vec();
-    let lacks_block = !kinds.is_empty() && !kinds.contains(&LayerKind::Block);
     report
         .scaling
         .iter()
         .filter(|series| shown(series))
         .flat_map(of_series)
-        .chain(lacks_block.then(|| format!("{}\n", advice::CAVEAT)))
+        .chain(caveat(report).map(|caveat| format!("{caveat}\n")))
         .collect()
 }
 
@@ -182,7 +186,25 @@ pub(super) fn plural(count: usize, noun: &str) -> String {
 }
 
 /// The verdict, in one line.
-pub(super) fn heading(report: &Report, labels: &[Label]) -> String {
+fn heading(report: &Report, labels: &[Label]) -> String {
+    let counts = counts(report);
+    if report.ranks.is_empty() {
+        return format!("{counts}\n");
+    }
+    let machine = machine(report);
+    let tail = if labels.is_empty() { String::new() } else { format!(" [{}]", labels.iter().join(", ")) };
+    if labels.contains(&Label::Predicted) {
+        return format!("PREDICTED: {counts}; from {machine}{tail}\n");
+    }
+    format!(
+        "{}: {counts}; {machine}, {}{tail}\n",
+        outcome_word(report.run.outcome),
+        seconds(report.run.seconds)
+    )
+}
+
+/// As in `23 passed, 15 skipped, 1 warning`.
+pub(super) fn counts(report: &Report) -> String {
     let statuses = [Status::Passed, Status::Imported, Status::Predicted, Status::Failed, Status::Skipped];
     let counts =
         statuses.map(|status| (report.count(status), status)).into_iter().filter(|(count, _)| *count > 0);
@@ -190,26 +212,24 @@ pub(super) fn heading(report: &Report, labels: &[Label]) -> String {
         Some(report.warnings().count()).filter(|&count| count > 0).map(|count| plural(count, "warning"));
     let reused = report.results.iter().filter(|record| record.is_reused()).count();
     let reused = (reused > 0).then(|| format!("{reused} reused"));
-    let counts =
-        counts.map(|(count, status)| format!("{count} {status}")).chain(reused).chain(warnings).join(", ");
-    if report.ranks.is_empty() {
-        return format!("{counts}\n");
-    }
+    counts.map(|(count, status)| format!("{count} {status}")).chain(reused).chain(warnings).join(", ")
+}
+
+/// As in `8 ranks on 2 hosts`.
+pub(super) fn machine(report: &Report) -> String {
     let hosts = plural(report.ranks.iter().map(Rank::node).unique().count(), "host");
-    let machine = format!("{} on {hosts}", plural(report.ranks.len(), "rank"));
-    let tail = if labels.is_empty() { String::new() } else { format!(" [{}]", labels.iter().join(", ")) };
-    let verdict = match report.run.outcome {
-        _ if labels.contains(&Label::Predicted) => {
-            return format!("PREDICTED: {counts}; from {machine}{tail}\n");
-        }
+    format!("{} on {hosts}", plural(report.ranks.len(), "rank"))
+}
+
+pub(super) fn outcome_word(outcome: Outcome) -> &'static str {
+    match outcome {
         Outcome::Passed => "PASSED",
         Outcome::Degraded => "DEGRADED",
         Outcome::Failed => "FAILED",
         Outcome::NothingRan => "NOTHING RAN",
         Outcome::Incomplete => "INCOMPLETE",
         Outcome::TimedOut => "TIMED OUT",
-    };
-    format!("{verdict}: {counts}; {machine}, {}{tail}\n", seconds(report.run.seconds))
+    }
 }
 
 /// A line for each status but `ok` that a host has.
@@ -273,7 +293,7 @@ pub(super) fn result_columns(common: &[Label]) -> Vec<Column<'_, Record>> {
         right("MHz", |record: &Record| Some((record.telemetry.as_ref()?.clock_hertz? / 1e6).round())),
         right("W", |record: &Record| Some(record.telemetry.as_ref()?.watts?.round())),
         left("slowest", slowest),
-        left("", |record: &Record| (record.status == Status::Failed).then_some("WRONG")),
+        left("", |record: &Record| (record.status == Status::Failed).then_some("WRONG")).highlighted(),
         left("", move |record: &Record| Some(other_labels(&record.labels, common))),
     ]
 }

@@ -1,5 +1,7 @@
 //! A line per benchmark.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 
 use super::result_columns;
@@ -26,8 +28,10 @@ pub fn headlines(report: &Report) -> Vec<&Record> {
     let headline = |record: &Record| record.case.definition().headline();
     let kinds = Record::grouped(measured, kind);
     let merit = |record: &Record| {
+        // A latency is quoted at its smallest size.
+        let smallness = quoted_rate(record).is_none().then(|| Reverse(record.swept_bytes()));
         let speed = quoted_rate(record).or_else(|| record.per_second(1.0));
-        (record.status == Status::Failed, headline(record).customary, record.rank_count, speed)
+        (record.status == Status::Failed, headline(record).customary, record.rank_count, smallness, speed)
     };
     let best = |records: Vec<_>| records.into_iter().reduce(|a, b| if merit(b) > merit(a) { b } else { a });
     kinds.into_iter().filter_map(best).sorted_by_key(|record| record.benchmark()).collect()

@@ -6,7 +6,7 @@ use crate::{
     analysis::roofline::{Point, Summed, kernels},
     render::{
         short_name,
-        table::{left, right, table},
+        table::{Column, left, right, table},
     },
     report::{Report, Roof, Roofs},
     types::{
@@ -18,17 +18,26 @@ use crate::{
 const MOST_KERNELS: usize = 40;
 
 /// A row of the table of roofs.
-struct NamedRoof {
+pub struct NamedRoof {
     name: String,
     format_rate: fn(f64) -> String,
     roof: Roof,
 }
 
 pub fn sections(report: &Report) -> Vec<String> {
-    vec![roof_table(&report.roofs), kernel_table(report)]
+    let roofs = roof_rows(&report.roofs);
+    let kernels = kernel_rows(report);
+    let more = match kernels.len().saturating_sub(MOST_KERNELS) {
+        0 => String::new(),
+        more => format!("and {more} more kernels, in the report\n"),
+    };
+    vec![
+        table(&roofs.iter().collect_vec(), roof_columns()),
+        table(&kernels.iter().take(MOST_KERNELS).collect_vec(), kernel_columns()) + &more,
+    ]
 }
 
-fn roof_table(roofs: &Roofs) -> String {
+pub fn roof_rows(roofs: &Roofs) -> Vec<NamedRoof> {
     let compute = roofs.compute.iter().map(|(precision, &roof)| NamedRoof {
         name: precision.to_string(),
         format_rate: flop_rate,
@@ -39,15 +48,17 @@ fn roof_table(roofs: &Roofs) -> String {
         format_rate: byte_rate,
         roof,
     });
-    let rows = compute.chain(memory).collect_vec();
-    let columns = vec![
+    compute.chain(memory).collect()
+}
+
+pub fn roof_columns() -> Vec<Column<'static, NamedRoof>> {
+    vec![
         left("roof", |row: &NamedRoof| Some(row.name.clone())),
         right("rate", |row: &NamedRoof| Some((row.format_rate)(row.roof.rate))),
         right("derived peak", |row: &NamedRoof| row.roof.derived_peak.map(row.format_rate)),
         right("of peak", |row: &NamedRoof| row.roof.derived_peak.map(|peak| percent(row.roof.rate / peak))),
         right("ridge, FLOP/B", |row: &NamedRoof| row.roof.ridge.map(digits)),
-    ];
-    table(&rows.iter().collect_vec(), columns)
+    ]
 }
 
 /// As in `2.00 GFLOP/s at 4.00`, with the FLOP per byte last.
@@ -56,10 +67,13 @@ fn format_point(Point { intensity, rate }: Point) -> String {
     flop_rate(rate) + &at
 }
 
+pub fn kernel_rows(report: &Report) -> Vec<Summed> {
+    kernels(report).into_iter().filter(|kernel| kernel.role != Some(Role::Roof)).collect()
+}
+
 /// The rate is that of the dominant precision. A kernel with scalar and tensor FLOP also has both points of the plots.
-fn kernel_table(report: &Report) -> String {
-    let all = kernels(report).into_iter().filter(|kernel| kernel.role != Some(Role::Roof)).collect_vec();
-    let columns = vec![
+pub fn kernel_columns() -> Vec<Column<'static, Summed>> {
+    vec![
         left("kernel", |kernel: &Summed| Some(short_name(&kernel.name, 36))),
         right("launches", |kernel: &Summed| kernel.role.is_none().then_some(kernel.launches)),
         right("time", |kernel: &Summed| Some(seconds(kernel.seconds))),
@@ -78,11 +92,5 @@ fn kernel_table(report: &Report) -> String {
         right("with tensor, at FLOP/B", |kernel: &Summed| {
             kernel.scalar_point(Level::Dram).and(kernel.point(Level::Dram)).map(format_point)
         }),
-    ];
-    let more = if all.len() > MOST_KERNELS {
-        format!("and {} more kernels, in the report\n", all.len() - MOST_KERNELS)
-    } else {
-        String::new()
-    };
-    table(&all.iter().take(MOST_KERNELS).collect_vec(), columns) + &more
+    ]
 }

@@ -16,9 +16,9 @@ const MOST_STEPS: usize = 4;
 
 /// All launches of one operation of a step.
 pub struct OperationRow {
-    name: String,
-    phase: Phase,
-    seconds: f64,
+    pub name: String,
+    pub phase: Phase,
+    pub seconds: f64,
     /// Of the step. With overlap the shares add up to more than 1.
     share: f64,
     rate: Option<String>,

@@ -106,7 +106,7 @@ pub struct Headline {
 }
 
 /// Results of one benchmark that are too different to share a line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HeadlineKind {
     Main,
     Sustained,
