@@ -68,18 +68,18 @@ INLINE void produce(const TensorMap& q, const TensorMap& k, const TensorMap& v, 
                     u32* counter) {
   const u32 blocks = (schedule.seq_len + BLOCK - 1) / BLOCK;
   const u32 tasks = blocks * schedule.all_heads;
+  // Every block draws one number too many, and the last of those leaves the counter at 0 for the next launch.
+  const auto draw = [&] { return atomicInc(counter, tasks + gridDim.x - 1); };
   Ring ring;
   Place values{0, 0, -1};
-  while (true) {
-    // Every block draws one number too many, and the last of those leaves the counter at 0 for the next launch.
-    const u32 index = atomicInc(counter, tasks + gridDim.x - 1);
-    if (index >= tasks) break;
+  for (u32 index = draw(); index < tasks;) {
     const Place task = nth_task(schedule, blocks, index);
     ring.wait_until_empty();
     shared->tasks[ring.index] = task;
     ring.load(q, task);
 #pragma unroll 1
     for (Place keys{task.sequence, int(task.head / schedule.group), task.row}; keys.row >= 0; keys.row -= BLOCK) {
+      if (keys.row == 0) index = draw();  // it arrives while the last loads wait for room
       ring.load(k, keys);
       if (values.row >= 0) ring.load(v, values);
       values = keys;
@@ -101,7 +101,7 @@ struct Consumer {
   Turns turns;
   Ring ring;
   Rounded<HEAD_DIM> queries;
-  Rounded<BLOCK> weights;
+  Weights weights;
   Sums<HEAD_DIM> output;
   bool fresh = true;  // whether the next P V is its task's first
   Softmax softmax;
@@ -167,8 +167,7 @@ struct Consumer {
     const Ring keys = start_scores(scores);
     turns.pass();
     finish<0>(scores, keys);
-    softmax.start(scores, 16 * warp);
-    weights.take(scores);
+    softmax.start(scores, 16 * warp, weights);
     clear(output);
   }
 
@@ -178,10 +177,8 @@ struct Consumer {
     const Ring values = start_output();
     turns.pass();
     finish<1>(scores, keys);
-    softmax.extend(scores);
     finish<0>(output, values);
-    softmax.rescale(output);
-    weights.take(scores);
+    softmax.extend(scores, weights, output);
   }
 
   INLINE void step_into_next_task(Place done) {
@@ -190,30 +187,28 @@ struct Consumer {
     const Ring values = start_output();
     turns.pass();
     finish<1>(scores, keys);
-    const Softmax complete = softmax;
-    softmax.start(scores, 16 * warp);
     finish<0>(output, values);
-    weights.take(scores);
-    store(done, complete);
+    store(done);
+    softmax.start(scores, 16 * warp, weights);
     fresh = true;
   }
 
   INLINE void last_step(Place done) {
     finish<0>(output, start_output());
-    store(done, softmax);
+    store(done);
     await_staging();
   }
 
-  INLINE void store(Place task, const Softmax& complete) {
+  INLINE void store(Place task) {
     const Place place{task.sequence, task.head, task.row + 16 * warp};
     float* const logs = log_sum_exp.at<float>(place.sequence * schedule.heads + place.head, 0);
     float inverse[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = complete.row_total(half);
+      const float total = softmax.row_total(half);
       const int row = place.row + row_of(2 * half);
       if (threadIdx.x % 4 == 0 && row < schedule.seq_len)
-        logs[row] = (complete.reference[half] + __log2f(total)) * (1 / LOG2_E);
+        logs[row] = (softmax.reference[half] + __log2f(total)) * (1 / LOG2_E);
       inverse[half] = __fdividef(1, total);
     }
     await_staging();

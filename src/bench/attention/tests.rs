@@ -1,5 +1,7 @@
 //! Every kernel against the reference, and the check against kernels that are wrong on purpose.
 
+mod far_scores;
+
 use std::env;
 
 use clap::ValueEnum;
