@@ -10,6 +10,7 @@ from typing import Any
 
 FLAGS = ["layer", "tokens", "hidden", "ffn", "activation", "dtype", "kernel", "regime", "overlap"]
 FLAGS += ["chunks", "comm_sms", "comm", "emulate_ranks", "sequence_parallel"]
+FLAGS += ["seq_len", "heads", "kv_heads", "head_dim", "norm", "rope"]
 
 
 def predicted_seconds(binary: Path, rates: Path, result: dict[str, Any]) -> float:

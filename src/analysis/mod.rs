@@ -4,7 +4,8 @@
 //! gives every host a status and the run its outcome, from the evidence that the other modules gather: `speed`
 //! compares ranks and links with each other, `expected` compares them with published rates, `hardware` reads the
 //! sensors, and `network` and `launch` recognise poor settings. [`merge`] joins several reports into one, `compare`
-//! and `history` follow hardware from run to run, and `predict` simulates what was not measured.
+//! and `history` follow hardware from run to run, `predict` simulates what was not measured, and `plan` ranks the
+//! layouts of a training job on those simulations.
 
 mod advice;
 mod charge;
@@ -18,6 +19,7 @@ mod launch;
 mod limit;
 mod merge;
 mod network;
+pub mod plan;
 mod pop;
 pub mod predict;
 pub mod roofline;

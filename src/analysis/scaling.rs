@@ -29,12 +29,14 @@ pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
         let mode = mode(base)?;
         let points: Vec<Point> =
             records.iter().map(|record| point(mode, base, record, device, memory)).collect::<Option<_>>()?;
+        let layer = common_layer(base)?;
         let series = Series {
             mode,
             device: base.device,
-            layer: common_layer(base)?,
+            layer,
             base_rank_count: base.rank_count,
             pays_up_to: advice::pays_up_to(&points),
+            advice: advice::advise(&layer, &points, memory).filter(|_| mode == ScalingMode::Strong),
             points,
         };
         Some(if series.has_unequal_cores() { without_advice(series) } else { series })
@@ -44,6 +46,7 @@ pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
 
 fn without_advice(mut series: Series) -> Series {
     series.pays_up_to = None;
+    series.advice = None;
     series.points.iter_mut().for_each(|point| point.limit = None);
     series
 }
@@ -77,8 +80,8 @@ fn point(
             .zip(base.pop.as_ref())
             .map(|(own, base)| pop::scaled(*own, base, work / growth)),
         limit: limit(record, base, work / growth, device),
-        fit: (record.case.of::<LayerCase>()?.config().filter(|_| mode == ScalingMode::Strong))
-            .map(|model| advice::fit(model, record.rank_count, memory)),
+        fit: advice::fit(record.case.of()?, record.rank_count.max(1), memory)
+            .filter(|_| mode == ScalingMode::Strong),
         labels: record.labels.iter().copied().collect(),
     })
 }

@@ -60,6 +60,8 @@ pub enum Command {
     },
     /// How a layer would scale, simulated on the rates in a saved report
     Predict(Box<super::predict::Options>),
+    /// The layout to train a model with, ranked on the rates in a saved report
+    Plan(Box<super::plan::Options>),
     /// Prints the report's JSON Schema
     #[command(after_help = "Example:\n  tpbench schema > report.schema.json")]
     Schema,

@@ -1,16 +1,18 @@
 //! From flags to an exit status. Only this module prints to standard output.
 //!
 //! `args` and `shared` declare the flags, `help` lays them out, and `review` checks them as a whole.
-//! `saved`, `predict` and `roofline` are the commands that only read files. They work in every build, and `output` saves and prints their reports. `measure` turns
+//! `saved`, `predict`, `plan` and `roofline` are the commands that only read files. They work in every build, and `output` saves and prints their reports. `measure` turns
 //! the other commands into a job for the runner, and prints its results. A build without the feature `run` has
 //! `unavailable` in its place, which says how to get those commands.
 
 mod args;
 mod folder;
 mod help;
+mod machine;
 #[cfg(feature = "run")]
 mod measure;
 mod output;
+mod plan;
 mod predict;
 mod relevance;
 mod review;
@@ -74,6 +76,7 @@ fn read_only(cli: &Cli) -> Option<Result<Exit>> {
         }
         Command::Report { files } => fitting().and_then(|()| saved::report(files, shared)),
         Command::Predict(options) => fitting().and_then(|()| predict::run(options, shared)),
+        Command::Plan(options) => fitting().and_then(|()| plan::run(options, shared)),
         Command::Compare { files } => saved::compare(files, shared),
         Command::Schema => saved::schema(),
         Command::Completions { shell } => {
@@ -96,7 +99,7 @@ fn print(text: &str) -> Result<()> {
 fn reads_files(cli: &Cli) -> bool {
     match &cli.command {
         Some(Command::Roofline(options)) => options.reads_files(),
-        command => matches!(command, Some(Command::Report { .. } | Command::Predict(_))),
+        command => matches!(command, Some(Command::Report { .. } | Command::Predict(_) | Command::Plan(_))),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::{
 const MOST_CHUNKS: usize = 64;
 const MOST_EMULATED: usize = 64;
 /// The SMs that Transformer Engine leaves to its reduce-scatter.
-const NCCL_SMS: usize = 16;
+pub const NCCL_SMS: usize = 16;
 
 /// What the cases of a layer depend on, besides the flags.
 pub struct JobInfo {
@@ -88,7 +88,7 @@ pub struct LayerOptions {
 }
 
 /// The help leaves fp8 out. It still parses, so that `validate` can say why it is refused.
-fn dtypes() -> impl TypedValueParser<Value = Dtype> {
+pub fn dtypes() -> impl TypedValueParser<Value = Dtype> {
     let value = |dtype: &Dtype| Some(dtype.to_possible_value()?.hide(*dtype == Dtype::Fp8));
     PossibleValuesParser::new(Dtype::value_variants().iter().filter_map(value))
         .try_map(|name| Dtype::from_str(&name, false))

@@ -33,7 +33,7 @@ mod stages;
 
 pub use config::{GroupPosition, OverlapChoice, StepConfig};
 pub use data::{Expected, Input, StepData};
-pub use flags::{JobInfo, LayerOptions};
+pub use flags::{JobInfo, LayerOptions, NCCL_SMS, dtypes};
 pub use metrics::StepSeconds;
 pub use operation::{
     Action, AttentionOp, AttentionOpGradients, Communication, Compute, GemmOp, Message, Operation, SliceCopy,

@@ -12,6 +12,7 @@ mod devices;
 mod expected;
 mod hostlist;
 mod html;
+mod layouts;
 mod markdown;
 mod nccl_tests;
 mod node_burn;

@@ -94,6 +94,9 @@ fn explaining(report: &Report, record: &Record) -> Result<Cells> {
 
 /// The columns that explain a time come last, so that the others stay where the first release had them.
 pub fn cases(report: &Report) -> Result<String> {
+    if report.plan.is_some() {
+        return super::layouts::spreadsheet(&report.layouts);
+    }
     let Some(first) = report.results.first() else { return Ok(String::new()) };
     let mut rows: Vec<Cells> = report.results.iter().map(measured).try_collect()?;
     let explanations: Vec<Cells> =

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::types::{Dtype, ModelConfig, named_enum};
+use crate::types::{Dtype, ModelConfig, Overlap, named_enum};
 
 /// A training job. The report's `layouts` are the ways to run it.
 #[skip_serializing_none]
@@ -16,6 +16,9 @@ pub struct TrainingPlan {
     pub global_batch: usize,
     pub seq_len: usize,
     pub dtype: Dtype,
+    pub attention: AttentionForm,
+    /// With `backward`, the data-parallel collectives are hidden too.
+    pub overlap: Overlap,
     pub gpu_memory_bytes: usize,
     /// If no layout fits: the fewest GPUs above `gpus` on which one does.
     pub fits_from_gpus: Option<usize>,
@@ -24,8 +27,19 @@ pub struct TrainingPlan {
 }
 
 named_enum! {
+    /// How a framework computes attention.
+    AttentionForm {
+        /// In one kernel for each pass, like FlashAttention
+        Fused = "fused",
+        /// As GEMMs, a softmax and a dropout, with the scores in memory
+        Unfused = "unfused",
+    }
+}
+
+named_enum! {
     /// What the backward pass computes again, so that the forward pass need not keep it.
     Recompute {
+        /// Nothing
         None = "none",
         /// Attention and the norms
         Selective = "selective",
@@ -95,6 +109,11 @@ impl MemoryParts {
     /// What stays on the GPU from step to step.
     pub fn state(&self) -> f64 {
         self.weights + self.gradients + self.optimiser
+    }
+
+    /// Whether a GPU with `bytes` holds it all.
+    pub fn fit(&self, bytes: usize) -> bool {
+        self.total() <= bytes as f64
     }
 
     pub fn total(&self) -> f64 {

@@ -26,6 +26,15 @@ pub struct Series {
     pub points: Vec<Point>,
     /// The width with the most speed-up among those with an efficiency of a half or more.
     pub pays_up_to: Option<usize>,
+    /// In a strong series of a named model, on devices whose memory is known.
+    pub advice: Option<Advice>,
+}
+
+/// How to divide one replica of a model so that it fits, at a width that pays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Advice {
+    pub width: usize,
+    pub pipeline_stages: usize,
 }
 
 impl Series {
@@ -63,6 +72,18 @@ pub struct Point {
     pub labels: Vec<Label>,
 }
 
+impl Point {
+    /// Whether its model, if it has one, can be divided at this width.
+    pub fn is_usable(&self) -> bool {
+        self.fit.is_none_or(|fit| fit.heads != Heads::Uneven)
+    }
+
+    /// Whether its model is known to fit at this width.
+    pub fn fits(&self) -> bool {
+        self.fit.is_some_and(|fit| fit.fits == Some(true))
+    }
+}
+
 named_enum! {
     /// What keeps a step from being shorter.
     Limit {
@@ -98,7 +119,9 @@ named_enum! {
 pub struct Fit {
     /// A rank's weights, gradients and optimiser state, without activations.
     pub state_bytes: f64,
-    /// Whether that fits the smallest device's memory, where that is known.
+    /// The least that a rank needs in all: its state, a margin, and one sequence's activations with full recomputation.
+    pub memory_bytes: Option<f64>,
+    /// Whether all of that fits the smallest device's memory, where that is known.
     pub fits: Option<bool>,
     pub heads: Heads,
 }

@@ -64,6 +64,10 @@ pub(super) fn validate(report: &mut Report) -> Result<()> {
     for finding in report.run.notes.iter().chain(&report.findings) {
         ensure!(finding.ranks.iter().all(|&rank| rank < ranks), "finding {}: {UNKNOWN_RANK}", finding.code);
     }
+    ensure!(
+        report.plan.as_ref().is_none_or(|plan| plan.model.is_valid()),
+        "its plan's model has an impossible size"
+    );
     let mut roofs = report.roofs.compute.values().chain(report.roofs.memory.values());
     ensure!(roofs.all(|roof| roof.rate >= 0.0), "a roof is negative");
     for record in &mut report.results {

@@ -188,6 +188,24 @@ impl ModelConfig {
     }
 }
 
+/// The layers of each pipeline stage. With one stage all three are the same.
+pub(crate) struct StageLayers {
+    pub first: usize,
+    pub middle: usize,
+    pub last: usize,
+}
+
+impl ModelConfig {
+    /// Where the stages do not divide the layers, the first and the last have fewer, since they also hold the embedding
+    /// and the output layer. `None` if that would leave one of them empty.
+    pub(crate) fn stage_layers(&self, stages: usize) -> Option<StageLayers> {
+        let middle = self.layers.div_ceil(stages.max(1));
+        let lacking = middle.checked_mul(stages)?.checked_sub(self.layers)?;
+        let last = middle.checked_sub(lacking.div_ceil(2)).filter(|&last| last > 0)?;
+        Some(StageLayers { first: middle - lacking / 2, middle, last })
+    }
+}
+
 impl fmt::Display for ModelConfig {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.pad(self.name.as_str())
@@ -227,6 +245,13 @@ impl JsonSchema for ModelName {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_ends_of_a_pipeline_give_up_the_layers_that_do_not_divide() {
+        let of = |stages| LLAMA3_405B.stage_layers(stages).map(|own| [own.first, own.middle, own.last]);
+        assert_eq!([1, 4, 16, 126].map(of), [[126; 3], [31, 32, 31], [7, 8, 7], [1; 3]].map(Some));
+        assert_eq!([0, 84, 127].map(of), [None; 3]);
+    }
 
     #[test]
     fn the_built_in_models_have_their_published_sizes() {

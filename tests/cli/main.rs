@@ -25,6 +25,7 @@ mod open_mpi_5;
 mod overlap;
 mod p2p;
 mod placement;
+mod plan;
 mod predict;
 mod predict_collectives;
 mod profiling;

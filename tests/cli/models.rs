@@ -20,7 +20,7 @@ fn a_folder_gives_its_name_and_shapes_to_the_report() {
     let folder = models.path().join("Tiny-1.5");
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("config.json"), tiny_llama().to_string()).unwrap();
-    let report = quick_cpu("tp --tokens 32 --model").args([folder]).passes();
+    let report = quick_cpu("tp --tokens 32").args(["--model".into(), folder]).passes();
     let params = &report["results"][0]["params"];
     assert_eq!([&params["hidden"], &params["ffn"], &params["model_config"]["layers"]], [256, 384, 4]);
     assert!(with_files("report", &[report]).exits(0).stdout.contains("Tiny-1.5"));
@@ -41,6 +41,6 @@ fn a_model_that_cannot_run_gives_one_message_on_any_number_of_ranks() {
 #[test]
 fn a_wrong_name_or_a_large_file_is_refused_with_the_fix() {
     assert!(tpbench("tp --model llama3-7b").exits(2).stderr.contains("give llama3-8b, llama3-70b"));
-    let large = tpbench("tp --model weights").file("weights", &" ".repeat(2 << 20));
-    assert!(large.exits(2).stderr.contains("the limit is 1 MiB"));
+    let large = tpbench("tp --model weights").file("weights", &" ".repeat(17 << 20));
+    assert!(large.exits(2).stderr.contains("the limit is 16 MiB"));
 }

@@ -88,7 +88,7 @@ fn the_summary_says_where_scaling_stops_paying_and_what_it_rests_on() {
     for part in [
         "PREDICTED",
         "stops paying past width 8",
-        "fit from width 8",
+        "Use width 8 with 2 pipeline stages",
         "at width 1024, no measured GEMM",
         "from --inter-node-bandwidth 25.0 GB/s",
     ] {
@@ -173,5 +173,43 @@ fn real_steps_that_the_gemms_bound_are_predicted_within_a_tenth() {
             "{step}: {}",
             result["case"]
         );
+    }
+}
+
+#[test]
+fn a_width_that_the_heads_do_not_divide_is_never_advised() {
+    let report =
+        predicted(&format!("--model llama3-8b --ranks 1,2,3 --ranks-per-node 8 {LINKS}"), &real_report());
+    let series = &report["scaling"][0];
+    assert!(number(&series["points"][2]["efficiency"]) > 0.8 && series["pays_up_to"] == 2, "{series:#}");
+}
+
+#[test]
+fn a_measured_block_predicts_its_own_gemms_and_attention() {
+    let block = "--layer block --quick --ranks 1";
+    let measured = tpbench(&format!("tp {block} --device cpu")).passes();
+    let prediction = predicted(block, &measured);
+    let with_flops = |result: &Value| {
+        let intervals = list(&result["timeline"][0]["overlapped"]).iter();
+        let seconds = |interval: &Value| number(&interval["end"]) - number(&interval["start"]);
+        let working: f64 =
+            intervals.clone().filter(|interval| interval["flops"].is_number()).map(seconds).sum();
+        working / intervals.map(seconds).sum::<f64>() * number(&result["metrics"]["compute_only_seconds"])
+    };
+    assert_close(&json!(with_flops(&prediction["results"][0])), with_flops(&measured["results"][0]));
+    assert!(!prediction["findings"].to_string().contains("attention"), "{:#}", prediction["findings"]);
+}
+
+#[test]
+fn a_blocks_attention_takes_the_measured_time() {
+    let shape = "--tokens 128 --heads 4 --kv-heads 2 --head-dim 64";
+    let mut rates = quick_cpu(&format!("attention --kernel best {shape}")).passes();
+    let gemm = quick_cpu("gemm --kernel best --dtype fp32 --size 128").passes();
+    rates["results"].as_array_mut().unwrap().push(gemm["results"][0].clone());
+    let block = predicted(&format!("--layer block --hidden 256 --ranks 1 {shape}"), &rates);
+    let intervals = list(&block["results"][0]["timeline"][0]["overlapped"]).iter();
+    let passes = intervals.filter(|interval| text(&interval["name"]).contains("attention"));
+    for (pass, key) in passes.zip_eq(["forward_seconds", "backward_seconds"]) {
+        assert_close(&rates["results"][0]["metrics"][key], number(&pass["end"]) - number(&pass["start"]));
     }
 }

@@ -4,8 +4,11 @@ use std::{cell::RefCell, collections::BTreeSet};
 
 use crate::{
     report::{Label, Record, Seconds},
-    types::{Dtype, Kernel, Link, Topology},
+    types::{Dtype, Kernel, Link, Topology, units::percent},
 };
+
+/// Attention's share of a large GEMM's rate, where none was measured. cuDNN's backward pass has 72% on an H200.
+pub const ASSUMED_ATTENTION: f64 = 0.7;
 
 /// Seconds, with the range that the real time is expected to lie in.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,6 +44,7 @@ pub fn doublings(a: f64, b: f64) -> f64 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Caveat {
     UnlikeGemms(Kernel, Dtype),
+    AssumedAttention(Dtype),
     AssumedLatency(Link),
     AssumedTopology(Topology),
     BeyondTwoNodes,
@@ -53,6 +57,11 @@ impl Caveat {
             Self::UnlikeGemms(kernel, dtype) => format!(
                 "no measured GEMM is close in shape: merge in a run of `tpbench gemm --kernel {kernel} --dtype {dtype} \
                  --shape MxNxK`"
+            ),
+            Self::AssumedAttention(dtype) => format!(
+                "the report has no attention in {dtype}, so it is assumed to reach {} of a large GEMM's rate: merge in \
+                 a run of `tpbench attention`",
+                percent(ASSUMED_ATTENTION)
             ),
             Self::AssumedLatency(link) => {
                 format!(

@@ -32,11 +32,25 @@ pub struct LinkFlags {
     pub bandwidth: PerLink<Option<f64>>,
 }
 
+/// The ranks of a collective.
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub ranks: usize,
+    /// The distance from each to the next. The ranks between them form like groups, which communicate at the same time.
+    pub stride: usize,
+}
+
+impl Group {
+    pub fn of_neighbours(ranks: usize) -> Self {
+        Self { ranks, stride: 1 }
+    }
+}
+
 /// One collective to predict.
 #[derive(Clone, Copy)]
 pub struct Call {
     pub op: Collective,
-    pub ranks: usize,
+    pub group: Group,
     pub dtype: Dtype,
     pub bytes: f64,
 }
@@ -153,7 +167,11 @@ impl<'a> Links<'a> {
     }
 
     pub fn collective(&self, call: Call, evidence: &Evidence) -> Result<Estimate> {
-        let traffic = Traffic { op: call.op, ranks: call.ranks, ranks_per_node: self.flags.ranks_per_node };
+        let Group { ranks, stride } = call.group;
+        let node = self.flags.ranks_per_node;
+        // Across nodes, a group has only the NICs of its own ranks.
+        let ranks_per_node = if (ranks - 1) * stride < node { node } else { (node / stride).max(1) };
+        let traffic = Traffic { op: call.op, ranks, ranks_per_node };
         let bandwidth = self.bandwidth(traffic, call, evidence)?;
         let mut latency = self.latency(traffic, self.flags.latency, evidence);
         let mut correction = 1.0;
@@ -172,7 +190,8 @@ impl<'a> Links<'a> {
     /// One copy into a peer of the node, while all of the group's links are in use.
     pub fn put(&self, ranks: usize, dtype: Dtype, bytes: f64, evidence: &Evidence) -> Result<Estimate> {
         let traffic = Traffic { op: Collective::AllReduce, ranks, ranks_per_node: self.flags.ranks_per_node };
-        let call = Call { op: traffic.op, ranks, dtype, bytes: bytes * ranks as f64 };
+        let call =
+            Call { op: traffic.op, group: Group::of_neighbours(ranks), dtype, bytes: bytes * ranks as f64 };
         let bandwidth = self.bandwidth(traffic, call, evidence)?;
         let transfer = bytes / bandwidth.bytes_per_second / traffic.usable_share(self.topology);
         Ok(Estimate::new(self.hop(Link::IntraNode, self.flags.latency) + transfer, bandwidth.spread))
@@ -188,13 +207,15 @@ impl<'a> Links<'a> {
     ) -> Result<Estimate> {
         let exactly = |seconds: f64| Ok(Estimate::new(seconds, 0.0));
         let mut ring = traffic.load(self.topology) / bandwidth.bytes_per_second;
-        if traffic.nodes() == 1 || traffic.local_ranks() == 1 {
+        if traffic.nodes() == 1 {
             return exactly(ring);
         }
-        let node = traffic.on_one_node();
+        let node =
+            Traffic { ranks: traffic.local_ranks(), ranks_per_node: self.flags.ranks_per_node, ..traffic };
         let in_node =
             || anyhow::Ok(node.load(self.topology) / self.bandwidth(node, call, evidence)?.bytes_per_second);
         match bandwidth.curve.map(|(curve, _)| curve.traffic) {
+            None if node.ranks == 1 => {}
             None => ring = ring.max(in_node()? * traffic.bus_factor() / node.bus_factor()),
             Some(measured) if !measured.is_two_node_all_reduce() => {}
             Some(_) if traffic.is_two_node_all_reduce() => return exactly(ring),
@@ -267,7 +288,7 @@ impl<'a> Links<'a> {
             skip!(
                 "the report has no {link} bandwidth, and nodes have {} rank(s): give one, as in --{link}-bandwidth \
                  {}, or change --ranks-per-node",
-                traffic.ranks_per_node,
+                self.flags.ranks_per_node,
                 if link == Link::IntraNode { "300GB/s" } else { "25GB/s" }
             );
         };

@@ -1,12 +1,16 @@
 //! Collectives and layers at sizes and widths that were not run, from the measurements in a report.
 //!
 //! `traffic` has the formulas for a collective, `curves` the report's collectives, and `links` anchors the first to
-//! the second. `rates` does the same for GEMMs and copies. `simulate` runs a layer's own schedule on those costs. Each
-//! cost is an `estimate` with a range, and notes what it rests on.
+//! the second. `rates` does the same for GEMMs, `attention` and copies, whether they were measured alone or in a
+//! `measured_block`. `simulate` runs a layer's own schedule on those costs, and `costs` offers them to `plan`. Each cost is an
+//! `estimate` with a range, and notes what it rests on.
 
+mod attention;
+mod costs;
 mod curves;
 mod estimate;
 mod links;
+mod measured_block;
 mod rates;
 mod simulate;
 mod traffic;
@@ -16,13 +20,17 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use anyhow::Result;
 use itertools::Itertools;
 
+pub use self::{
+    costs::{BlockSeconds, PassSeconds},
+    links::{Group, LinkFlags},
+    simulate::Simulator,
+    traffic::PerLink,
+};
 use self::{
     estimate::{Caveat, Evidence},
     links::{Call, Links},
     rates::Rates,
-    simulate::Simulator,
 };
-pub use self::{links::LinkFlags, traffic::PerLink};
 use crate::{
     error::{Skip, skip},
     layer::{LayerRun, OverlapChoice, StepSeconds},
@@ -38,6 +46,10 @@ const GPU_LAUNCH: f64 = 10e-6;
 /// What eager PyTorch takes for a tensor-parallel operation on a GH200, in seconds.
 const FRAMEWORK_LAUNCH: f64 = 100e-6;
 const CANNOT_FUSE: &str = "fused overlap needs GPUs of one node: use --overlap chunked or best";
+
+fn warning(message: String) -> Finding {
+    Finding { code: FindingCode::RoughPrediction, severity: Severity::Warning, ranks: Vec::new(), message }
+}
 
 /// Makes predictions from one report, and gathers their warnings.
 pub struct Predictor<'a> {
@@ -65,9 +77,25 @@ impl<'a> Predictor<'a> {
 
     /// A layer's record, predicted, or skipped with what the report lacks.
     pub fn layer(&mut self, run: &LayerRun) -> Result<Record> {
+        self.layer_among(run, |_| Ok(()))
+    }
+
+    /// A layer's record that also names the sources, and raises the warnings, of the costs that `others` asks for.
+    pub fn layer_among(
+        &mut self,
+        run: &LayerRun,
+        others: impl FnOnce(&Simulator) -> Result<()>,
+    ) -> Result<Record> {
         self.predict(run.record(), run.comm, |predictor, record, evidence| {
+            others(&predictor.simulator(run.comm, evidence))?;
             predictor.step(run, record, evidence)
         })
+    }
+
+    /// Asks for costs, and keeps none of their sources or warnings.
+    pub fn explore<T>(&mut self, comm: Transport, ask: impl FnOnce(&Simulator) -> T) -> T {
+        self.find_links(comm);
+        ask(&self.simulator(comm, &Evidence::default()))
     }
 
     /// A collective's record, predicted, or skipped with what the report lacks.
@@ -80,7 +108,12 @@ impl<'a> Predictor<'a> {
                 let Some(bus_factor) = case.op.bus_factor(ranks) else {
                     skip!("a collective needs two ranks: raise --ranks");
                 };
-                let call = Call { op: case.op, ranks, dtype: case.dtype, bytes: case.bytes as f64 };
+                let call = Call {
+                    op: case.op,
+                    group: Group::of_neighbours(ranks),
+                    dtype: case.dtype,
+                    bytes: case.bytes as f64,
+                };
                 record.seconds = Some(predictor.links[&case.comm].collective(call, evidence)?.into());
                 record.resolved.comm = Some(case.comm);
                 record.set_rate(predictor.rates.device);
@@ -90,21 +123,33 @@ impl<'a> Predictor<'a> {
         )
     }
 
-    /// One finding for each caveat of the predictions so far.
+    /// One finding for each caveat of the predictions so far, with the widths that it applies to.
     pub fn warnings(&self) -> Vec<Finding> {
         let finding = |(caveat, widths): &(Caveat, RangeInclusive<usize>)| {
             let widths = match widths.clone().into_inner() {
                 (first, last) if first == last => format!("width {first}"),
                 (first, last) => format!("widths {first} to {last}"),
             };
-            Finding {
-                code: FindingCode::RoughPrediction,
-                severity: Severity::Warning,
-                ranks: Vec::new(),
-                message: format!("at {widths}, {}", caveat.message()),
-            }
+            warning(format!("at {widths}, {}", caveat.message()))
         };
         self.caveats.iter().map(finding).collect()
+    }
+
+    pub fn warnings_without_widths(&self) -> Vec<Finding> {
+        self.caveats.iter().map(|(caveat, _)| warning(caveat.message())).collect()
+    }
+
+    fn find_links(&mut self, comm: Transport) {
+        self.links.entry(comm).or_insert_with(|| Links::new(self.report, self.flags, comm));
+    }
+
+    /// The links of `comm` must have been found.
+    fn simulator<'b>(&'b self, comm: Transport, evidence: &'b Evidence) -> Simulator<'b> {
+        self.launch_overhead
+            .inspect(|&given| evidence.cite_flag(format!("--launch-overhead {}", seconds(given))));
+        let usual = if self.rates.device.kind == DeviceKind::Cuda { GPU_LAUNCH } else { 0.0 };
+        let launch_overhead = self.launch_overhead.unwrap_or(usual);
+        Simulator { rates: &self.rates, links: &self.links[&comm], evidence, launch_overhead }
     }
 
     /// Has `fill` complete a planned record, and adds what it drew on.
@@ -114,7 +159,7 @@ impl<'a> Predictor<'a> {
         comm: Transport,
         fill: impl FnOnce(&Self, &mut Record, &Evidence) -> Result<()>,
     ) -> Result<Record> {
-        self.links.entry(comm).or_insert_with(|| Links::new(self.report, self.flags, comm));
+        self.find_links(comm);
         let evidence = Evidence::default();
         if let Err(error) = fill(self, &mut record, &evidence) {
             return Ok(record.skipped(error.downcast::<Skip>()?.0));
@@ -136,26 +181,22 @@ impl<'a> Predictor<'a> {
     fn step(&self, run: &LayerRun, record: &mut Record, evidence: &Evidence) -> Result<()> {
         run.require_even_heads()?;
         let on_gpu = run.device == DeviceKind::Cuda;
-        self.launch_overhead
-            .inspect(|&given| evidence.cite_flag(format!("--launch-overhead {}", seconds(given))));
-        let launch_overhead = self.launch_overhead.unwrap_or(if on_gpu { GPU_LAUNCH } else { 0.0 });
-        let simulator =
-            Simulator { run, rates: &self.rates, links: &self.links[&run.comm], evidence, launch_overhead };
+        let simulator = self.simulator(run.comm, evidence);
         let layer = run.whole_layer();
         let can_fuse = run.is_emulated() || (on_gpu && run.width <= self.flags.ranks_per_node);
         let (possible, dropped): (Vec<OverlapChoice>, Vec<_>) =
             run.candidates().iter().partition(|choice| can_fuse || choice.overlap != Overlap::Fused);
         let try_out = |choice: OverlapChoice| {
             simulator
-                .simulate(&layer.schedule(run.config(choice, 0)), choice.comm_sms)
+                .simulate(run, &layer.schedule(run.config(choice, 0)), choice.comm_sms)
                 .map(|step| (choice, step))
         };
         let steps: Vec<_> = possible.into_iter().map(try_out).try_collect()?;
         let fastest = steps.into_iter().min_by(|a, b| a.1.seconds.likely.total_cmp(&b.1.seconds.likely));
         let Some((choice, step)) = fastest else { skip!("{CANNOT_FUSE}") };
         let serial_schedule = layer.schedule(run.config(choice, 0).serial());
-        let serial = simulator.simulate(&serial_schedule, None)?;
-        let compute_only = simulator.simulate(&serial_schedule.without_communication(), None)?;
+        let serial = simulator.simulate(run, &serial_schedule, None)?;
+        let compute_only = simulator.simulate(run, &serial_schedule.without_communication(), None)?;
         if on_gpu
             && self.launch_overhead.is_none()
             && step.seconds.likely < serial.launches as f64 * FRAMEWORK_LAUNCH

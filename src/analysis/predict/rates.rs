@@ -1,9 +1,13 @@
-//! What GEMMs and copies cost on one device, from the nearest measurement in a report.
+//! What GEMMs, attention and copies cost on one device, from the nearest measurement in a report.
 
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::estimate::{Caveat, Estimate, Evidence, doublings};
+use super::{
+    attention::{MeasuredPass, effort, usual_shape},
+    estimate::{ASSUMED_ATTENTION, Caveat, Estimate, Evidence, doublings},
+    measured_block::MeasuredBlock,
+};
 use crate::{
     error::skip,
     layer::LayerRun,
@@ -12,7 +16,10 @@ use crate::{
         Case, DeviceInfo, Label, Record, Report, Status,
         case::{CopyCase, GemmCase, LayerCase, StreamCase},
     },
-    types::{CopyTest, DeviceKind, Engine, Layout, Memory, Regime, Shape, StreamTest},
+    types::{
+        AttentionShape, CopyTest, DeviceKind, Dtype, Engine, Kernel, Layout, Memory, Phase, Regime, Shape,
+        StreamTest,
+    },
 };
 
 /// From this shortest side on, a GEMM is about as fast as any larger one.
@@ -21,6 +28,35 @@ const THICK: f64 = 1024.0;
 const UNLIKE: f64 = 2.0;
 /// The spread of copies and of memory-bound kernels, as in `Estimate::new`.
 const COPY_SPREAD: f64 = 0.1;
+/// The seconds that a GPU takes to start two copies on two streams and to join them, from an H200's timelines.
+const COPY_STARTUP: f64 = 15e-6;
+/// Attention's rate is held as a share of this GEMM's, so that it follows the GPU's clock.
+const LARGE_GEMM: usize = 8192;
+
+/// What a kernel's rate depends on, besides its shape.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub kernel: Kernel,
+    pub dtype: Dtype,
+    pub regime: Regime,
+    /// The ranks that wait for each other.
+    pub width: usize,
+    /// The share of the time during which the device computes.
+    pub duty: f64,
+}
+
+impl Load {
+    /// A run that computes without a pause.
+    pub fn of(run: &LayerRun) -> Self {
+        Self { kernel: run.kernel, dtype: run.layer.dtype, regime: run.regime, width: run.width, duty: 1.0 }
+    }
+}
+
+/// A GEMM's FLOP/s, with its spread as in `Estimate::new`.
+struct GemmRate {
+    flops_per_second: f64,
+    spread: f64,
+}
 
 /// The base-2 logarithms of a GEMM's sides. They are sorted, since a kernel is about as fast in every layout.
 #[derive(Clone, Copy)]
@@ -69,13 +105,12 @@ impl<'a> MeasuredGemm<'a> {
         if let Case::Gemm(case) = record.case {
             return new(case, rate, sorted(&record.per_rank.seconds));
         }
-        let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, heads: None, .. } = *record.case.of()?
-        else {
-            // A block's rate includes its attention and its norms.
-            return None;
-        };
+        let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, heads, .. } = *record.case.of()?;
         let shape = Shape::new(tokens, ffn.div_ceil(record.rank_count.max(1)), hidden);
-        let alone = rate * record.seconds?.median / record.metrics.compute_only_seconds?;
+        let alone = match heads {
+            Some(_) => MeasuredBlock::of(record)?.gemm_flops_per_second(),
+            None => rate * record.seconds?.median / record.metrics.compute_only_seconds?,
+        };
         new(GemmCase { kernel, dtype, layout: Layout::Nt, shape, regime }, alone, Vec::new())
     }
 
@@ -93,6 +128,7 @@ impl<'a> MeasuredGemm<'a> {
 pub struct Rates<'a> {
     pub device: &'a DeviceInfo,
     gemms: Vec<MeasuredGemm<'a>>,
+    attention: Vec<MeasuredPass<'a>>,
     /// The STREAM result that best shows the device's memory.
     stream: Option<&'a Record>,
     /// Copies on the path of an emulated peer.
@@ -119,6 +155,7 @@ impl<'a> Rates<'a> {
         let copies = passed.filter_map(|record| Some((record, *record.case.of::<CopyCase>()?)));
         Self {
             device,
+            attention: on_device.clone().flat_map(MeasuredPass::all_of).collect(),
             gemms: on_device.filter_map(MeasuredGemm::of).collect(),
             stream: streams
                 .reduce(|best, next| if next.0 > best.0 { next } else { best })
@@ -127,24 +164,30 @@ impl<'a> Rates<'a> {
         }
     }
 
-    /// The seconds of one of a run's GEMMs that moves `bytes` of memory. Compute runs for the share `duty` of the step.
-    pub fn gemm(
-        &self,
-        run: &LayerRun,
-        shape: Shape,
-        bytes: f64,
-        duty: f64,
-        evidence: &Evidence,
-    ) -> Result<Estimate> {
-        let LayerRun { kernel, regime, width, .. } = *run;
-        let dtype = run.layer.dtype;
+    /// The seconds of a GEMM that moves `bytes` of memory.
+    pub fn gemm(&self, load: Load, shape: Shape, bytes: f64, evidence: &Evidence) -> Result<Estimate> {
+        let GemmRate { flops_per_second, spread } = self.gemm_rate(load, shape, evidence)?;
         let sides = LogSides::of(shape);
-        let alike = self.gemms.iter().filter(|gemm| gemm.case.kernel == kernel && gemm.case.dtype == dtype);
+        if self.gemms_of(load).all(|gemm| gemm.sides.thinness_apart(sides) > UNLIKE) {
+            evidence.warn(Caveat::UnlikeGemms(load.kernel, load.dtype));
+        }
+        let floor = self.memory(bytes, evidence).likely;
+        Ok(Estimate::new((shape.flops() / flops_per_second).max(floor), spread))
+    }
+
+    fn gemms_of(&self, Load { kernel, dtype, .. }: Load) -> impl Iterator<Item = &MeasuredGemm<'a>> {
+        self.gemms.iter().filter(move |gemm| gemm.case.kernel == kernel && gemm.case.dtype == dtype)
+    }
+
+    fn gemm_rate(&self, load: Load, shape: Shape, evidence: &Evidence) -> Result<GemmRate> {
+        let Load { kernel, dtype, regime, width, duty } = load;
+        let sides = LogSides::of(shape);
         let nearest = |regime: Regime| {
             let distance =
                 |gemm: &MeasuredGemm| (gemm.case.regime != regime, gemm.sides.squared_distance(sides));
-            let gemm =
-                alike.clone().reduce(|best, next| if distance(next) < distance(best) { next } else { best });
+            let gemm = self
+                .gemms_of(load)
+                .reduce(|best, next| if distance(next) < distance(best) { next } else { best });
             gemm.inspect(|gemm| evidence.cite(gemm.record))
         };
         let Some(measured) = nearest(regime) else {
@@ -158,15 +201,48 @@ impl<'a> Rates<'a> {
             let uncapped = nearest(Regime::Burst).map_or(rate, |burst| burst.rate_of_slowest(width));
             rate = (rate / duty.cbrt()).min(uncapped).max(rate);
         }
-        if alike.clone().all(|gemm| gemm.sides.thinness_apart(sides) > UNLIKE) {
-            evidence.warn(Caveat::UnlikeGemms(kernel, dtype));
-        }
         let noise = if self.device.kind == DeviceKind::Cuda { 0.03 } else { 0.15 };
         let spread = noise
             + 0.01 * measured.sides.squared_distance(sides).sqrt()
             + 0.1 * measured.sides.thinness_apart(sides);
-        let floor = self.memory(bytes, evidence).likely;
-        Ok(Estimate::new((shape.flops() / rate).max(floor), spread))
+        Ok(GemmRate { flops_per_second: rate, spread })
+    }
+
+    /// The highest rate of any GEMM in `dtype`, or zero.
+    pub fn fastest_gemm(&self, dtype: Dtype) -> f64 {
+        let alike = self.gemms.iter().filter(|gemm| gemm.case.dtype == dtype);
+        alike.map(|gemm| gemm.flops_per_second).fold(0.0, f64::max)
+    }
+
+    /// The seconds of one pass of attention.
+    pub fn attention(
+        &self,
+        load: Load,
+        shape: AttentionShape,
+        phase: Phase,
+        evidence: &Evidence,
+    ) -> Result<Estimate> {
+        let large_gemm = |load: Load| self.gemm_rate(load, Shape::square(LARGE_GEMM), evidence);
+        let effort = |shape: AttentionShape| effort(shape, phase, self.device);
+        let distance = |pass: &MeasuredPass| (pass.regime != load.regime, pass.spread(shape));
+        let alike = self.attention.iter().filter(|pass| pass.dtype == load.dtype && pass.phase == phase);
+        let now = large_gemm(load)?;
+        let Some(measured) =
+            alike.reduce(|best, next| if distance(next) < distance(best) { next } else { best })
+        else {
+            evidence.warn(Caveat::AssumedAttention(load.dtype));
+            let usual = usual_shape();
+            let flops = if phase == Phase::Forward { usual.forward_flops() } else { usual.backward_flops() };
+            let seconds = flops / (ASSUMED_ATTENTION * now.flops_per_second) * effort(shape) / effort(usual);
+            return Ok(Estimate::new(seconds, now.spread + 0.25));
+        };
+        evidence.cite(measured.record);
+        let then = large_gemm(Load { regime: measured.regime, width: 1, duty: 1.0, ..load })?;
+        let seconds = measured.seconds * effort(shape) / effort(measured.shape);
+        Ok(Estimate::new(
+            seconds * then.flops_per_second / now.flops_per_second,
+            now.spread + measured.spread(shape),
+        ))
     }
 
     /// The seconds that the device's memory needs for `bytes`, or zero where its rate is not known.
@@ -186,11 +262,16 @@ impl<'a> Rates<'a> {
             .copies
             .iter()
             .reduce(|best, next| if distance(&next.1) < distance(&best.1) { next } else { best });
-        let rate = nearest.inspect(|(record, _)| evidence.cite(record)).and_then(|(record, _)| record.rate());
-        let Some(rate) = rate.filter(|&rate| rate > 0.0) else {
+        let measured = nearest.and_then(|(record, case)| Some((record, case.bytes as f64, record.rate()?)));
+        let Some((record, measured_bytes, rate)) =
+            measured.filter(|&(_, bytes, rate)| bytes > 0.0 && rate > 0.0)
+        else {
             let test = emulated_path(self.device.kind);
             skip!("the report has no copy to emulate with: merge in a run of `tpbench copy --test {test}`");
         };
-        Ok(Estimate::new(2.0 * bytes / rate, COPY_SPREAD))
+        evidence.cite(record);
+        let measured = 2.0 * measured_bytes / rate;
+        let startup = if self.device.kind == DeviceKind::Cuda { COPY_STARTUP.min(measured) } else { 0.0 };
+        Ok(Estimate::new(startup + (measured - startup) * bytes / measured_bytes, COPY_SPREAD))
     }
 }

@@ -7,13 +7,13 @@ use itertools::Itertools;
 
 use super::{
     estimate::{Estimate, Evidence},
-    links::{Call, Links},
-    rates::Rates,
+    links::{Call, Group, Links},
+    rates::{Load, Rates},
 };
 use crate::{
     layer::{Action, Communication, Compute, LayerRun, Schedule},
     report::Interval,
-    types::{DeviceKind, Shape, Transport},
+    types::{DeviceKind, Phase, Transport},
 };
 
 pub struct Simulated {
@@ -21,23 +21,35 @@ pub struct Simulated {
     /// The timeline of the likely step.
     pub intervals: Vec<Interval>,
     pub launches: usize,
+    /// Each operation's seconds.
+    pub costs: Vec<Estimate>,
 }
 
 impl Simulated {
+    /// The likely seconds of one pass. Where the host's launches set the step, both passes are stretched alike.
+    pub fn pass(&self, phase: Phase) -> f64 {
+        let end = |last: Phase| {
+            latest(
+                self.intervals.iter().filter(|interval| interval.phase <= last).map(|interval| interval.end),
+            )
+        };
+        let forward_share = end(Phase::Forward) / end(Phase::Backward);
+        self.seconds.likely * if phase == Phase::Forward { forward_share } else { 1.0 - forward_share }
+    }
+
     /// The time during which communication ran, or else compute.
     pub fn busy(&self, communicating: bool) -> f64 {
         Interval::busy(self.intervals.iter().filter(|interval| interval.communicates == communicating))
     }
 }
 
-/// Simulates the schedules of one run.
+/// Simulates schedules on one machine, and notes what it draws on.
 pub struct Simulator<'a> {
-    pub run: &'a LayerRun,
-    pub rates: &'a Rates<'a>,
-    pub links: &'a Links<'a>,
-    pub evidence: &'a Evidence,
+    pub(super) rates: &'a Rates<'a>,
+    pub(super) links: &'a Links<'a>,
+    pub(super) evidence: &'a Evidence,
     /// The host's seconds for each launch.
-    pub launch_overhead: f64,
+    pub(super) launch_overhead: f64,
 }
 
 /// When an operation runs.
@@ -49,7 +61,12 @@ struct Slot {
 
 impl Simulator<'_> {
     /// `comm_sms` SMs are left to the collectives that run beside a GEMM.
-    pub fn simulate(&self, schedule: &Schedule, comm_sms: Option<usize>) -> Result<Simulated> {
+    pub(super) fn simulate(
+        &self,
+        run: &LayerRun,
+        schedule: &Schedule,
+        comm_sms: Option<usize>,
+    ) -> Result<Simulated> {
         let dependencies = schedule.dependencies();
         let launches = schedule.launches().count();
         // The host enqueues ahead of the device, so the slower of the two sets the time.
@@ -57,18 +74,18 @@ impl Simulator<'_> {
             latest(slots.iter().map(|slot| slot.end)).max(launches as f64 * self.launch_overhead)
         };
         let place = |costs: &[Estimate], bound: fn(&Estimate) -> f64| {
-            self.place(schedule, &dependencies, costs.iter().map(bound))
+            Self::place(run, schedule, &dependencies, costs.iter().map(bound))
         };
 
         // A GPU's clock depends on how much of the time it computes, which a first pass finds.
-        let mut costs = self.costs(schedule, comm_sms)?;
+        let mut costs = self.costs(run, schedule, comm_sms)?;
         let computing =
             schedule.operations.iter().zip(&costs).filter(|(operation, _)| !operation.action.communicates());
         let duty =
             computing.map(|(_, cost)| cost.likely).sum::<f64>() / step(&place(&costs, |cost| cost.likely));
         for ((action, blocks), cost) in actions(schedule).zip(&mut costs) {
             if let Action::Compute(compute) = action {
-                *cost = self.compute(compute, blocks, comm_sms, duty)?;
+                *cost = self.compute(run, compute, blocks, comm_sms, duty)?;
             }
         }
 
@@ -80,18 +97,28 @@ impl Simulator<'_> {
         };
         let working = schedule.operations.iter().zip(slots).filter(|(_, slot)| slot.end > slot.start);
         let intervals = working.map(|(operation, slot)| operation.interval(slot.start, slot.end)).collect();
-        Ok(Simulated { seconds, intervals, launches })
+        Ok(Simulated { seconds, intervals, launches, costs })
+    }
+
+    /// Whether communication can run beside compute. Cores that also drive MPI do one thing at a time.
+    pub(super) fn overlaps(run: &LayerRun) -> bool {
+        run.device == DeviceKind::Cuda && run.comm != Transport::Mpi
+    }
+
+    /// The share of the SMs that is left when `comm_sms` are taken.
+    pub(super) fn share_of_sms(&self, comm_sms: Option<usize>) -> f64 {
+        let taken = comm_sms.zip(self.rates.device.multiprocessors).filter(|(taken, all)| taken < all);
+        taken.map_or(1.0, |(taken, all)| 1.0 - taken as f64 / all as f64)
     }
 
     /// Starts each operation as early as its queue, its dependencies and the link allow.
     fn place(
-        &self,
+        run: &LayerRun,
         schedule: &Schedule,
         dependencies: &[Vec<usize>],
         costs: impl Iterator<Item = f64>,
     ) -> Vec<Slot> {
-        // Cores that also drive MPI do one thing at a time.
-        let overlaps = self.run.device == DeviceKind::Cuda && self.run.comm != Transport::Mpi;
+        let overlaps = Self::overlaps(run);
         let queues = schedule.operations.iter().map(|operation| operation.queue + 1).max().unwrap_or(0);
         let mut queue_free = vec![0.0; queues];
         let mut link_free = 0.0;
@@ -128,10 +155,10 @@ impl Simulator<'_> {
     }
 
     /// Each operation's seconds, on a device that computes without a pause.
-    fn costs(&self, schedule: &Schedule, comm_sms: Option<usize>) -> Result<Vec<Estimate>> {
+    fn costs(&self, run: &LayerRun, schedule: &Schedule, comm_sms: Option<usize>) -> Result<Vec<Estimate>> {
         let cost = |(action, blocks): (&Action, usize)| match action {
-            Action::Compute(compute) => self.compute(compute, blocks, comm_sms, 1.0),
-            Action::Communication(communication) => self.communication(communication),
+            Action::Compute(compute) => self.compute(run, compute, blocks, comm_sms, 1.0),
+            Action::Communication(communication) => self.communication(run, communication),
         };
         actions(schedule).map(cost).try_collect()
     }
@@ -139,27 +166,24 @@ impl Simulator<'_> {
     /// A GEMM may be one of several `blocks` that are one launch.
     fn compute(
         &self,
+        run: &LayerRun,
         compute: &Compute,
         blocks: usize,
         comm_sms: Option<usize>,
         duty: f64,
     ) -> Result<Estimate> {
+        let load = Load { duty, ..Load::of(run) };
         match compute {
             Compute::Gemm(gemm) => {
                 let whole = gemm.unsplit(blocks);
-                let taken = comm_sms.zip(self.rates.device.multiprocessors).filter(|_| gemm.overlaps_comm);
-                let share_of_sms = taken.map_or(1.0, |(taken, all)| 1.0 - taken as f64 / all as f64);
-                let shape = whole.shape();
+                let share_of_sms = self.share_of_sms(comm_sms.filter(|_| gemm.overlaps_comm));
                 let estimate =
-                    self.rates.gemm(self.run, shape, Compute::Gemm(whole).bytes(), duty, self.evidence)?;
+                    self.rates.gemm(load, whole.shape(), Compute::Gemm(whole).bytes(), self.evidence)?;
                 Ok(estimate.map(|seconds| seconds / blocks as f64 / share_of_sms))
             }
-            Compute::Attention(_) => {
-                // It is taken to run at this share of a large GEMM's rate.
-                const SHARE: f64 = 0.7;
-                let like = Shape::square(8192);
-                let gemm = self.rates.gemm(self.run, like, 0.0, duty, self.evidence)?;
-                Ok(gemm.map(|seconds| seconds * compute.flops() / like.flops() / SHARE))
+            Compute::Attention(pass) => {
+                let phase = if pass.gradients.is_some() { Phase::Backward } else { Phase::Forward };
+                self.rates.attention(load, pass.shape, phase, self.evidence)
             }
             Compute::PerToken(_) | Compute::Sum { .. } => {
                 Ok(self.rates.memory(compute.bytes(), self.evidence))
@@ -167,16 +191,18 @@ impl Simulator<'_> {
         }
     }
 
-    fn communication(&self, communication: &Communication) -> Result<Estimate> {
+    fn communication(&self, run: &LayerRun, communication: &Communication) -> Result<Estimate> {
         let bytes = communication.payload_bytes() as f64;
-        let ranks = self.run.width;
         match communication {
-            Communication::Collective { op, data, ranks } => self
-                .links
-                .collective(Call { op: *op, ranks: *ranks, dtype: data.dtype, bytes }, self.evidence),
-            Communication::Put { copy, .. } => self.links.put(ranks, copy.from.dtype, bytes, self.evidence),
+            Communication::Collective { op, data, ranks } => {
+                let call = Call { op: *op, group: Group::of_neighbours(*ranks), dtype: data.dtype, bytes };
+                self.links.collective(call, self.evidence)
+            }
+            Communication::Put { copy, .. } => {
+                self.links.put(run.width, copy.from.dtype, bytes, self.evidence)
+            }
             Communication::Emulated { .. } => self.rates.emulated_copies(bytes, self.evidence),
-            Communication::Reduce(compute) => self.compute(compute, 1, None, 1.0),
+            Communication::Reduce(compute) => self.compute(run, compute, 1, None, 1.0),
             Communication::ClearToSend { .. } | Communication::Wait { .. } => Ok(Estimate::default()),
         }
     }

@@ -57,10 +57,6 @@ impl Traffic {
         if self.nodes() > 1 { Link::InterNode } else { Link::IntraNode }
     }
 
-    pub fn on_one_node(self) -> Self {
-        Self { ranks: self.local_ranks(), ..self }
-    }
-
     /// Two nodes can each reduce locally and then exchange halves, which sends less between them than a ring.
     pub fn is_two_node_all_reduce(self) -> bool {
         self.op == Collective::AllReduce && self.nodes() == 2 && self.ranks_per_node > 1

@@ -38,7 +38,7 @@ pub fn read(json: &Value, name: ModelName) -> Result<ModelConfig> {
         "qwen3" => Defaults { kv_heads: Some(32), head_dim: Some(128), context: 32768 },
         "qwen" => return first_qwen(keys, name),
         _ if json["text_config"].is_object() => {
-            bail!("{family:?} is a multimodal model: save its text_config as a file, and give that")
+            bail!("{family:?} is a multimodal model, and tpbench knows the text models of {FAMILIES}")
         }
         _ => bail!("its model_type is {family:?}, and tpbench knows the blocks of {FAMILIES}"),
     };

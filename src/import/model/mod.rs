@@ -24,8 +24,8 @@ use crate::{
 };
 
 const FILE_NAME: &str = "config.json";
-/// A real one has about 1 KiB. The files beside it have gigabytes.
-const LARGEST_BYTES: usize = 1 << 20;
+/// Most have 1 KiB, and a quantised model's a few MiB. The files beside it have gigabytes.
+const LARGEST_BYTES: usize = 16 << 20;
 
 /// Reads the flag's value. A built-in name wins over a file of that name, which `./NAME` still reaches.
 pub fn parse(text: &str) -> Result<ModelConfig, String> {
@@ -63,7 +63,13 @@ fn read(source: impl Read, name: ModelName) -> Result<ModelConfig> {
         Ok(json) => config::read(&json, name),
         Err(error) if error.is_eof() => bail!("it ends too early, so its copy was cut short"),
         Err(_) if text.trim_start().starts_with('<') => bail!("it is a web page: download the raw file"),
-        Err(error) => bail!("it is not valid JSON ({error})"),
+        Err(error) => {
+            let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default().trim();
+            let start: String = line.chars().take(40).collect();
+            bail!(
+                "it is not valid JSON, which has no comments, trailing commas, NaN or Infinity ({error}: {start:?})"
+            )
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod layer;
 mod links;
 mod locality;
 pub(super) mod overview;
+pub(super) mod plan;
 pub(super) mod pop;
 pub(super) mod roofline;
 pub(super) mod step;
@@ -66,6 +67,9 @@ pub fn tables(report: &Report) -> String {
 }
 
 fn every_case(report: &Report, detail: Detail) -> String {
+    if report.plan.is_some() {
+        return layouts(report, detail);
+    }
     let common = &common_labels(report);
     let of_benchmark = |&benchmark: &BenchmarkName| {
         let records = report.measured(benchmark);
@@ -89,6 +93,21 @@ fn every_case(report: &Report, detail: Detail) -> String {
             .chain(shows_ranks.then(|| ranks(&report.ranks)))
             .chain([basis(report), closing(report, detail)]),
     )
+}
+
+/// A plan's recommendation, its warnings, and the best layouts or all of them.
+fn layouts(report: &Report, detail: Detail) -> String {
+    let shown =
+        if detail == Detail::Full { report.layouts.iter().collect() } else { plan::shortlist(report) };
+    let rest = match detail {
+        Detail::Full => basis(report),
+        Detail::Brief => format!(
+            "All {}, and what they rest on: --format tables\n",
+            plural(report.layouts.len(), "layout")
+        ),
+    };
+    let warnings = findings(report.findings.iter(), detail);
+    join([plan::recommendation(report), warnings, table(&shown, plan::columns()), rest].into_iter())
 }
 
 /// The verdict, the hosts that are not `ok`, and the findings that call for attention.

@@ -1,0 +1,66 @@
+//! What a measured block's timeline says of its kernels.
+
+use itertools::Itertools;
+
+use crate::{
+    layer::{Action, Compute, GroupPosition, OverlapChoice, StepConfig},
+    report::{Record, case::LayerCase},
+    types::{AttentionShape, Phase},
+};
+
+struct TimedKernel {
+    compute: Compute,
+    phase: Phase,
+    seconds: f64,
+}
+
+/// A block's kernels, with the times that they have in a step without communication.
+pub struct MeasuredBlock<'a> {
+    pub case: &'a LayerCase,
+    kernels: Vec<TimedKernel>,
+}
+
+impl<'a> MeasuredBlock<'a> {
+    pub fn of(record: &'a Record) -> Option<Self> {
+        let case: &LayerCase = record.case.of().filter(|case: &&LayerCase| case.heads.is_some())?;
+        let timeline = record.timeline.first()?;
+        let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
+        let intervals = serial.iter().filter(|interval| !interval.communicates).collect_vec();
+        // In the timeline, the GPU's clock rises while it waits for collectives.
+        let busy: f64 = intervals.iter().map(|interval| interval.end - interval.start).sum();
+        let stretch = record.metrics.compute_only_seconds? / busy;
+
+        let layer = case.layer();
+        let position = GroupPosition {
+            rank: 0,
+            ranks: record.rank_count.max(1),
+            emulated: case.emulate_ranks.is_some(),
+        };
+        let schedule = layer.schedule(StepConfig::new(&layer, position, OverlapChoice::NONE));
+        let operations = schedule.without_communication().operations.into_iter();
+        let kernels = operations.zip(intervals).map(|(operation, interval)| match operation.action {
+            Action::Compute(compute) if operation.name == interval.name => Some(TimedKernel {
+                compute,
+                phase: operation.phase,
+                seconds: stretch * (interval.end - interval.start),
+            }),
+            _ => None,
+        });
+        Some(Self { case, kernels: kernels.collect::<Option<_>>()? })
+    }
+
+    /// Of all its GEMMs together.
+    pub fn gemm_flops_per_second(&self) -> f64 {
+        let gemms = self.kernels.iter().filter(|kernel| matches!(kernel.compute, Compute::Gemm(_)));
+        gemms.clone().map(|gemm| gemm.compute.flops()).sum::<f64>()
+            / gemms.map(|gemm| gemm.seconds).sum::<f64>()
+    }
+
+    /// The shape and the seconds of one pass of its attention.
+    pub fn attention(&self, phase: Phase) -> Option<(AttentionShape, f64)> {
+        self.kernels.iter().find_map(|kernel| match &kernel.compute {
+            Compute::Attention(pass) if kernel.phase == phase => Some((pass.shape, kernel.seconds)),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! The flags that describe a machine beyond its report. `predict` and `plan` share them.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{output::deliver, shared::Shared};
+use crate::{
+    analysis::{
+        analyse,
+        predict::{LinkFlags, PerLink},
+    },
+    error::{Exit, usage},
+    layer::JobInfo,
+    report::{Finding, Outcome, Report, Run},
+    types::{DeviceKind, SizeClass, Topology, Transport, parse_count, parse_latency, parse_rate},
+};
+
+pub const MOST_RANKS: usize = 1 << 16;
+/// The GPUs of a GH200 or A100 node, for a report of one rank.
+const USUAL_NODE: usize = 4;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct MachineOptions {
+    /// A saved report, with the rates of GEMMs and of links
+    pub file: PathBuf,
+    /// Ranks on a node [default: as in the report, or 4 if that has one rank]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    ranks_per_node: Option<usize>,
+    /// How the ranks of a node are connected [default: as measured, or else mesh for GH200s and nodes of 4 GPUs]
+    #[arg(long, value_name = "KIND")]
+    intra_node_topology: Option<Topology>,
+    /// What one rank can send to all others of its node together, such as 300GB/s [default: as measured]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    intra_node_bandwidth: Option<f64>,
+    /// One hop inside a node, such as 2us [default: as measured]
+    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    intra_node_latency: Option<f64>,
+    /// What one rank can send to other nodes, such as 25GB/s [default: as measured]
+    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    inter_node_bandwidth: Option<f64>,
+    /// One hop across nodes [default: as measured]
+    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    inter_node_latency: Option<f64>,
+    /// The host's time for each operation of a step; eager PyTorch takes about 100us [default: 10us on a GPU]
+    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    pub launch_overhead: Option<f64>,
+}
+
+impl MachineOptions {
+    /// The report's machine, as if it had any number of ranks.
+    pub fn job(&self, report: &Report, quick: bool) -> Result<JobInfo> {
+        let Some(first) = report.ranks.first() else {
+            usage!("{} is an imported profile: give the report of a run", self.file.display());
+        };
+        let device = first.device.kind;
+        let has_nccl = device == DeviceKind::Cuda && report.run.libraries.nccl.is_some();
+        let has_few_cores = report.ranks.iter().any(|rank| SizeClass::are_few(rank.threads));
+        Ok(JobInfo {
+            device,
+            size_class: SizeClass::new(device, quick, has_few_cores),
+            sms: first.device.multiprocessors,
+            ranks: MOST_RANKS,
+            library: if has_nccl { Transport::Nccl } else { Transport::Mpi },
+        })
+    }
+
+    pub fn link_flags(&self, report: &Report) -> LinkFlags {
+        let usual_node = if report.ranks.len() > 1 { report.widest_node() } else { USUAL_NODE };
+        LinkFlags {
+            ranks_per_node: self.ranks_per_node.unwrap_or(usual_node),
+            topology: self.intra_node_topology,
+            latency: PerLink { intra_node: self.intra_node_latency, inter_node: self.inter_node_latency },
+            bandwidth: PerLink {
+                intra_node: self.intra_node_bandwidth,
+                inter_node: self.inter_node_bandwidth,
+            },
+        }
+    }
+
+    /// Prints and saves a prediction from `source`. `fill` adds its results.
+    pub fn deliver(
+        &self,
+        source: Report,
+        notes: Vec<Finding>,
+        shared: &Shared,
+        fill: impl FnOnce(Report) -> Report,
+    ) -> Result<Exit> {
+        let run =
+            Run { complete: true, outcome: Outcome::Passed, notes, ..shared.begin_run(source.run.libraries) };
+        let mut report = fill(Report::new(run, source.ranks));
+        analyse(&mut report, &shared.criteria());
+        deliver(&report, std::slice::from_ref(&self.file), shared)
+    }
+}
