@@ -2,7 +2,7 @@
 // TMA adds each step's share of dQ to sums in global memory. Two things differ.
 //
 // dQ has a warpgroup of its own. So the two that compute dK and dV need not wait for each other's dS, and can run half
-// a step apart.
+// a step apart (ping-pong).
 //
 // A block takes all query heads of a group, unless that leaves too few blocks. So dK and dV are complete in its
 // registers, and need no sums in global memory.

@@ -1,4 +1,5 @@
-// The memory-bound kernels before and after the backward pass's main one. A block has one tile of the scratch.
+// The memory-bound kernels before and after the backward pass's main one. A block has one tile of queries of one
+// head. Where dK and dV have sums too, the blocks of the first `kv_heads` heads look after them.
 #include "attention/wgmma/backward/scratch.cuh"
 
 constexpr int THREADS = 128;
@@ -13,12 +14,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     attention_begin_backward(const Matrix o, const Matrix d_o, const Matrix log_sum_exp, const Scratch scratch) {
   using Piece = Vector<In>;
   constexpr int ACROSS = HEAD_DIM / Piece::SIZE, DOWN = THREADS / ACROSS, PASSES = TOKENS / DOWN;
-  const Place place = scratch.place_of(blockIdx.x, scratch.heads);
+  const Place place = scratch.place_of(blockIdx.x);
   const int col = place.head * HEAD_DIM + threadIdx.x % ACROSS * Piece::SIZE;
   Statistics& statistics = scratch.statistics[blockIdx.x];
   await_previous_kernel();
 
-  // Rows past the end repeat the last. Their Q and dO load as zero, so they add nothing to any gradient.
+  // Rows past the end repeat the last. An infinite log-sum-exp makes their weights zero.
   const auto row_at = [&](int query) { return min(place.row + query, int(scratch.seq_len) - 1); };
   Piece outputs[PASSES], gradients[PASSES];
 #pragma unroll
@@ -66,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     attention_end_backward(const __grid_constant__ TensorMap dq, const __grid_constant__ TensorMap dk,
                            const __grid_constant__ TensorMap dv, const Scratch scratch) {
   const u32 tile = gridDim.x - 1 - blockIdx.x;  // the last sums are the likeliest to be in L2
-  const Place place = scratch.place_of(tile, scratch.heads);
+  const Place place = scratch.place_of(tile);
   await_previous_kernel();
   round_tile(scratch.dq[tile], SCALE, dq, place);
   if (scratch.dk && place.head < scratch.kv_heads) {

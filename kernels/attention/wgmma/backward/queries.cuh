@@ -49,7 +49,7 @@ INLINE void run_query_warp(Loader& loader, const Scratch& scratch, const Task& t
     barrier_wait(handover.full(), handover.parity);
     loader.load_next_step();
     WarpSums& sums = scratch.dq[scratch.query_tile(queries)].warps[warp];
-    // The key warpgroups leave this one registers for 64 columns at a time.
+    // This warpgroup has 88 registers, and ptxas needs 90 for a wgmma of 128 columns.
     constexpr int BOXES = HEAD_DIM / 64;
 #pragma unroll
     for (int box = 0; box < BOXES; ++box) {

@@ -35,13 +35,14 @@ struct Scratch {
   INLINE u32 query_tile(Place place) const {
     return (place.sequence * tiles + place.row / TOKENS) * heads + place.head;
   }
+
   INLINE u32 key_tile(Place place) const {
     return (place.sequence * tiles + place.row / TOKENS) * kv_heads + place.head;
   }
 
-  // The tile with the given number, where there are `across` heads.
-  INLINE Place place_of(u32 tile, u32 across) const {
-    return {int(tile / across / tiles), int(tile % across), int(tile / across % tiles * TOKENS)};
+  // The inverse of `query_tile`.
+  INLINE Place place_of(u32 tile) const {
+    return {int(tile / heads / tiles), int(tile % heads), int(tile / heads % tiles * TOKENS)};
   }
 };
 

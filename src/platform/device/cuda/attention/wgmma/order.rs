@@ -49,16 +49,17 @@ impl Order {
     }
 
     fn new(shape: AttentionShape, heads: usize, sms: usize) -> Self {
+        // A bundle is the query heads that a block takes, in one sequence.
         let bundles =
             iproduct!(0..shape.sequences as u32, (0..shape.heads as u32).step_by(heads)).collect_vec();
         let keys = (0..shape.seq_len as u32).step_by(BLOCK);
         let assign =
             |(&(sequence, first_head), first_key)| Assignment { sequence, first_head, first_key, ascends: 0 };
-        // The nth of `late` is as much shorter than the average as the nth of `early` is longer. So two waves made of
-        // them end together.
+        // The nth blocks of `early` and `late` always add up to the same length. So after a wave of one and a wave
+        // of the other, all SMs come free together.
         let early = iproduct!(bundles.iter().step_by(2), keys.clone()).map(assign).collect_vec();
         let late = iproduct!(bundles.iter().skip(1).step_by(2), keys.rev()).map(assign).collect_vec();
-        // The rest goes longest first, and needs almost two waves of blocks to come out even.
+        // The blocks after the last such pair of waves go longest first. It takes 1.8 waves of them to end evenly.
         let paired =
             (early.len() + late.len()).saturating_sub(sms * 9 / 5).min(2 * late.len()) / (2 * sms) * sms;
         let waves = early[..paired].chunks(sms).interleave(late[..paired].chunks(sms));
