@@ -121,6 +121,18 @@ fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
 
 #[test]
 #[ignore = "needs Chromium"]
+fn slow_hosts_are_red_even_where_they_are_the_majority() {
+    let mut report = fleet("4 --faults");
+    report["results"].as_array_mut().unwrap().truncate(1);
+    let times = report["results"][0]["per_rank"]["seconds"].as_array_mut().unwrap();
+    times[4..].iter_mut().for_each(|time| *time = json!(2.0 * number(time)));
+    let seen = browse(&page_of(&[report]), WIDE);
+    assert_eq!(list(&seen["accused"]).len(), 3);
+    assert_eq!(list(&figure_in(&seen, "Hosts")["slow"]).len(), 3);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
 fn a_healthy_fleet_with_odd_names_has_nothing_red_and_fits_a_narrow_window() {
     let mut report = fleet("12 --faults");
     for rank in report["ranks"].as_array_mut().unwrap() {

@@ -8,9 +8,11 @@ use std::{
 use itertools::Itertools;
 
 use crate::{
-    analysis::speed::{Observation, middle, observations, robust_deviation, sample_noise, tolerance_for},
+    analysis::speed::{
+        Observation, Subject, middle, observations, robust_deviation, sample_noise, tolerance_for,
+    },
     render::text::{is_footnote, overview},
-    report::{Finding, HostStatus, HostVerdict, Label, Rank, Record, Report, case::Judged},
+    report::{Finding, HostStatus, HostVerdict, Label, Rank, Record, Report, Spread, case::Judged},
     types::DeviceKind,
 };
 
@@ -47,7 +49,7 @@ impl Host<'_> {
     }
 }
 
-/// What is usual among comparable times.
+/// What is usual among the comparable times of healthy ranks.
 #[derive(Clone, Copy)]
 pub struct Usual {
     pub seconds: f64,
@@ -56,14 +58,19 @@ pub struct Usual {
 }
 
 impl Usual {
-    /// `all` are the measurements of `record` that the `times` come from.
-    pub fn of(record: &Record, all: &[Observation], times: impl Iterator<Item = f64> + Clone) -> Self {
+    /// `all` are comparable measurements of `record`. Those of `accused` ranks are left out, since they may be the
+    /// majority, unless there are no others.
+    pub fn of(record: &Record, all: &[Observation], accused: &HashSet<usize>) -> Self {
+        let is_trusted = |own: &&Observation| own.subject.ranks().iter().all(|rank| !accused.contains(rank));
+        let has_trusted = all.iter().any(|own| is_trusted(&own));
+        let trusted = all.iter().filter(|own| !has_trusted || is_trusted(own));
+        let times = trusted.clone().map(|own| own.times.median);
         let logarithms = times.clone().map(f64::ln).collect_vec();
         let deviation = if logarithms.len() < FEWEST_FOR_NOISE { 0.0 } else { robust_deviation(&logarithms) };
         let is_fickle = record.device == DeviceKind::Cpu && record.labels.contains(&Label::CacheResident);
         let causes = [
             NOISE_DEVIATIONS * deviation,
-            middle(all.iter().map(|observation| sample_noise(record.device, observation.times))),
+            middle(trusted.map(|own| sample_noise(record.device, own.times))),
             tolerance_for(record, 0.0).unwrap_or(0.0),
             // A time in the CPU's cache depends on where the threads land.
             if is_fickle && record.judged() == Judged::Ranks { LN_2 } else { 0.0 },
@@ -104,6 +111,9 @@ pub struct Fleet<'a> {
     pub host_of_rank: Vec<usize>,
     /// For each of the report's findings, the places of the hosts that it is about.
     pub hosts_of_finding: Vec<Vec<usize>>,
+    /// The ranks whose device or NIC is not `ok`.
+    pub accused: HashSet<usize>,
+    /// Each has at least two ranks.
     pub comparisons: Vec<Comparison<'a>>,
 }
 
@@ -140,14 +150,16 @@ impl<'a> Fleet<'a> {
         for (index, host) in hosts.iter().enumerate() {
             host.ranks.iter().for_each(|rank| host_of_rank[rank.rank] = index);
         }
-        let comparisons = report.results.iter().flat_map(|record| comparisons(report, record)).collect();
+        let accused = report.hosts.iter().flat_map(|host| &host.ranks).map(|verdict| verdict.rank).collect();
+        let comparisons =
+            report.results.iter().flat_map(|record| comparisons(report, record, &accused)).collect();
         let hosts_of_finding = hosts_of_findings(&report.findings, &hosts, &host_of_rank);
         for (index, about) in hosts_of_finding.iter().enumerate() {
             if !is_footnote(&report.findings[index]) {
                 about.iter().for_each(|&host| hosts[host].findings.push(index));
             }
         }
-        Self { report, hosts, host_of_rank, hosts_of_finding, comparisons }
+        Self { report, hosts, host_of_rank, hosts_of_finding, accused, comparisons }
     }
 
     pub fn host_of(&self, rank: usize) -> &Host<'a> {
@@ -193,29 +205,34 @@ fn hosts_of_findings(findings: &[Finding], hosts: &[Host], host_of_rank: &[usize
     all
 }
 
-fn comparisons<'a>(report: &Report, record: &'a Record) -> Vec<Comparison<'a>> {
+fn comparisons<'a>(report: &Report, record: &'a Record, accused: &HashSet<usize>) -> Vec<Comparison<'a>> {
     if !record.is_evidence() || matches!(record.judged(), Judged::Group | Judged::FarMemory) {
         return Vec::new();
     }
-    let mut times_of_rank = vec![Vec::new(); report.ranks.len()];
-    let all = observations(&report.ranks, record);
-    for observation in &all {
-        observation
-            .subject
-            .ranks()
-            .iter()
-            .for_each(|&rank| times_of_rank[rank].push(observation.times.median));
+    let mut spreads_of_rank = vec![Vec::new(); report.ranks.len()];
+    for observation in observations(&report.ranks, record) {
+        observation.subject.ranks().iter().for_each(|&rank| spreads_of_rank[rank].push(observation.times));
     }
-    let measured = times_of_rank.into_iter().enumerate().filter(|(_, times)| !times.is_empty());
-    let by_kind =
-        measured.map(|(rank, times)| RankTime { rank, seconds: middle(times) }).into_group_map_by(|time| {
-            let rank = &report.ranks[time.rank];
-            (&rank.device.name, (record.device == DeviceKind::Cpu).then_some(rank.threads))
-        });
-    let comparison = |times: Vec<RankTime>| Comparison {
-        record,
-        usual: Usual::of(record, &all, times.iter().map(|time| time.seconds)),
-        times,
+    // The lower median, so that one of two links being slow does not count against a rank.
+    let typical = |(rank, mut spreads): (&Rank, Vec<Spread>)| {
+        spreads.sort_by(|a, b| a.median.total_cmp(&b.median));
+        let times = *spreads.get(spreads.len().checked_sub(1)? / 2)?;
+        let threads = (record.device == DeviceKind::Cpu).then_some(rank.threads);
+        Some(((rank.device.name.clone(), threads), Observation { subject: Subject::Rank(rank.rank), times }))
     };
-    by_kind.into_values().sorted_by_key(|times| times[0].rank).map(comparison).collect()
+    let by_kind = report.ranks.iter().zip(spreads_of_rank).filter_map(typical).into_group_map();
+    let comparison = |all: Vec<Observation>| Comparison {
+        record,
+        usual: Usual::of(record, &all, accused),
+        times: all
+            .iter()
+            .map(|own| RankTime { rank: own.subject.ranks()[0], seconds: own.times.median })
+            .collect(),
+    };
+    by_kind
+        .into_values()
+        .filter(|all| all.len() > 1)
+        .sorted_by_key(|all| all[0].subject)
+        .map(comparison)
+        .collect()
 }

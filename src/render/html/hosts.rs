@@ -37,8 +37,8 @@ const MOST_MAP_COLUMNS: usize = 192;
 const PAGE_WIDTH: f64 = 1130.0;
 
 pub fn section(fleet: &Fleet) -> Result<Section> {
-    // A lone rank has nothing to be compared with, and the verdict has its status.
-    if fleet.report.hosts.is_empty() || (fleet.hosts.len() == 1 && fleet.report.ranks.len() <= 1) {
+    // The verdict has the status of a lone host, so only a comparison of its ranks would add anything.
+    if fleet.report.hosts.is_empty() || (fleet.hosts.len() == 1 && fleet.comparisons.is_empty()) {
         return Ok(Section::new("Findings", findings(fleet)));
     }
     let body = html! {
@@ -167,8 +167,7 @@ fn map(fleet: &Fleet) -> Option<Figure> {
         let record = comparison.record;
         (worst, record.case.definition().headline().customary, record.rate().map(|rate| rate as u64))
     };
-    let compared = fleet.comparisons.iter().filter(|comparison| comparison.times.len() > 1);
-    let compared = compared.filter(|comparison| {
+    let compared = fleet.comparisons.iter().filter(|comparison| {
         comparison.record.benchmark() != BenchmarkName::Scale && !comparison.record.took_turns()
     });
     let kinds = compared.into_group_map_by(|comparison| overview::kind(comparison.record));
@@ -197,7 +196,7 @@ fn map(fleet: &Fleet) -> Option<Figure> {
         Span::Hosts(each) => format!("A cell is the slowest rank of {each} hosts."),
     };
     Some(
-        Figure::new("Each host against the fleet", html! { (heat::scale("the median")) (map.svg()) })
+        Figure::new("Each host against the fleet", html! { (heat::scale("the healthy median")) (map.svg()) })
             .note(note)
             .wide(),
     )
@@ -221,7 +220,10 @@ fn map_row(fleet: &Fleet, bands: &Bands, row: usize, shown: &Comparison) -> Vec<
             row,
             column,
             level: heat::level(comparison.usual.clear_slowdown(time.seconds)),
-            hover: format!("{}\n{text} as long as the median", name_ranks(&fleet.report.ranks, &[time.rank])),
+            hover: format!(
+                "{}\n{text} as long as the healthy median",
+                name_ranks(&fleet.report.ranks, &[time.rank])
+            ),
             text,
             host: fleet.host_of_rank[time.rank],
         }

@@ -116,7 +116,7 @@ impl<'a> Test<'a> {
         let mut links = Vec::new();
         for &record in &records {
             for cohort in cohorts(&fleet.report.ranks, record, |_| true) {
-                let usual = Usual::of(record, &cohort, cohort.iter().map(|link| link.times.median));
+                let usual = Usual::of(record, &cohort, &fleet.accused);
                 links.extend(cohort.iter().filter_map(|link| {
                     let Subject::Pair(ends) = link.subject else { return None };
                     Some(Timed { record, ends, seconds: link.times.median, usual })
@@ -195,6 +195,6 @@ impl<'a> Test<'a> {
             cell_height: if has_figures { FIGURE_HEIGHT } else { side },
             cells: mirrored.collect(),
         };
-        Some(Figure::new(&self.caption, map.svg()).note(&self.medians))
+        Some(Figure::new(&self.caption, map.svg()).note(format!("median {}", self.medians)))
     }
 }

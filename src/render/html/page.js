@@ -3,9 +3,11 @@
 
 const OPEN_CASES = 6;
 const MOST_RANKS = 8;
+// With fewer ranks, the middle 90% would include the slowest.
+const FEWEST_FOR_BAND = 20;
 
 const fleet = JSON.parse(document.getElementById("fleet")?.textContent ?? "null");
-const hasOthers = fleet?.hosts.length > 1;
+const hasBand = fleet?.hosts.length > 1 && fleet.hosts.flatMap((host) => host.ranks).length >= FEWEST_FOR_BAND;
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -39,7 +41,7 @@ function strip(testCase, ranks, reach) {
     return node;
   };
   const dots = ranks.map((rank) => slowdownOf(testCase, rank)).filter(Boolean).map(dot);
-  return element("span", "strip", hasOthers ? band : "", ...dots);
+  return element("span", "strip", hasBand ? band : "", ...dots);
 }
 
 function rankCell(testCase, rank) {
@@ -47,7 +49,7 @@ function rankCell(testCase, rank) {
   if (!slowdown) return element("td");
   const level = levelOf(testCase, slowdown);
   const cell = element("td", level ? `slow${level}` : "", figure(testCase, slowdown));
-  cell.title = `${slowdown.toFixed(2)}× as long as the median`;
+  cell.title = `${slowdown.toFixed(2)}× as long as the healthy median`;
   return cell;
 }
 
@@ -67,9 +69,9 @@ function comparison(host) {
     "tr",
     "",
     element("th", "words", "case"),
-    element("th", "", hasOthers ? "fleet's median" : "median"),
+    element("th", "", "healthy median"),
     ...ranks.map(({ rank, status, about }) => element("th", status, `rank ${rank}${status === "ok" ? "" : `, ${status}`}`, element("small", "", about))),
-    element("th", "words", "slower →", element("small", "", hasOthers ? "band: 90% of the fleet" : "")),
+    element("th", "words", "slower →", element("small", "", hasBand ? "band: 90% of the fleet" : "")),
   );
   const row = (testCase, index) =>
     element(
@@ -112,7 +114,7 @@ function show(index, { withFindings }) {
   panel.replaceChildren(element("h3", "", ...title), findings, ...comparison(host));
   panel.className = "open";
   document.querySelector(".host.chosen")?.classList.remove("chosen");
-  if (hasOthers) document.querySelector(`.host[href="#host-${index}"]`).classList.add("chosen");
+  document.querySelector(`.host[href="#host-${index}"]`)?.classList.add("chosen");
   return panel;
 }
 

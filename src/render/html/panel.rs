@@ -12,7 +12,11 @@ use super::{
     heat::LEVELS,
 };
 use crate::{
-    render::{chart::Quantity, devices::processors, labelled, text::overview},
+    render::{
+        chart::Quantity,
+        devices::processors,
+        text::{common_labels, overview},
+    },
     report::{HostStatus, Rank, Record},
 };
 
@@ -49,7 +53,7 @@ struct RankData {
 #[derive(Serialize)]
 struct CaseData {
     title: String,
-    /// The fleet's median, in `unit`.
+    /// The healthy ranks' median, in `unit`.
     median: f64,
     unit: &'static str,
     /// Whether the figure is a rate, which falls as the time grows.
@@ -71,7 +75,7 @@ fn case_data(comparison: &Comparison, title: String, turn: usize, ranks: usize) 
         slowdowns[time.rank] = (1000.0 * time.seconds / usual.seconds).round().max(1.0) as u32;
     }
     CaseData {
-        title: labelled(title, &[record]),
+        title,
         median: median / unit.size,
         unit: unit.name,
         is_rate: rate.is_some(),
@@ -116,12 +120,14 @@ pub fn render(fleet: &Fleet) -> Result<Markup> {
         findings: &host.findings,
         ranks: host.ranks.iter().map(rank_data).collect(),
     });
-    let compared = fleet.comparisons.iter().filter(|comparison| comparison.times.len() > 1);
+    let compared = fleet.comparisons.iter();
     let uses = compared.clone().unique_by(|comparison| &comparison.record.name).counts_by(Comparison::title);
+    let common = common_labels(report);
     let title = |comparison: &Comparison| {
-        Some(comparison.title())
-            .filter(|title| uses.get(title) == Some(&1))
-            .unwrap_or_else(|| comparison.record.name.clone())
+        let short = Some(comparison.title()).filter(|title| uses.get(title) == Some(&1));
+        let labels = comparison.record.labels.iter().filter(|label| !common.contains(label));
+        short.unwrap_or_else(|| comparison.record.name.clone())
+            + &labels.map(|label| format!(" [{label}]")).join("")
     };
     let mut turns = HashMap::new();
     let customary_first =
