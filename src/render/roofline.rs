@@ -19,6 +19,8 @@ use crate::{
 /// The kernels that take the most time, in the combined plot and with plots of their own.
 const MOST_COMBINED: usize = 20;
 const MOST_PLOTS: usize = 100;
+/// Up to this many kernels and ceilings fit a lower plot.
+const FEW: usize = 8;
 
 /// Kernels under roofs.
 pub struct Roofline {
@@ -46,8 +48,11 @@ pub fn plots(report: &Report) -> Result<Vec<(String, String)>> {
             .retain(|precision, _| kernel.work.flops.get(precision).is_some_and(|&flops| flops > 0.0));
         roofs.memory.retain(|level, _| kernel.work.bytes.contains_key(level));
         let levels = kernel.work.bytes.keys();
-        let lines =
-            levels.flat_map(|&level| marks_of(kernel, level, format!("({})", capitals(level)))).collect();
+        let lines = levels
+            .flat_map(|&level| {
+                marks_of(kernel, level, format!("{} ({})", short_name(&name, 24), capitals(level)))
+            })
+            .collect();
         let file: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
         let plot = Roofline { title: format!("{name}{caveat}"), roofs, lines };
         plots.push((format!("{:02}-{file}.svg", index + 1), plot.file()?));
@@ -196,8 +201,9 @@ impl Roofline {
         let slopes = roofs.memory.values().map(|roof| roof.rate * x.low * 1.2);
         let rates = marks().map(|mark| mark.y).chain(ceilings).chain(slopes);
         let y = Axis::logarithmic("rate", Quantity::FlopRate, rates);
+        let height = if lines.len() + roofs.compute.len() > FEW { 580 } else { 420 };
         let lines = roof_lines(&roofs, &x, &y).into_iter().chain(lines).collect();
-        Chart { width: 1100, height: 580, ..Chart::new(x, y, lines) }
+        Chart { width: 1100, height, ..Chart::new(x, y, lines) }
     }
 }
 

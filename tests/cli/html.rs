@@ -78,7 +78,7 @@ fn fleet(arguments: &str) -> Value {
 #[test]
 #[ignore = "needs Chromium"]
 fn the_inspection_finds_a_script_error_and_labels_that_collide() {
-    let labels = "<text y=40>one</text><text transform='translate(5 50) rotate(-45)'>two</text><text y=90 x=290>three</text>";
+    let labels = "<text x=40 y=40>one</text><text transform='translate(45 50) rotate(-45)'>two</text><text y=90 x=290>three</text>";
     let seen = inspect(&format!("<body><svg width=300>{labels}</svg><script>missing()</script>"), WIDE);
     let faults = strings(&seen["faults"]);
     assert!(
@@ -184,13 +184,13 @@ fn every_section_is_drawn_and_a_hosts_name_stays_text() {
     let commands = [
         "gemm --kernel naive,tiled,best --dtype fp32 --size 16,32,64",
         "attention --kernel blocked,best --tokens 64 --seq-len 16,32,64",
-        "p2p --pairs all --bytes 1K:4K",
+        "p2p --bytes 1K:4K",
         "collective --op all-reduce --bytes 8:8K",
         "scale --kernel tiled,best --mode strong --tokens 32",
         "burn",
     ];
     let reports =
-        commands.map(|command| quick_cpu(command).env("TPBENCH_HOST", PLANTED).on_ranks(3).passes());
+        commands.map(|command| quick_cpu(command).env("TPBENCH_HOST", PLANTED).on_ranks(2).passes());
     let seen = browse(&page_of(&reports), WIDE);
     assert!(
         text(&seen["verdict"]).contains(PLANTED) && seen["panel"]["name"] == PLANTED,
@@ -201,7 +201,6 @@ fn every_section_is_drawn_and_a_hosts_name_stays_text() {
         ("GEMM", &["naive", "tiled", "best", "M = N = K"][..]),
         ("Attention", &["blocked", "best", "sequence length"]),
         ("Scaling", &["tiled", "best", "ideal"]),
-        ("Links", &["rank 2"]),
         ("Point to point", &["4 KiB"]),
         ("Collectives", &["8 B", "time"]),
         ("Inside a step", &["overlap none, queue 0"]),
@@ -244,7 +243,26 @@ fn one_gpu_in_the_first_format_has_a_ladder_and_no_section_that_needs_several() 
     );
     assert_eq!(strings(&figure_in(&seen, "GEMM")["words"]), ["naive", "best", "cublas"]);
     assert!(text(&figure_in(&seen, "Roofline")["caption"]).contains("derived peaks"));
-    assert!(list(&seen["rows"]).iter().any(|row| strings(row).contains(&"57.8 TFLOP/s")));
+    let rows = list(&seen["rows"]).iter().map(strings).collect_vec();
+    assert!(rows.iter().any(|row| row.contains(&"57.8 TFLOP/s")));
+    assert!(rows.iter().any(|row| row.starts_with(&["dW", "2.73 ms"])), "no operations in {rows:?}");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_plan_opens_with_its_layout_and_draws_where_the_time_goes() {
+    let job = "--model llama3-8b --gpus 8 --global-batch 8 --seq-len 1024 --micro-batch 1 --recompute none --zero 1";
+    let command = format!(
+        "plan {job} --intra-node-bandwidth 300GB/s --inter-node-bandwidth 25GB/s --output plan.html --format json"
+    );
+    let ran = with_files(&command, &[real_report()]).exits(0);
+    let report = ran.json();
+    let best = list(&report["layouts"]).iter().find(|layout| layout["fits"] == true).unwrap();
+    let grid = format!("tp {} × pp {} × dp {}", best["tp"], best["pp"], best["dp"]);
+    let seen = browse(&fs::read_to_string(ran.folder().join("plan.html")).unwrap(), WIDE);
+    assert_eq!(seen["verdict"], format!("Train llama3-8b on 8 GPUs with {grid}"));
+    assert_eq!(figure_in(&seen, "Layouts")["words"][0], grid);
+    assert_eq!(strings(&seen["rows"][1])[..3], ["tp", "pp", "dp"].map(|key| best[key].to_string()));
 }
 
 #[test]

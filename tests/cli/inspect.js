@@ -45,6 +45,9 @@ function checkClutter() {
       if (body.every((row) => !row.cells[column].innerHTML)) faults.push(`column '${heading.textContent}' is empty`);
     });
   }
+  if (all(document, "section").some((section) => section.innerText.trim() === section.firstChild.textContent)) {
+    faults.push("a section is empty");
+  }
   if (all(document, ".legend").some((legend) => legend.children.length < 2)) faults.push("a legend has one entry");
   if (all(document, ".rows").some((chart) => all(chart, ".bar, .stack").length === 1)) faults.push("a chart has one bar");
   const tiny = document.body.innerText.match(/\b0\.0\d+ [TG](FLOP|B)\/s/);

@@ -39,9 +39,9 @@ fn heading(benchmark: BenchmarkName) -> String {
     heading[..1].to_uppercase() + &heading[1..]
 }
 
-/// A tile for each line of the text summary. A wrong result has no speed.
+/// A tile for each line of the text summary. A wrong result has no speed, and a plan has its layouts instead.
 pub fn headlines(report: &Report) -> Section {
-    let records = overview::headlines(report);
+    let records = if report.plan.is_some() { Vec::new() } else { overview::headlines(report) };
     let records = records
         .into_iter()
         .filter(|record| record.benchmark() != BenchmarkName::Roofline || record.status == Status::Failed)

@@ -7,17 +7,13 @@ use super::parts::{Figure, Key, Section, css_percent, figures, legend};
 use crate::{
     render::{
         chart::{Hue, css},
-        table::{html_table, left, right},
-        text::plural,
+        table::html_table,
+        text::{plan, plural},
     },
-    report::{ParallelLayout, Recompute, Report},
-    types::{
-        format_bytes,
-        units::{percent, seconds},
-    },
+    report::{AttentionForm, ParallelLayout, Report},
+    types::units::{digits, percent, seconds},
 };
 
-const MOST_DRAWN: usize = 10;
 const MOST_ROWS: usize = 300;
 
 /// One part of a stacked bar.
@@ -54,56 +50,54 @@ const MEMORY: [Part; 5] = [
 ];
 
 fn degrees(layout: &ParallelLayout) -> String {
-    format!("TP {} × PP {} × DP {}", layout.tp, layout.pp, layout.dp)
-}
-
-fn settings(layout: &ParallelLayout) -> String {
-    let recompute =
-        (layout.recompute != Recompute::None).then(|| format!(", {} recompute", layout.recompute));
-    format!("micro-batch {}, ZeRO {}{}", layout.micro_batch, layout.zero, recompute.unwrap_or_default())
+    format!("tp {} × pp {} × dp {}", layout.tp, layout.pp, layout.dp)
 }
 
 /// The page's answer, if the report is a plan.
 pub fn answer(report: &Report) -> Option<String> {
-    let plan = report.plan.as_ref()?;
-    let job = format!("{} on {}", plan.model.name.as_str(), plural(plan.gpus, "GPU"));
+    let job = report.plan.as_ref()?;
     Some(match report.layouts.iter().find(|layout| layout.fits) {
-        Some(best) => format!("{job}: {}, {} per step", degrees(best), seconds(best.seconds)),
-        None => format!("{job}: no layout fits"),
+        Some(best) => format!("Train {} on {} with {}", job.model, plural(job.gpus, "GPU"), degrees(best)),
+        None => format!("{}: {}", job.model, plan::shortfall(job)),
     })
 }
 
 pub fn section(report: &Report) -> Section {
-    let Some(plan) = &report.plan else { return Section::new("Layouts", html! {}) };
-    let fitting = report.layouts.iter().filter(|layout| layout.fits).collect_vec();
-    let by_memory =
-        || report.layouts.iter().sorted_by(|a, b| a.memory_bytes.total_cmp(&b.memory_bytes)).collect_vec();
-    let (candidates, which) =
-        if fitting.is_empty() { (by_memory(), "smallest") } else { (fitting, "fastest") };
-    let drawn =
-        candidates.into_iter().unique_by(|layout| (layout.tp, layout.pp)).take(MOST_DRAWN).collect_vec();
-    let bytes = |bytes: f64| format_bytes(bytes as usize);
-    let time = Figure::new("Where a step's time goes", stacks(&drawn, &TIME, 0.0, seconds)).note(format!(
-        "The {which} settings for each TP and PP. Communication counts where nothing hides it."
-    ));
-    let memory = Figure::new("Memory per GPU", stacks(&drawn, &MEMORY, plan.gpu_memory_bytes as f64, bytes))
-        .note(format!("A GPU has {}.", format_bytes(plan.gpu_memory_bytes)));
-    let columns = || {
-        vec![
-            right("TP", |layout: &ParallelLayout| Some(layout.tp)),
-            right("step", |layout: &ParallelLayout| Some(seconds(layout.seconds))),
-            left("MFU", |layout: &ParallelLayout| Some(percent(layout.mfu))),
-        ]
-    };
+    let Some(job) = &report.plan else { return Section::new("Layouts", html! {}) };
+    let shortlist = plan::shortlist(report);
+    let best = shortlist.first().filter(|layout| layout.fits);
+    let capacity = job.gpu_memory_bytes as f64;
+    let time = Figure::new("Where a step's time goes", stacks(&shortlist, &TIME, 0.0, seconds))
+        .note("Communication counts only where nothing hides it.");
+    let memory = Figure::new("Memory per GPU", stacks(&shortlist, &MEMORY, capacity, plan::gibibytes))
+        .note(format!("A GPU has {}.", plan::gibibytes(capacity)));
     let all = report.layouts.iter().take(MOST_ROWS).collect_vec();
     let body = html! {
-        @if drawn.len() > 1 { (figures(&[time, memory])) }
-        (html_table(&drawn, columns()))
-        @if all.len() > drawn.len() {
-            details {
-                summary { "The fastest " (all.len()) " of " (report.layouts.len()) " layouts, with those that do not fit" }
-                (html_table(&all, columns()))
+        dl {
+            dt { "job" }
+            dd { (digits(job.model.parameters() / 1e9)) " billion parameters in " (job.dtype) ", with " (job.global_batch) " sequences of " (job.seq_len) " tokens per step" }
+            @if let Some(best) = best {
+                dt { "layout" } dd { b { (plan::name(best)) } }
+                dt { "step" } dd { (seconds(best.seconds)) ", " (best.tokens_per_second.round()) " tokens/s, " (percent(best.mfu)) " MFU" }
             }
+            @if let Some(other) = &job.with_sequence_parallel {
+                dt { "also try" } dd { (plan::name(other)) ": " (seconds(other.seconds)) }
+            }
+        }
+        @if shortlist.len() > 1 { (figures(&[time, memory])) }
+        (html_table(&shortlist, plan::columns()))
+        @if all.len() > shortlist.len() {
+            details {
+                summary { @if all.len() < report.layouts.len() { "The fastest " (all.len()) " of" } @else { "All" } " " (report.layouts.len()) " layouts" }
+                (html_table(&all, plan::columns()))
+            }
+        }
+        @if let Some(best) = best {
+            figure { figcaption { "Flags for Megatron-LM" } pre { (plan::wrapped(plan::megatron_flags(job, best))) } }
+        }
+        p.note {
+            (plan::CAVEAT)
+            @if job.attention == AttentionForm::Unfused { " Attention is taken to be unfused: if your framework fuses it, pass --attention fused." }
         }
     };
     Section::new("Layouts", body)
@@ -118,6 +112,7 @@ fn stacks(
 ) -> Markup {
     let total = |layout: &ParallelLayout| parts.iter().map(|part| (part.amount)(layout)).sum::<f64>();
     let length = layouts.iter().map(|layout| total(layout)).fold(least_length, f64::max);
+    let grids_differ = layouts.iter().map(|layout| degrees(layout)).all_unique();
     let colour = |part: &Part| css(part.hue.shade(part.depth));
     let present =
         parts.iter().filter(|part| layouts.iter().any(|layout| (part.amount)(layout) > 0.0)).collect_vec();
@@ -125,7 +120,7 @@ fn stacks(
         (legend(&present.iter().map(|part| Key { name: part.name.to_owned(), colour: colour(part) }).collect_vec()))
         div.rows {
             @for layout in layouts {
-                span title=(settings(layout)) { (degrees(layout)) }
+                span title=(plan::name(layout)) { @if grids_differ { (degrees(layout)) } @else { "micro-batch " (layout.micro_batch) ", " (layout.recompute) ", ZeRO " (layout.zero) } }
                 span.stack {
                     @for part in &present {
                         @let amount = (part.amount)(layout);

@@ -125,6 +125,9 @@ function follow(hash) {
   return true;
 }
 
+addEventListener("beforeprint", () => {
+  for (const list of document.querySelectorAll("details > .findings")) list.parentNode.open = true;
+});
 addEventListener("hashchange", () => follow(location.hash));
 // A second click on the same host changes no hash, and must still bring the panel into view.
 addEventListener("click", ({ target }) => {

@@ -14,7 +14,7 @@ use crate::{
 const SHORTLIST: usize = 8;
 /// Flags wrap before this column.
 const FLAGS_WIDTH: usize = 100;
-const CAVEAT: &str = "These times are what the hardware allows. A framework has overheads of its own, so expect a longer step.";
+pub const CAVEAT: &str = "These times are what the hardware allows. A framework has overheads of its own, so expect a longer step.";
 
 /// The fastest layout of each of the best few grids. If none fits, the smallest instead.
 pub fn shortlist(report: &Report) -> Vec<&ParallelLayout> {
@@ -57,7 +57,11 @@ pub fn recommendation(report: &Report) -> String {
     let (Some(plan), Some(&best)) = (&report.plan, layouts.first()) else { return String::new() };
     let TrainingPlan { model, gpus, global_batch, seq_len, dtype, .. } = *plan;
     let mut lines = vec![
-        if best.fits { format!("PREDICTED: train with {}", name(best)) } else { shortfall(plan) },
+        if best.fits {
+            format!("PREDICTED: train with {}", name(best))
+        } else {
+            format!("PREDICTED: {}", shortfall(plan))
+        },
         format!(
             "for {model} ({} billion parameters) in {dtype} on {gpus} x {}, with {global_batch} sequences of {seq_len} tokens per step",
             digits(model.parameters() / 1e9),
@@ -103,15 +107,15 @@ pub fn recommendation(report: &Report) -> String {
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
-fn shortfall(TrainingPlan { gpus, fits_from_gpus, .. }: &TrainingPlan) -> String {
+pub fn shortfall(TrainingPlan { gpus, fits_from_gpus, .. }: &TrainingPlan) -> String {
     let remedy = match fits_from_gpus {
         Some(enough) => format!("it takes {enough} GPUs"),
         None => "no number of GPUs helps: allow more layouts, or shorten --seq-len".to_owned(),
     };
-    format!("PREDICTED: no layout fits on {gpus} GPU{}; {remedy}", if *gpus == 1 { "" } else { "s" })
+    format!("no layout fits on {gpus} GPU{}; {remedy}", if *gpus == 1 { "" } else { "s" })
 }
 
-fn name(layout: &ParallelLayout) -> String {
+pub fn name(layout: &ParallelLayout) -> String {
     let ParallelLayout { tp, pp, dp, micro_batch, recompute, zero, sequence_parallel, .. } = *layout;
     let divided = if sequence_parallel { ", sequence-parallel" } else { "" };
     format!(
@@ -119,7 +123,7 @@ fn name(layout: &ParallelLayout) -> String {
     )
 }
 
-fn gibibytes(bytes: f64) -> String {
+pub fn gibibytes(bytes: f64) -> String {
     format!("{} GiB", digits(bytes / f64::from(1 << 30)))
 }
 
@@ -149,7 +153,7 @@ fn memory(layout: &ParallelLayout) -> String {
 }
 
 /// The flags that set the layout. The model's own are left to the user's script.
-fn megatron_flags(plan: &TrainingPlan, layout: &ParallelLayout) -> Vec<String> {
+pub fn megatron_flags(plan: &TrainingPlan, layout: &ParallelLayout) -> Vec<String> {
     let mut flags = vec![
         format!("--tensor-model-parallel-size {}", layout.tp),
         format!("--pipeline-model-parallel-size {}", layout.pp),
@@ -196,7 +200,7 @@ fn megatron_flags(plan: &TrainingPlan, layout: &ParallelLayout) -> Vec<String> {
 }
 
 /// As lines that a shell reads as one.
-fn wrapped(flags: Vec<String>) -> String {
+pub fn wrapped(flags: Vec<String>) -> String {
     let fits_beside = |line: String, flag: String| {
         if line.len() + flag.len() < FLAGS_WIDTH { Ok(format!("{line} {flag}")) } else { Err((line, flag)) }
     };
