@@ -143,7 +143,7 @@ impl Fleet {
         let number = rank.rank;
         if let Some(known) = ranks.get_mut(number) {
             *known = Rank {
-                health: Health::merged([known.health, rank.health]),
+                health: Health::merged([known.health.take(), rank.health]),
                 local_rank: known.local_rank,
                 ..rank
             };
@@ -266,6 +266,9 @@ fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
         latest_first().flat_map(|record| &record.pairs).unique_by(|pair| pair.ranks).copied().collect();
     record.burn =
         latest_first().flat_map(|record| &record.burn).unique_by(|burn| burn.rank).cloned().collect();
+
+    let tested = latest_first().flat_map(|record| &record.memtest).sorted_by_key(|own| own.wrong_words == 0);
+    record.memtest = tested.unique_by(|own| own.rank).cloned().collect();
 
     let mut history: BTreeMap<Subject, Vec<f64>> = BTreeMap::new();
     record.rechecks.clear();

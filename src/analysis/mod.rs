@@ -17,6 +17,7 @@ mod hardware;
 pub mod history;
 mod launch;
 mod limit;
+mod majority;
 mod merge;
 mod network;
 pub mod plan;
@@ -30,7 +31,7 @@ mod unused_rows;
 mod verdict;
 
 pub use merge::merge;
-pub use verdict::Criteria;
+pub use verdict::{Criteria, Diagnosis, diagnose};
 
 use crate::report::Report;
 

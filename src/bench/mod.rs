@@ -10,6 +10,8 @@ mod collective;
 mod copy;
 mod gemm;
 pub mod harness;
+pub mod health;
+mod memtest;
 mod p2p;
 pub mod roofline;
 mod scale;
@@ -111,4 +113,6 @@ benchmarks! {
     Scale: scale, "scale --model llama3-70b --mode strong --ranks 1,2,4";
     /// The GPU and the CPU under load at once, checked throughout
     Burn: burn, "burn --gpu gemm --cpu stream --duration 10m";
+    /// Patterns written to the device's free memory and verified
+    Memtest: memtest, "memtest --memory device,system --duration 1m";
 }

@@ -37,6 +37,10 @@ pub enum Command {
     #[cfg(feature = "run")]
     #[command(flatten)]
     Benchmark(Box<crate::bench::Command>),
+    /// Checks this node in under 10 s, with no launcher, and prints one line
+    #[command(after_help = "Example:\n  tpbench health --expect-gpus 4 --expect-nics 4")]
+    #[cfg(feature = "run")]
+    Health(crate::runner::health::Options),
     /// The roofline of a device, or of any profile from Nsight Compute
     Roofline(super::roofline::Options),
     /// Where each rank is bound: its GPU, cores and memory

@@ -105,7 +105,7 @@ fn roster(folder: &Path, files: &[PathBuf]) -> Result<Roster> {
     let hosts = fs::read_to_string(&path).map_err(|error| error.to_string()).and_then(|text| text.parse());
     let HostList(hosts) =
         hosts.map_err(|error| Usage(format!("cannot read the roster {}: {error}", path.display())))?;
-    Ok(Roster { hosts, gpus: None })
+    Ok(Roster { hosts, ..Roster::default() })
 }
 
 /// A merged rank has one device, and a profile has no ranks to merge by.

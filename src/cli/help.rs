@@ -43,6 +43,12 @@ fn as_used_by(command: &str, flag: Arg) -> Arg {
         _ if !relevance::uses_flag(command, name) => flag.hide(true),
         ("report" | "predict" | "plan", "output") => flag.help(OUTPUT_BY_SUFFIX),
         ("topo" | "health", "output") => flag.help("Where to save the JSON report [default: nowhere]"),
+        ("health", "timeout") => flag.help(
+            "How long a step may take before it counts as hung [default: 6 s on GPUs, 30 s on the CPU]",
+        ),
+        ("health", "start-timeout") => {
+            flag.help("How long the driver may take to start [default: --timeout, or 30 s]")
+        }
         _ => flag,
     }
 }

@@ -46,6 +46,7 @@ pub fn run(cli: &Cli) -> Result<Exit> {
     let shared = &cli.shared;
     match &cli.command {
         Some(Command::Exec(options)) => runner::exec::run(options, &binding_options(shared)),
+        Some(Command::Health(options)) => super::health::run(options, job(cli)?, shared),
         Some(Command::Topo(Topo { topology: Some(path), ranks })) => {
             require_fitting_format(cli)?;
             let ranks = runner::topo::plan_for(path, ranks.map(usize::from), &binding_options(shared))?;
@@ -82,6 +83,7 @@ fn job(cli: &Cli) -> Result<Job> {
             Some(Command::Roofline(_)) => Task::Roofline,
             Some(Command::Topo(_)) => Task::Topo,
             Some(Command::Doctor) => Task::Doctor,
+            Some(Command::Health(_)) => Task::Health,
             Some(Command::Run(suite)) => suite_task(suite)?,
             _ => suite_task(&cli.suite)?,
         },

@@ -7,6 +7,8 @@
 
 mod args;
 mod folder;
+#[cfg(feature = "run")]
+mod health;
 mod help;
 mod machine;
 #[cfg(feature = "run")]

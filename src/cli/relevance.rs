@@ -5,7 +5,7 @@
 
 use crate::{render::Format, report::BenchmarkName};
 
-const VERDICT: &[&str] = &["tolerance", "expected", "expect-hosts", "expect-gpus", "strict"];
+const VERDICT: &[&str] = &["tolerance", "expected", "expect-hosts", "expect-gpus", "expect-nics", "strict"];
 const BINDING: &[&str] = &["device", "share-gpu", "no-pin"];
 const START_UP: &[&str] = &["keep-going", "timeout", "start-timeout", "inject", "verbose"];
 const SAVING: &[&str] = &["output", "format", "tag"];
@@ -18,6 +18,19 @@ pub fn uses_flag(command: &str, name: &str) -> bool {
     let used: &[&[&str]] = match command {
         "run" | "p2p" | "collective" => return true,
         "topo" => &[BINDING, START_UP, SAVING],
+        "health" => {
+            return ![
+                "cuda-aware",
+                "dry-run",
+                "keep-going",
+                "share-gpu",
+                "profile",
+                "capture",
+                "expect-hosts",
+                "verbose",
+            ]
+            .contains(&name);
+        }
         "doctor" => &[&["format", "start-timeout"]],
         "exec" => &[BINDING],
         "report" => &[VERDICT, &["output", "format"]],

@@ -60,6 +60,9 @@ pub struct Shared {
     /// The GPUs that each host should have
     #[arg(long, global = true, help_heading = VERDICT, value_name = "N", value_parser = parse_count)]
     expect_gpus: Option<usize>,
+    /// The InfiniBand or Slingshot ports that should be up on each host
+    #[arg(long, global = true, help_heading = VERDICT, value_name = "N", value_parser = parse_count)]
+    expect_nics: Option<usize>,
     /// End with status 1 on any warning
     #[arg(long, global = true, help_heading = VERDICT)]
     pub strict: bool,
@@ -95,7 +98,7 @@ pub struct Shared {
     /// Mark the timed samples as nsys's capture range, for cudaProfilerApi and for nvtx (capture@tpbench)
     #[arg(long, global = true, help_heading = PROFILING)]
     pub capture: bool,
-    /// Inject a fault on one rank: corrupt, nan, swap, drop, stale, transient, slow, slow-link, panic, error, kill, stall or dead
+    /// Inject a fault on one rank: corrupt, nan, swap, drop, stale, transient, bitflip, slow, slow-link, panic, error, kill, stall or dead
     #[arg(long, global = true, help_heading = PROFILING, value_name = "FAULT:RANK")]
     pub inject: Option<FaultInjection>,
 }
@@ -121,6 +124,7 @@ impl Shared {
             roster: Roster {
                 hosts: self.expect_hosts.clone().map(|list| list.0).unwrap_or_default(),
                 gpus: self.expect_gpus,
+                nics: self.expect_nics,
             },
             strict: self.strict,
         }

@@ -21,7 +21,7 @@ pub fn refuse(error: clap::Error) -> Result<Exit> {
 
 pub fn run(cli: &Cli) -> Result<Exit> {
     if let Some(Command::Other(words)) = &cli.command
-        && words[0] != "exec"
+        && !["exec", "health"].contains(&words[0].as_str())
         && !BenchmarkName::ALL.iter().any(|name| name.to_string() == words[0])
     {
         usage!("there is no command '{}': `tpbench --help` lists them", words[0]);

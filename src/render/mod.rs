@@ -10,6 +10,7 @@ mod chart;
 mod comparison;
 mod devices;
 mod expected;
+mod health;
 mod hostlist;
 mod html;
 mod layouts;
@@ -28,6 +29,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 pub use comparison::{comparison, history};
+pub use health::line as health_line;
 pub use html::history::{comparison as comparison_page, history as history_page};
 pub use roofline::{has_roofline, plots as roofline_plots};
 pub use text::{dry_run, ranks};

@@ -80,6 +80,8 @@ pub struct Roster {
     pub hosts: BTreeSet<String>,
     /// The GPUs of each host.
     pub gpus: Option<usize>,
+    /// The InfiniBand or Slingshot ports of each host that should be up.
+    pub nics: Option<usize>,
 }
 
 impl Roster {
@@ -87,10 +89,11 @@ impl Roster {
         *self == Self::default()
     }
 
-    /// Adds the hosts of `later`, and takes its number of GPUs if it has one.
+    /// Adds the hosts of `later`, and takes its numbers of GPUs and NICs if it has them.
     pub(crate) fn extend(&mut self, later: &Self) {
         self.hosts.extend(later.hosts.iter().cloned());
         self.gpus = later.gpus.or(self.gpus);
+        self.nics = later.nics.or(self.nics);
     }
 }
 

@@ -6,6 +6,7 @@
 
 pub mod case;
 mod finding;
+mod health;
 mod host;
 mod load;
 mod metrics;
@@ -30,6 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use case::{BenchmarkName, Case};
 pub use finding::*;
+pub use health::*;
 pub use host::*;
 pub use metrics::*;
 pub use plan::*;
@@ -46,7 +48,7 @@ pub use series::*;
 pub use step::*;
 pub(crate) use store::Store;
 
-use crate::types::IdSet;
+use crate::types::{DeviceKind, IdSet};
 
 /// The format version that this release writes.
 const SCHEMA: u32 = 1;
@@ -104,6 +106,22 @@ impl Report {
     /// The findings that are more than information.
     pub fn warnings(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| finding.severity >= Severity::Warning)
+    }
+
+    /// What could not be read of the hardware's state on some rank, as a phrase.
+    pub(crate) fn unchecked_state(&self) -> Option<String> {
+        let states = self.ranks.iter().flat_map(|rank| &rank.health);
+        // Many hosts have no EDAC driver, which matters only to a test of their memory.
+        let tests_host =
+            self.measured(BenchmarkName::Memtest).iter().any(|test| test.device == DeviceKind::Cpu);
+        let lacks_host_ecc = tests_host && states.clone().all(|health| health.host_ecc.is_none());
+        let probes = states
+            .flat_map(|health| &health.unchecked)
+            .chain(lacks_host_ecc.then_some(&Probe::HostEcc))
+            .sorted()
+            .dedup()
+            .join(", ");
+        (!probes.is_empty()).then(|| format!("unchecked (cannot be read): {probes}"))
     }
 
     /// The ranks that the evidence points at.

@@ -1,4 +1,4 @@
-//! What sensors say: a GPU's state and health, energy, and a burn-in's readings over time.
+//! What sensors say: a GPU's clock, power and throttling, energy, and a burn-in's readings over time.
 
 use std::collections::BTreeSet;
 
@@ -63,38 +63,6 @@ pub struct Telemetry {
     pub slowdown: Option<Slowdown>,
 }
 
-/// A GPU's errors and PCIe link over a whole run.
-#[skip_serializing_none]
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Health {
-    /// Memory errors since the run began.
-    pub ecc_corrected: Option<u64>,
-    pub ecc_uncorrected: Option<u64>,
-    /// Left out on a GH200, whose data takes another link.
-    pub pcie: Option<Pcie>,
-}
-
-impl Health {
-    /// Two runs on one GPU: the errors of both, and the later one's link.
-    pub(crate) fn merged(runs: [Option<Self>; 2]) -> Option<Self> {
-        let sum = |a: Option<u64>, b: Option<u64>| a.into_iter().chain(b).reduce(u64::saturating_add);
-        runs.into_iter().flatten().reduce(|earlier, later| Self {
-            ecc_corrected: sum(earlier.ecc_corrected, later.ecc_corrected),
-            ecc_uncorrected: sum(earlier.ecc_uncorrected, later.ecc_uncorrected),
-            ..later
-        })
-    }
-}
-
-/// The best state that a GPU's link was seen in, and the best that the GPU and its slot allow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub struct Pcie {
-    pub generation: u32,
-    pub width: u32,
-    pub most_generation: u32,
-    pub most_width: u32,
-}
-
 /// What one kind of counter measured during a case, divided among the ranks that took part.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Energy {
@@ -107,15 +75,27 @@ pub struct Energy {
 }
 
 /// One rank's burn-in on one processor.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Burn {
     pub rank: usize,
     pub operations: usize,
     /// The time that they took together.
     pub seconds: f64,
+    /// The results that were compared with the first.
+    pub checked: Option<usize>,
+    pub checksum: Option<Checksum>,
     /// Kept only for the slowest ranks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub series: Vec<Moment>,
+}
+
+/// A hash of the results that a burn-in repeats.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Checksum {
+    pub value: String,
+    /// A hash of the seed, the device's model, the kernel and the software. Equal recipes must give equal values.
+    pub recipe: String,
 }
 
 /// A stretch of a burn-in.

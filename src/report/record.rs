@@ -9,7 +9,7 @@ use serde_with::skip_serializing_none;
 use super::{
     BenchmarkName, Burn, Case, Counts, DeviceInfo, Earlier, Energy, Metrics, PairTime, Pop, Recheck,
     Resolved, Seconds, Spread, Telemetry, Timeline, Times,
-    case::{Amount, Figures, Judged, Scope, schema::CaseSchema},
+    case::{Amount, Figures, Judged, Scope, TestedMemory, schema::CaseSchema},
 };
 use crate::types::{
     DeviceKind, IdSet, named_enum,
@@ -101,6 +101,9 @@ pub struct Record {
     /// A burn-in on each member.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub burn: Vec<Burn>,
+    /// A memory test on each member.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub memtest: Vec<TestedMemory>,
     /// A layer's raw times on each rank of the median group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub times: Vec<Times>,
@@ -136,6 +139,7 @@ impl Record {
             rechecks: Vec::new(),
             earlier: Vec::new(),
             burn: Vec::new(),
+            memtest: Vec::new(),
             times: Vec::new(),
             pop: None,
             roofline: None,
@@ -224,7 +228,7 @@ impl Record {
 
     /// Every rank number in it, apart from those in `members` and `worst`.
     pub(crate) fn lone_ranks(&mut self) -> impl Iterator<Item = &mut usize> {
-        let Self { check, pairs, rechecks, earlier, times, timeline, burn, .. } = self;
+        let Self { check, pairs, rechecks, earlier, times, timeline, burn, memtest, .. } = self;
         (check.iter_mut().flat_map(|check| &mut check.failed_ranks))
             .chain(pairs.iter_mut().flat_map(|pair| &mut pair.ranks))
             .chain(rechecks.iter_mut().flat_map(|recheck| &mut recheck.ranks))
@@ -232,6 +236,7 @@ impl Record {
             .chain(times.iter_mut().map(|times| &mut times.rank))
             .chain(timeline.iter_mut().map(|line| &mut line.rank))
             .chain(burn.iter_mut().map(|burn| &mut burn.rank))
+            .chain(memtest.iter_mut().map(|tested| &mut tested.rank))
     }
 
     /// The records in groups that share a key, in the order in which the keys first appear.

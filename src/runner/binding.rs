@@ -9,6 +9,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
+use super::state::StateWatch;
 use crate::{
     bench::harness::Devices,
     platform::{
@@ -16,12 +17,12 @@ use crate::{
         device::{
             Device,
             cpu::Cpu,
-            cuda::{self, Cuda, Visible},
+            cuda::{self, Cuda, Visible, sensors},
         },
         placement::{Binding, Gpu, Host, Machine, Offer, Placement, RankView, place, place_alone},
         world::{Group, World, launcher},
     },
-    report::{DeviceInfo, Excluded, Rank},
+    report::{DeviceInfo, Excluded, Occupancy, Rank},
     types::{DeviceChoice, DeviceKind, IdSet},
 };
 
@@ -45,12 +46,22 @@ pub struct EarlyBinding {
     allowed: IdSet,
     /// The GPU that it has taken.
     gpu: Option<Gpu>,
+    /// Others' use of that GPU, before this rank made a context on it.
+    occupancy: Option<Occupancy>,
+}
+
+impl EarlyBinding {
+    /// A rank that has been told its GPU, and is not yet pinned.
+    pub fn given(host: &Host, gpu: Option<Gpu>) -> Self {
+        Self { allowed: host.binding().cpus, gpu, occupancy: None }
+    }
 }
 
 /// A rank that is ready to measure.
 pub struct BoundRank {
     pub record: Rank,
     pub devices: Devices,
+    pub state: StateWatch,
     pub excluded: Vec<Excluded>,
 }
 
@@ -87,7 +98,7 @@ pub fn describe(machine: &Machine, host: &str, placements: &[Placement], local_r
     }
 }
 
-fn identity(gpu: &Visible) -> Gpu {
+pub fn identity(gpu: &Visible) -> Gpu {
     Gpu {
         pci: gpu.info.pci.clone().unwrap_or_default(),
         uuid: gpu.info.uuid.clone(),
@@ -119,7 +130,8 @@ pub fn own_view(host: &Host, visible: &[Visible]) -> RankView {
 /// It ignores failures, since [`bind_ranks`] meets them again when all ranks can agree on one message.
 pub fn bind_early(host: &Host, options: &BindingOptions) -> EarlyBinding {
     let allowed = host.binding().cpus;
-    let bind = || {
+    let mut occupancy = None;
+    let mut bind = || {
         if super::has_other_ranks() {
             launcher::local_rank().and(launcher::ranks_on_this_host())?;
         }
@@ -131,11 +143,13 @@ pub fn bind_early(host: &Host, options: &BindingOptions) -> EarlyBinding {
             host.bind(&binding);
         }
         nic.filter(|_| host.machine.nics.len() > 1).inspect(comm::ask_for_nic);
+        let own = visible.iter().find(|own| Some(identity(own)) == gpu)?;
+        occupancy = sensors::occupancy(own);
         // A GPU that fails here stays this rank's, so that it is named rather than passed over.
-        let _ = visible.iter().find(|own| Some(identity(own)) == gpu)?.make_current();
+        let _ = own.make_current();
         gpu
     };
-    EarlyBinding { gpu: bind(), allowed }
+    EarlyBinding { gpu: bind(), allowed, occupancy }
 }
 
 /// The node's placements. Ranks keep the GPUs that they took before MPI started, unless those clash.
@@ -153,6 +167,18 @@ fn place_node(
     place(machine, &kept, false).or_else(|_| place(machine, &free, share_gpu))
 }
 
+/// Other jobs' use of this rank's GPU. All ranks of the node must call it before they open their devices.
+///
+/// Each rank looks before it makes a context, but may see that of another rank. The first to look sees none of them,
+/// so the least use that any has seen counts.
+fn occupancy(node: &Group, early: &EarlyBinding, own: Option<&Visible>) -> Option<Occupancy> {
+    let sightings =
+        [early.gpu.clone().zip(early.occupancy), own.map(identity).zip(own.and_then(sensors::occupancy))];
+    let all = node.all_gather(&sightings).into_iter().flatten().flatten();
+    let own = own.map(identity)?;
+    all.filter(|(gpu, _)| *gpu == own).map(|(_, occupancy)| occupancy).min()
+}
+
 /// Lets the first rank on each model of GPU write the cache. All ranks must call it.
 fn choose_cache_writers(all: &Group, gpu: Option<&Gpu>) {
     let first_of_each =
@@ -162,7 +188,7 @@ fn choose_cache_writers(all: &Group, gpu: Option<&Gpu>) {
 }
 
 /// Binds this rank and opens its devices. All ranks must call it, and each gets only its own failure.
-fn bind_rank(
+pub fn bind_rank(
     world: &World,
     host: &Host,
     early: &EarlyBinding,
@@ -185,6 +211,9 @@ fn bind_rank(
         own.filter(|_| !options.no_pin).map(|own| host.bind(&own.binding)).unwrap_or_default();
     let applied = node.all_gather(&host.binding());
     choose_cache_writers(all, own.and_then(|own| own.gpu.as_ref()));
+    let is_own = |gpu: &&Visible| own.is_some_and(|own| own.gpu == Some(identity(gpu)));
+    let own_gpu = visible.iter().flatten().find(is_own).cloned();
+    let occupancy = occupancy(node, early, own_gpu.as_ref());
     let visible = visible?;
     let mut placements = placements?;
     ensure!(options.dead_rank != Some(all.rank()), "--inject asked for its device not to start");
@@ -215,15 +244,16 @@ fn bind_rank(
     };
     let cpu: Rc<dyn Device> =
         Rc::new(Cpu::new(record.device.clone(), record.threads, &pin).context("cannot start threads")?);
-    let device: Rc<dyn Device> =
-        match visible.iter().find(|own| Some(identity(own)) == placements[node.rank()].gpu) {
-            Some(own) => {
-                Rc::new(Cuda::open(own).with_context(|| format!("cannot start GPU {}", identity(own).pci))?)
-            }
-            None => Rc::clone(&cpu),
-        };
+    let device: Rc<dyn Device> = match &own_gpu {
+        Some(own) => {
+            Rc::new(Cuda::open(own).with_context(|| format!("cannot start GPU {}", identity(own).pci))?)
+        }
+        None => Rc::clone(&cpu),
+    };
     record.device = device.info().clone();
-    Ok(BoundRank { record, devices: Devices { measured: device, host: cpu }, excluded: Vec::new() })
+    let state = StateWatch::begin(record.device.kind, occupancy, node.is_root());
+    record.health = state.read(device.sensors());
+    Ok(BoundRank { record, devices: Devices { measured: device, host: cpu }, state, excluded: Vec::new() })
 }
 
 /// Binds every rank, or names every one that failed. With `--keep-going` their nodes leave the world instead,

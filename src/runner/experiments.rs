@@ -1,6 +1,6 @@
 //! Running a job's experiments in order, with rank 0 keeping the report.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -29,6 +29,9 @@ use crate::{
     types::DeviceKind,
 };
 
+/// The hardware's state is read at the end of a run, and this often between its cases, should the run end early.
+const STATE_EVERY: Duration = Duration::from_secs(5);
+
 /// Runs on every rank, and returns the same status on all.
 pub fn run(
     job: &Job,
@@ -38,7 +41,7 @@ pub fn run(
     watchdog: &Watchdog,
     print: Print,
 ) -> Result<Exit> {
-    let BoundRank { record, devices, excluded } = bound;
+    let BoundRank { record, devices, state, excluded } = bound;
     let report = begin_report(job, world, &record, &devices, excluded);
     if matches!(job.task, Task::Topo) {
         world.all.agree(report.map_or(Ok(()), |report| print(Finished::Topo(report))))?;
@@ -57,27 +60,44 @@ pub fn run(
         .all
         .agree(report.map(|report| ReportWriter::start(report, job, started, watchdog)).transpose())?;
     guard_report(&world.all, writer.as_ref(), job, watchdog);
+    let announce = |name: &str, seconds: f64| watchdog.expect(name, seconds);
     let mut earlier = EarlierWork::default();
     let mut origins = Vec::new();
+    let sensors = session.device().sensors();
+    let mut state_read: Option<Instant> = None;
     for (index, (experiment, name)) in experiments.iter().zip(&names).enumerate() {
         if writer.is_some() {
             progress::begin(index, experiments.len(), name);
         }
         let began = Instant::now();
         let records =
-            earlier.reuse_or(&**experiment, || run_one(&**experiment, name, job, &session, watchdog))?;
+            earlier.reuse_or(&**experiment, || run_one(&**experiment, name, job, &session, announce))?;
         origins.extend(records.iter().map(|_| Origin { experiment: index, took: began.elapsed() }));
-        let health = world.all.gather(&session.device().sensors().map(Sensors::health));
+        let is_due = state_read.is_none_or(|read| read.elapsed() >= STATE_EVERY);
+        state_read = if is_due { Some(Instant::now()) } else { state_read };
+        let health = world.all.gather(&is_due.then(|| state.read(sensors)).flatten());
         watchdog.expect_saving(&world.all, timeout::for_saving(job));
         if let Some((writer, health)) = writer.as_mut().zip(health) {
-            writer.add(records, health);
+            writer.note_health(health);
+            writer.add(records);
         }
     }
     progress::end();
     let repeat = |experiment: &dyn Experiment| {
-        run_one(experiment, &name(&experiment.planned()), job, &session, watchdog)
+        run_one(experiment, &name(&experiment.planned()), job, &session, announce)
     };
-    recheck::settle(job, &session, &experiments, writer.as_ref(), &origins, repeat)?;
+    recheck::settle(
+        job,
+        &session,
+        &experiments,
+        writer.as_ref().map(ReportWriter::shared),
+        &origins,
+        repeat,
+    )?;
+    watchdog.expect("reading the hardware's state", timeout::for_saving(job));
+    if let Some((writer, health)) = writer.as_ref().zip(world.all.gather(&state.read(sensors))) {
+        writer.note_health(health);
+    }
     let spent = accounting::close(&world.all, started.elapsed().as_secs_f64());
     world.all.idle_barrier();
     watchdog.expect("closing", timeout::for_saving(job));
@@ -102,13 +122,14 @@ fn begin_report(
     Some(Report::new(Run { excluded, ..Run::begin(job.settings.seed, job.tags.clone(), libraries) }, ranks))
 }
 
-fn list(task: &Task, session: &Session) -> Result<Experiments> {
+pub(super) fn list(task: &Task, session: &Session) -> Result<Experiments> {
     match task {
         Task::Suite(benchmarks) => {
             benchmarks.iter().map(|&name| bench::suite(name, session)).flatten_ok().collect()
         }
         Task::Benchmark(command) => command.experiments(session),
         Task::Roofline => Ok(bench::roofline::experiments(session)),
+        Task::Health => bench::health::experiments(session),
         Task::Topo | Task::Doctor => Ok(Experiments::new()),
     }
 }
@@ -124,19 +145,20 @@ fn planned_cases(experiments: &Experiments) -> Vec<PlannedCase> {
 }
 
 /// One name for an experiment's cases, which lists the parts that differ: `gemm/cuda/naive,cublas/bf16`.
-fn name(planned: &[Record]) -> String {
+pub(super) fn name(planned: &[Record]) -> String {
     let names = planned.iter().map(|record| record.case.name_parts(record.scope())).collect_vec();
     (0..names[0].len())
         .map(|part| names.iter().filter_map(|name| name.get(part)).unique().join(","))
         .join("/")
 }
 
-fn run_one(
+/// `announce` hears the name of the experiment as it begins, and the seconds that it may take.
+pub(super) fn run_one(
     experiment: &dyn Experiment,
     name: &str,
     job: &Job,
     session: &Session,
-    watchdog: &Watchdog,
+    announce: impl Fn(&str, f64),
 ) -> Result<Vec<Record>> {
     let all = &session.world.all;
     let planned = experiment.planned();
@@ -145,12 +167,21 @@ fn run_one(
     // Free memory is read once all ranks have released the last experiment's.
     all.idle_barrier();
     session.case_timeout.set(timeout::for_cases(job, &planned, experiment.bytes(), session.nodes.widest()));
-    watchdog.expect(name, session.case_timeout.get());
+    announce(name, session.case_timeout.get());
     session.injector().interrupt()?;
     let fits = all.agree_to_run(session.require_memory(planned[0].device, experiment.bytes()));
-    let outcome = catch_skipped(fits.and_then(|()| experiment.run(session)))?;
+    let sensors = session.device().sensors();
+    let outcome = catch_skipped(fits.and_then(|()| experiment.run(session)))
+        .map_err(|error| with_xids(error, sensors))?;
+    sensors.inspect(|sensors| sensors.note_load());
     Ok(outcome
         .unwrap_or_else(|reason| planned.into_iter().map(|record| record.skipped(reason.clone())).collect()))
+}
+
+/// A hardware fault usually ends the run, so its Xid goes into the message, which the report keeps.
+fn with_xids(error: anyhow::Error, sensors: Option<&dyn Sensors>) -> anyhow::Error {
+    let xids = sensors.iter().flat_map(|sensors| sensors.health().xids).join(", ");
+    if xids.is_empty() { error } else { error.context(format!("the GPU's driver reported Xid {xids}")) }
 }
 
 /// The work that has been measured. Every rank knows what that is, and rank 0 also has its result.

@@ -38,6 +38,7 @@ pub enum Task {
     /// Only bind the ranks.
     Topo,
     Doctor,
+    Health,
 }
 
 /// What rank 0 has at the end of a job.

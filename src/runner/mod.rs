@@ -2,17 +2,20 @@
 //!
 //! `cli` turns the flags into a [`Job`], and [`run`] takes it from there. `binding` pins each rank before
 //! MPI starts, and opens its devices once `launch` has checked that all ranks agree. `experiments` then runs the
-//! benchmarks in order, each under a watchdog whose limit comes from `timeout`, while `writer` saves rank 0's report.
+//! benchmarks in order, each under a watchdog whose limit comes from `timeout`, while `writer` saves rank 0's report
+//! and `state` watches the GPU and the NICs.
 //! Nothing here prints to standard output: the results go back to `cli` as a [`Finished`]. `doctor`, `topo` and `exec`
-//! are the commands that use only part of this start-up.
+//! are the commands that use only part of this start-up, and `health` runs the same experiments without MPI.
 
 mod binding;
 mod doctor;
 pub mod exec;
 mod experiments;
+pub mod health;
 mod job;
 mod launch;
 mod recheck;
+mod state;
 mod timeout;
 pub mod topo;
 mod writer;

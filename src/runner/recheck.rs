@@ -1,6 +1,7 @@
 //! Measuring suspects again before the report accuses them. Rank 0 chooses, and all ranks take part.
 
 use std::{
+    sync::{Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -8,7 +9,7 @@ use std::{
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{job::Job, writer::ReportWriter};
+use super::job::Job;
 use crate::{
     analysis::speed::recheck::{self, Repeat},
     bench::{Experiment, Experiments, harness::Session},
@@ -40,12 +41,12 @@ struct Order {
 
 /// Repeats experiments until every suspect is confirmed or cleared, or the time is spent. All ranks must call it.
 ///
-/// Only rank 0 has the `writer`, and an origin for each of its results.
+/// Only rank 0 has the `report`, and an origin for each of its results.
 pub fn settle(
     job: &Job,
     session: &Session,
     experiments: &Experiments,
-    writer: Option<&ReportWriter>,
+    report: Option<&Mutex<Report>>,
     origins: &[Origin],
     run: impl Fn(&dyn Experiment) -> Result<Vec<Record>>,
 ) -> Result<()> {
@@ -57,10 +58,10 @@ pub fn settle(
     let deadline = Instant::now() + (spent / 2).max(LEAST_BUDGET);
     let mut can_repeat: Vec<bool> = origins.iter().map(|origin| origin.took <= LONGEST_REPEATED).collect();
     let mut repeats_of = vec![0; origins.len()];
+    let lock = || report.map(|report| report.lock().unwrap_or_else(PoisonError::into_inner));
     loop {
         let mut next = None;
-        let order = writer.map(|writer| {
-            let report = writer.report();
+        let order = lock().map(|report| {
             let has_time = Instant::now() < deadline;
             next = recheck::next(&report, job.criteria.tolerance, |index| has_time && can_repeat[index]);
             next.as_ref()
@@ -72,9 +73,9 @@ pub fn settle(
         thread::sleep(pause);
         let experiment = &*experiments[experiment];
         let records = run(experiment.between(session, &pairs).as_deref().unwrap_or(experiment))?;
-        if let Some((writer, repeat)) = writer.zip(next) {
+        if let Some((mut report, repeat)) = lock().zip(next) {
             repeats_of[repeat.index] += 1;
-            can_repeat[repeat.index] = keep(&mut writer.report(), &repeat, records);
+            can_repeat[repeat.index] = keep(&mut report, &repeat, records);
         }
     }
 }

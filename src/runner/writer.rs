@@ -75,6 +75,10 @@ impl<'a> ReportWriter<'a> {
         self.report.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn shared(&self) -> &Mutex<Report> {
+        &self.report
+    }
+
     fn save(&self) -> Result<()> {
         let mut report = self.report();
         report.run.seconds = self.started.elapsed().as_secs_f64();
@@ -82,10 +86,16 @@ impl<'a> ReportWriter<'a> {
         self.store.save_progress(&report)
     }
 
+    /// Takes each rank's newest reading of its hardware, where it has one.
+    pub fn note_health(&self, readings: Vec<Option<Health>>) {
+        for (rank, health) in self.report().ranks.iter_mut().zip(readings) {
+            rank.health = health.or(rank.health.take());
+        }
+    }
+
     /// A disk that fills up does not stop the run: the summary still shows every result, and room may come back.
-    pub fn add(&mut self, records: Vec<Record>, health: Vec<Option<Health>>) {
+    pub fn add(&mut self, records: Vec<Record>) {
         let mut report = self.report();
-        report.ranks.iter_mut().zip(health).for_each(|(rank, health)| rank.health = health);
         report.results.extend(records);
         let results = report.results.len();
         drop(report);

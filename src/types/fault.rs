@@ -21,6 +21,8 @@ named_enum! {
         Stale = "stale",
         /// One tile of a result is zeroed in one sample only, which burn alone can see
         Transient = "transient",
+        /// One bit flips in one operation in the middle of a sample, which only burn and memtest can see
+        Bitflip = "bitflip",
         /// The rank computes at half its speed
         Slow = "slow",
         /// Each of the rank's transfers first waits 1 ms, and 1 s for each GB

@@ -1,4 +1,4 @@
-//! The vocabulary of `stream`, `copy` and `burn`.
+//! The vocabulary of `stream`, `copy`, `memtest` and `burn`.
 
 use std::str::FromStr;
 
@@ -120,6 +120,34 @@ named_enum! {
         /// STREAM-style triad
         Stream = "stream",
         None = "none",
+    }
+}
+
+named_enum! {
+    /// Which GEMMs of a burn-in are checked.
+    Checking {
+        Every = "every",
+        /// The last of each sample
+        Last = "last",
+    }
+}
+
+named_enum! {
+    /// What a memory test writes.
+    Pattern {
+        /// Each word's own address, which finds two addresses that reach one cell
+        Address = "address",
+        /// Moving inversions, which find stuck bits and writes that disturb other cells
+        Inversions = "inversions",
+        /// Seeded random words
+        Random = "random",
+    }
+}
+
+impl Pattern {
+    /// The passes that verify each word and write its complement. They lie between one that writes and one that verifies.
+    pub fn inversions(self) -> usize {
+        if self == Self::Inversions { 2 } else { 1 }
     }
 }
 

@@ -12,6 +12,7 @@ mod files;
 mod flags;
 mod fleet;
 mod gpu;
+mod health;
 mod help;
 mod html;
 mod injection;

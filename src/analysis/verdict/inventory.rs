@@ -1,17 +1,36 @@
 //! Hosts whose hardware or software differs from the majority's, or from the roster.
 
-use std::{collections::BTreeMap, hash::Hash};
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
 use crate::{
-    analysis::charge::Charge,
-    report::{FindingCode, HostStatus, Libraries, Rank, Report},
+    analysis::{
+        charge::Charge,
+        majority::{Minority, majority, minorities},
+    },
+    report::{FindingCode, Health, HostStatus, Libraries, Rank, Report},
     types::{DeviceKind, format_bytes},
 };
 
 /// Drivers and kernels reserve slightly different amounts of the same memory.
 const MEMORY_SLACK: f64 = 0.03;
+
+/// A setting that GPUs of one model should share.
+struct Setting {
+    name: &'static str,
+    value: fn(&Health) -> Option<String>,
+}
+
+const SETTINGS: [Setting; 4] = [
+    Setting { name: "power limit", value: |gpu| gpu.power_limit_watts.map(|watts| format!("{watts} W")) },
+    Setting { name: "VBIOS", value: |gpu| gpu.vbios.clone() },
+    Setting { name: "GSP firmware", value: |gpu| gpu.firmware.clone() },
+    Setting {
+        name: "ECC mode",
+        value: |gpu| gpu.ecc_enabled.map(|is_on| if is_on { "on" } else { "off" }.to_owned()),
+    },
+];
 
 pub fn find(report: &Report) -> Vec<Charge> {
     let ranks = report.ranks.iter().collect_vec();
@@ -42,6 +61,17 @@ pub fn find(report: &Report) -> Vec<Charge> {
                 differ(status(own < usual), ranks, text);
             }
         }
+        for Setting { name, value } in SETTINGS {
+            let values: BTreeMap<usize, String> =
+                model.iter().filter_map(|rank| Some((rank.rank, value(rank.health.as_ref()?)?))).collect();
+            for Minority { ranks, own, usual } in minorities(&model, |rank| values.get(&rank.rank)) {
+                differ(
+                    HostStatus::Suspect,
+                    ranks,
+                    format!("the GPU's {name} is {own}, where most have {usual}"),
+                );
+            }
+        }
     }
     type Version = fn(&Libraries) -> &Option<String>;
     let software: [(&str, Version); 6] = [
@@ -60,30 +90,6 @@ pub fn find(report: &Report) -> Vec<Charge> {
         }
     }
     charges
-}
-
-/// The value that more than half of them have.
-fn majority<Value: Eq + Hash>(values: impl IntoIterator<Item = Value>) -> Option<Value> {
-    let counts = values.into_iter().counts();
-    let total: usize = counts.values().sum();
-    counts.into_iter().find(|(_, count)| 2 * count > total).map(|(value, _)| value)
-}
-
-/// Ranks that share a value which is not the majority's.
-struct Minority<'a, Value> {
-    ranks: Vec<&'a Rank>,
-    own: Value,
-    usual: Value,
-}
-
-fn minorities<'a, Value: Copy + Ord + Hash>(
-    ranks: &[&'a Rank],
-    value: impl Fn(&'a Rank) -> Option<Value>,
-) -> Vec<Minority<'a, Value>> {
-    let Some(usual) = majority(ranks.iter().filter_map(|rank| value(rank))) else { return Vec::new() };
-    let odd = ranks.iter().filter_map(|&rank| Some((value(rank).filter(|&own| own != usual)?, rank)));
-    let odd: BTreeMap<Value, Vec<&Rank>> = odd.into_group_map().into_iter().collect();
-    odd.into_iter().map(|(own, ranks)| Minority { ranks, own, usual }).collect()
 }
 
 /// A GPU that is missing, or that no rank used, has not been checked.

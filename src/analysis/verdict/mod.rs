@@ -1,5 +1,7 @@
 //! From all the evidence to the findings, a status for each host, and the run's outcome.
 
+mod checksums;
+mod diagnosis;
 mod inventory;
 mod wrong;
 
@@ -10,15 +12,14 @@ use std::{
 
 use itertools::Itertools;
 
+pub use self::diagnosis::{Diagnosis, diagnose};
 use super::{
     charge::{Charge, Component},
     coverage, expected, hardware, launch, network, speed, unused_rows,
 };
 use crate::{
     import::expected::Expected,
-    report::{
-        Finding, FindingCode, HostStatus, HostVerdict, Outcome, RankVerdict, Report, Roster, Severity, Status,
-    },
+    report::{Finding, FindingCode, HostStatus, HostVerdict, Outcome, RankVerdict, Report, Roster, Status},
 };
 
 /// What a machine is judged by.
@@ -33,6 +34,11 @@ pub struct Criteria {
 
 /// Sets the report's findings, hosts and outcome.
 pub fn judge(report: &mut Report, criteria: &Criteria) {
+    judge_with_charges(report, criteria);
+}
+
+/// [`judge`], which also returns the charges behind the findings, gravest first.
+fn judge_with_charges(report: &mut Report, criteria: &Criteria) -> Vec<Charge> {
     let is_derived = |status| report.count(status) > 0;
     let is_measurement =
         !report.ranks.is_empty() && !is_derived(Status::Predicted) && !is_derived(Status::Imported);
@@ -46,13 +52,10 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
         .iter()
         .filter(|charge| charge.finding.code == FindingCode::SlowRank && charge.status.is_listed());
     let slow: BTreeSet<usize> = slow.flat_map(|charge| charge.finding.ranks.iter().copied()).collect();
-    let against_hardware = expected::find(&report.ranks, &report.results, &criteria.expected, &slow)
-        .into_iter()
-        .chain(hardware::find(&report.ranks, &report.results));
-    charges.extend(against_hardware.map(|finding| {
-        let status = if finding.severity == Severity::Info { HostStatus::Ok } else { HostStatus::Faulty };
-        Charge::new(finding, status)
-    }));
+    let too_slow = expected::find(&report.ranks, &report.results, &criteria.expected, &slow);
+    charges.extend(too_slow.into_iter().map(|finding| Charge::new(finding, HostStatus::Faulty)));
+    charges.extend(hardware::find(report));
+    charges.extend(checksums::find(report));
     charges.extend(inventory::find(report));
     let about_settings = network::find(report)
         .into_iter()
@@ -63,8 +66,9 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
     charges.sort_by_key(|charge| Reverse((charge.finding.severity, charge.status)));
 
     report.hosts = if is_measurement { hosts(report, &charges) } else { Vec::new() };
-    report.findings = charges.into_iter().map(|charge| charge.finding).collect();
+    report.findings = charges.iter().map(|charge| charge.finding.clone()).collect();
     report.run.outcome = outcome(report, criteria.strict);
+    charges
 }
 
 /// The headline and the exit status both follow from this.
@@ -73,6 +77,9 @@ fn outcome(report: &Report, strict: bool) -> Outcome {
         Outcome::TimedOut => Outcome::TimedOut,
         _ if !report.run.complete => Outcome::Incomplete,
         _ if report.count(Status::Failed) > 0 => Outcome::Failed,
+        _ if report.warnings().any(|finding| finding.code == FindingCode::ChecksumMismatch) => {
+            Outcome::Failed
+        }
         _ if report.results.iter().all(|record| record.status == Status::Skipped) => Outcome::NothingRan,
         _ if strict && report.warnings().next().is_some() => Outcome::Failed,
         _ if report.hosts.iter().any(|host| host.status.is_listed()) => Outcome::Degraded,

@@ -125,6 +125,23 @@ pub fn suite(session: &Session) -> Result<Experiments> {
     parts.iter().map(|options| options.experiments(session)).flatten_ok().collect()
 }
 
+/// The top rung in each type. On a GPU: bf16 and fp64 on the tensor cores, and fp32 on the scalar units.
+pub fn for_health(session: &Session) -> Result<Experiments> {
+    if !session.on_gpu() {
+        return suite(session);
+    }
+    let square = |(dtype, side)| {
+        let shape = vec![Shape::square(if session.settings.quick { 1024 } else { side })];
+        Options { kernel: vec![Kernel::Best], dtype: vec![dtype], shape, ..Options::default() }
+            .experiments(session)
+    };
+    [(Dtype::Bf16, 8192), (Dtype::Fp64, 4096), (Dtype::Fp32, 4096)]
+        .into_iter()
+        .map(square)
+        .flatten_ok()
+        .collect()
+}
+
 /// Several kernels on one problem.
 struct Comparison {
     device: DeviceKind,

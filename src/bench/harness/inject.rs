@@ -78,6 +78,26 @@ impl Injector {
         Self::new(strikes.then_some(Fault::Corrupt)).damage_result(device, result)
     }
 
+    /// Whether one bit is to flip in the middle of this sample.
+    pub fn flips_bit_in(&self, sample: usize) -> bool {
+        self.fault == Some(Fault::Bitflip) && sample == 0
+    }
+
+    /// Flips the lowest bit of a matrix's middle element.
+    pub fn flip_bit(&self, device: &dyn Device, matrix: &Matrix) -> Result<()> {
+        let row = matrix.rows() / 2;
+        let col = matrix.cols() / 2;
+        let element = matrix.part(row..row + 1, col..col + 1);
+        let mut bytes = device.download(&element)?;
+        bytes[0] ^= 1;
+        device.upload(&element, &bytes)
+    }
+
+    /// Whether the timed operations' writes are to be lost.
+    pub fn loses_writes(&self) -> bool {
+        self.fault == Some(Fault::Stale)
+    }
+
     /// Undoes the timed operations' writes to an output, if the results are to be stale.
     pub fn restore_output(&self, device: &dyn Device, output: &Matrix) -> Result<()> {
         let snapshots = self.snapshots.borrow();

@@ -33,6 +33,15 @@ impl MemorySharers {
         }
     }
 
+    /// This rank's even share of the free memory of `kind`.
+    pub fn share_of_free(&self, devices: &Devices, kind: DeviceKind) -> Result<usize> {
+        if kind == DeviceKind::Cuda {
+            return Ok(devices.measured.free_bytes()? / self.gpu);
+        }
+        let within_binding = pages::free_within(&self.numa_nodes).map_or(usize::MAX, |free| free / self.numa);
+        Ok(within_binding.min(devices.host.free_bytes()? / self.host))
+    }
+
     /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
     pub fn require(&self, devices: &Devices, kind: DeviceKind, bytes: usize) -> Result<()> {
         if kind == DeviceKind::Cuda {

@@ -65,6 +65,8 @@ pub struct Session<'a> {
     pub case_timeout: Cell<f64>,
     /// The caveats that apply to every figure of this rank.
     pub labels: BTreeSet<Label>,
+    /// Whether GEMMs take their likeliest variant, and time no others.
+    pub skip_tuning: bool,
     sharers: MemorySharers,
     groups_by_width: RefCell<BTreeMap<usize, Option<Rc<RankGroups>>>>,
     tuned: Choices,
@@ -93,6 +95,7 @@ impl<'a> Session<'a> {
                 .dry_run
                 .and_then(|run| run.size)
                 .map_or_else(|| NodeOrder::of(world), NodeOrder::planned),
+            skip_tuning: settings.quick,
             settings,
             case_timeout: Cell::new(0.0),
             labels: labels.into_iter().flatten().collect(),
@@ -163,6 +166,11 @@ impl<'a> Session<'a> {
         self.sharers.require(&self.devices, kind, bytes)
     }
 
+    /// This rank's even share of the free memory of `kind`.
+    pub fn free_memory(&self, kind: DeviceKind) -> Result<usize> {
+        self.sharers.share_of_free(&self.devices, kind)
+    }
+
     /// The NUMA nodes that this rank is bound to.
     pub fn numa_nodes(&self) -> &IdSet {
         &self.sharers.numa_nodes
@@ -182,7 +190,7 @@ impl<'a> Session<'a> {
             peers: &groups.same_model,
             choices: &self.tuned,
             regime,
-            skip_tuning: self.settings.quick,
+            skip_tuning: self.skip_tuning,
         }
     }
 

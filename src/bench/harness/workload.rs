@@ -73,14 +73,6 @@ impl Expected {
         Rc::new(Self::Matrix { name: name.to_string(), formula, limit })
     }
 
-    /// The size of a typical element.
-    pub fn typical(&self) -> f64 {
-        match self {
-            Self::Matrix { formula, .. } => formula.rms(),
-            Self::Computed { typical, .. } | Self::Scalar { typical, .. } => *typical,
-        }
-    }
-
     fn check(&self, device: &dyn Device, results: &[&Matrix]) -> Result<Vec<Checked>> {
         match self {
             Self::Matrix { name, formula, limit } => {

@@ -149,3 +149,8 @@ pub fn suite(session: &Session) -> Result<Experiments> {
     }
     Ok(cases)
 }
+
+/// Triad on the device.
+pub fn for_health(session: &Session) -> Result<Experiments> {
+    Options { test: vec![StreamTest::Triad], ..Options::default() }.experiments(session)
+}

@@ -96,7 +96,10 @@ pub trait Sensors {
     /// Whatever can be read now. It takes well under a millisecond.
     fn read(&self) -> Telemetry;
 
-    /// What has become of the device since it was opened. It is best asked right after some load.
+    /// Notes what shows only right after some load: the PCIe link's state and the memory's temperature.
+    fn note_load(&self);
+
+    /// The device's state, with its errors since it was opened. It takes milliseconds.
     fn health(&self) -> Health;
 }
 

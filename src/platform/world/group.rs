@@ -13,7 +13,7 @@ use mpi::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{launcher, waiting};
+use super::{launcher, local::LocalGroup, waiting};
 use crate::{
     error::{Agreed, Exit, Skip, Skipped},
     types::IdSet,
@@ -21,7 +21,13 @@ use crate::{
 
 /// A communicator. Every method but `rank`, `size` and `raw` must be called by all its ranks.
 pub struct Group {
-    comm: SimpleCommunicator,
+    comm: Comm,
+}
+
+enum Comm {
+    Mpi(SimpleCommunicator),
+    /// The processes of one node, without MPI.
+    Local(LocalGroup),
 }
 
 fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -34,11 +40,20 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
 
 impl Group {
     pub(super) fn new(comm: SimpleCommunicator) -> Self {
-        Self { comm }
+        Self { comm: Comm::Mpi(comm) }
+    }
+
+    pub(super) fn local(group: LocalGroup) -> Self {
+        Self { comm: Comm::Local(group) }
+    }
+
+    fn mpi(&self) -> &SimpleCommunicator {
+        let Comm::Mpi(comm) = &self.comm else { unreachable!("a job without MPI sends no MPI messages") };
+        comm
     }
 
     pub(super) fn split_by_host(&self) -> Self {
-        let machine = Self::new(self.comm.split_shared(self.comm.rank()));
+        let machine = Self::new(self.mpi().split_shared(self.mpi().rank()));
         let names = machine.all_gather(&launcher::given_host());
         machine
             .split(names.iter().position(|name| *name == names[machine.rank()]), machine.rank())
@@ -46,11 +61,17 @@ impl Group {
     }
 
     pub fn rank(&self) -> usize {
-        self.comm.rank() as usize
+        if let Comm::Local(local) = &self.comm {
+            return local.rank();
+        }
+        self.mpi().rank() as usize
     }
 
     pub fn size(&self) -> usize {
-        self.comm.size() as usize
+        if let Comm::Local(local) = &self.comm {
+            return local.size();
+        }
+        self.mpi().size() as usize
     }
 
     pub fn is_root(&self) -> bool {
@@ -59,26 +80,35 @@ impl Group {
 
     /// The handle, for calls that rsmpi's safe interface cannot express.
     pub fn raw(&self) -> mpi::ffi::MPI_Comm {
-        self.comm.as_raw()
+        self.mpi().as_raw()
     }
 
     /// Puts ranks with the same `colour` in one group, ordered by `key`. `None` joins no group.
     pub fn split(&self, colour: Option<usize>, key: usize) -> Option<Self> {
+        if let Comm::Local(local) = &self.comm {
+            return local.split(colour, key).map(Self::local);
+        }
         let _waiting = waiting();
         let colour = colour.map_or_else(Color::undefined, |c| Color::with_value(c as Count));
-        self.comm.split_by_color_with_key(colour, key as Count).map(Self::new)
+        self.mpi().split_by_color_with_key(colour, key as Count).map(Self::new)
     }
 
     /// A barrier that releases the ranks as nearly together as MPI can.
     pub fn barrier(&self) {
+        if let Comm::Local(local) = &self.comm {
+            return local.barrier();
+        }
         let _waiting = waiting();
-        self.comm.barrier();
+        self.mpi().barrier();
     }
 
     /// A barrier in which a rank sleeps, leaving its core and the network to those still working.
     pub fn idle_barrier(&self) {
+        if let Comm::Local(local) = &self.comm {
+            return local.barrier();
+        }
         let _waiting = waiting();
-        let mut request = self.comm.immediate_barrier();
+        let mut request = self.mpi().immediate_barrier();
         let mut pause = Duration::from_micros(20);
         while let Err(pending) = request.test() {
             request = pending;
@@ -89,9 +119,12 @@ impl Group {
 
     /// The largest value of any rank, for each position.
     pub fn max_each(&self, values: &[f64]) -> Vec<f64> {
+        if let Comm::Local(local) = &self.comm {
+            return local.max_each(values);
+        }
         let _waiting = waiting();
         let mut largest = vec![0.0; values.len()];
-        self.comm.all_reduce_into(values, &mut largest[..], SystemOperation::max());
+        self.mpi().all_reduce_into(values, &mut largest[..], SystemOperation::max());
         largest
     }
 
@@ -115,7 +148,10 @@ impl Group {
 
     /// The root's value, on every rank. Only the root needs to have one.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> T {
-        let root = self.comm.process_at_rank(0);
+        if let Comm::Local(local) = &self.comm {
+            return local.broadcast(value);
+        }
+        let root = self.mpi().process_at_rank(0);
         let _waiting = waiting();
         let mut bytes = value.as_ref().map(encode).unwrap_or_default();
         let mut length = bytes.len();
@@ -127,7 +163,10 @@ impl Group {
 
     /// Every rank's value in rank order, on the root.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Option<Vec<T>> {
-        let root = self.comm.process_at_rank(0);
+        if let Comm::Local(local) = &self.comm {
+            return Some(local.all_gather(value)).filter(|_| self.is_root());
+        }
+        let root = self.mpi().process_at_rank(0);
         let _waiting = waiting();
         let mine = encode(value);
         let length = mine.len() as Count;

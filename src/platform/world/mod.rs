@@ -2,10 +2,12 @@
 //!
 //! `launcher` reads what a rank can know before MPI starts. [`World`] starts MPI, and a [`Group`] runs the untimed
 //! collectives that steer a run. When a rank hangs or crashes MPI is of no use, so the [`Watchdog`] ends the job from a
-//! thread of its own, with `roll_call`, `wait` and `signals` to tell it who is at fault.
+//! thread of its own, with `roll_call`, `wait` and `signals` to tell it who is at fault. `local` gives
+//! `health` the same groups without MPI.
 
 mod group;
 pub mod launcher;
+mod local;
 mod roll_call;
 mod signals;
 mod wait;
@@ -21,12 +23,13 @@ use anyhow::{Context, Result};
 use mpi::{Threading, environment::Universe, traits::AsRaw};
 
 pub use group::Group;
+pub use local::Exchange;
 pub use wait::waiting;
 pub use watchdog::{Interruption, Watchdog, fail};
 
 /// A started job. Only [`World::finish`] finalises MPI: a rank that fails alone must not wait there.
 pub struct World {
-    universe: ManuallyDrop<Universe>,
+    universe: ManuallyDrop<Option<Universe>>,
     /// Every rank.
     pub all: Group,
     /// The ranks on this host.
@@ -60,7 +63,13 @@ impl World {
         let (universe, _) = mpi::initialize_with_threading(level).context("MPI is already started")?;
         let all = Group::new(universe.world());
         let node = all.split_by_host();
-        Ok(Self { universe: ManuallyDrop::new(universe), all, node, started: None })
+        Ok(Self { universe: ManuallyDrop::new(Some(universe)), all, node, started: None })
+    }
+
+    /// A world of so many processes of one node, which meet through `exchange`. MPI is not started.
+    pub fn local(exchange: &'static dyn Exchange, rank: usize, ranks: usize) -> Self {
+        let group = || Group::local(local::LocalGroup::of_all(exchange, rank, ranks));
+        Self { universe: ManuallyDrop::new(None), all: group(), node: group(), started: None }
     }
 
     /// The first line of the MPI library's description of itself.

@@ -120,7 +120,8 @@ fn opening(report: &Report, common: &[Label], detail: Detail) -> String {
 fn closing(report: &Report, detail: Detail) -> String {
     let devices = if report.ranks.is_empty() { String::new() } else { format!("on {}\n", devices(report)) };
     let footnotes = report.findings.iter().filter(|finding| is_footnote(finding));
-    devices + &findings(footnotes, detail) + &skips(report, detail)
+    let unchecked = report.unchecked_state().map(|line| line + "\n").unwrap_or_default();
+    devices + &findings(footnotes, detail) + &unchecked + &skips(report, detail)
 }
 
 /// Whether a finding describes normal behaviour, and so goes after the results.

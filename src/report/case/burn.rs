@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
-use crate::types::{DeviceKind, Dtype, Load, Shape, StreamTest, format_bytes, units::percent};
+use crate::types::{
+    Checking, DeviceKind, Dtype, Kernel, Load, Shape, StreamTest, format_bytes, units::percent,
+};
 
 /// One processor's load in a burn-in. The record's `device` says which processor.
 #[skip_serializing_none]
@@ -22,9 +24,24 @@ pub struct BurnCase {
     pub shape: Option<Shape>,
     /// Of each array, if the load is STREAM.
     pub bytes: Option<usize>,
+    /// The GEMM's kernel, unless it is `best`.
+    pub kernel: Option<Kernel>,
+    /// The sets of inputs that the samples rotate through, unless there is one.
+    pub seeds: Option<usize>,
+    /// Which GEMMs are checked, unless all are.
+    pub check: Option<Checking>,
+    /// The rest before each sample, if there is one.
+    pub idle_milliseconds: Option<u64>,
 }
 
 impl BurnCase {
+    /// A word for each setting that is not the default.
+    fn settings(&self) -> Vec<String> {
+        let seeds = self.seeds.map(|seeds| format!("seeds{seeds}"));
+        let check = self.check.map(|check| format!("check-{check}"));
+        words![; self.kernel, seeds, check, self.idle_milliseconds.map(|idle| format!("idle{idle}ms"))]
+    }
+
     fn load_on(&self, device: DeviceKind) -> Load {
         if device == DeviceKind::Cuda { self.gpu } else { self.cpu }
     }
@@ -34,11 +51,16 @@ impl Definition for BurnCase {
     fn name(&self, scope: Scope) -> Vec<String> {
         let other = if scope.device == DeviceKind::Cuda { self.cpu } else { self.gpu };
         let size = self.bytes.or(self.shape.map(|shape| shape.m)).unwrap_or_default();
-        words![self.load_on(scope.device), self.dtype, size, format!("beside-{other}")]
+        [words![self.load_on(scope.device), self.dtype, size, format!("beside-{other}")], self.settings()]
+            .concat()
     }
 
     fn summary(&self, scope: Scope) -> Vec<String> {
-        words![self.load_on(scope.device), self.dtype; self.shape, self.bytes.map(format_bytes)]
+        [
+            words![self.load_on(scope.device), self.dtype; self.shape, self.bytes.map(format_bytes)],
+            self.settings(),
+        ]
+        .concat()
     }
 
     fn work(&self, _: Scope) -> Option<Amount> {
@@ -63,6 +85,7 @@ impl Definition for BurnCase {
         vec![
             Cell::words("burn", format!("{} {}", figures.scope.device, self.load_on(figures.scope.device))),
             Cell::words("type", self.dtype),
+            Cell::words("with", self.settings().join(" ")),
             figures.rate("rate"),
             Cell::figure("at worst", lowest.zip(typical).map(|(lowest, typical)| percent(lowest / typical))),
             Cell::figure("hottest", hottest.map(|celsius| format!("{celsius} C"))),

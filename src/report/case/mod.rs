@@ -11,6 +11,7 @@ mod copy;
 mod definition;
 mod gemm;
 mod layer;
+mod memtest;
 mod p2p;
 mod roofline;
 pub(super) mod schema;
@@ -29,6 +30,7 @@ pub(crate) use definition::*;
 pub use gemm::GemmCase;
 pub use layer::LayerCase;
 pub(crate) use layer::overlap_name;
+pub use memtest::{MemoryFault, MemtestCase, TestedMemory};
 pub use p2p::P2pCase;
 pub use roofline::{LaunchCase, ProbeCase, RooflineCase};
 pub use stream::StreamCase;
@@ -84,6 +86,8 @@ cases! {
     Attention(AttentionCase) = "attention",
     #[value(skip)]
     Burn(BurnCase) = "burn",
+    #[value(skip)]
+    Memtest(MemtestCase) = "memtest",
     #[value(skip)]
     Roofline(RooflineCase) = "roofline",
 }

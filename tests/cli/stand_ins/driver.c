@@ -5,6 +5,8 @@
 // STAND_IN_DEAD        the number of a GPU that makes no context
 // STAND_IN_HUNG        the number of a GPU whose context never comes
 // STAND_IN_CAPABILITY  as in 90, which is the default
+// STAND_IN_COHERENT    1 for GPUs like a GH200's
+// STAND_IN_COMPILING   the seconds that compiling the first kernel takes
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <sched.h>
@@ -46,6 +48,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
   case 33: return *value = 0x10 * (1 + gpu_at(device)), 0;  // PCI bus
   case 75: return *value = number_in("STAND_IN_CAPABILITY", 90) / 10, 0;
   case 76: return *value = number_in("STAND_IN_CAPABILITY", 90) % 10, 0;
+  case 100: return *value = number_in("STAND_IN_COHERENT", 0), 0;
   default: return *value = 0, 0;
   }
 }
@@ -74,10 +77,14 @@ SUCCEEDS(cuMemAlloc_v2)
 SUCCEEDS(cuMemsetD8Async)
 SUCCEEDS(cuModuleLoadData)
 SUCCEEDS(nvrtcCreateProgram)
-SUCCEEDS(nvrtcCompileProgram)
 SUCCEEDS(nvrtcGetProgramLogSize)
 SUCCEEDS(nvrtcGetProgramLog)
 SUCCEEDS(nvrtcDestroyProgram)
+
+int nvrtcCompileProgram(void) {
+  static int calls;
+  return calls++ ? 0 : sleep(number_in("STAND_IN_COMPILING", 0));
+}
 
 int nvrtcVersion(int *major, int *minor) { return *major = 12, *minor = 99, 0; }
 int nvrtcGetCUBINSize(void *program, size_t *bytes) { return *bytes = 1, 0; }

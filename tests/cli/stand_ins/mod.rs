@@ -1,9 +1,12 @@
 //! Libraries that stand in for hardware which the test machine lacks, and hwloc files of made-up nodes.
 
+mod node;
+
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
+pub use self::node::{GpuNode, Sysfs};
 use crate::support::Launch;
 
 pub const DRIVER: &str = include_str!("driver.c");

@@ -3,7 +3,10 @@
 use std::{
     ffi::{CStr, CString, c_char, c_int},
     ptr,
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use anyhow::{Context, Error, Result, ensure};
@@ -20,6 +23,13 @@ use crate::{
 };
 
 static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
+
+static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
+
+/// Whether any thread is compiling a kernel that was not in the cache.
+pub fn is_compiling() -> bool {
+    COMPILATIONS.load(Ordering::Relaxed) > 0
+}
 
 bind! {
     struct Nvrtc from library::open("nvrtc", &library::cuda_majors());
@@ -83,7 +93,10 @@ impl Source {
         if let Some(cubin) = entry.read() {
             return Ok(cubin);
         }
-        let Compiled { cubin, log } = self.compile(capability)?;
+        COMPILATIONS.fetch_add(1, Ordering::Relaxed);
+        let compiled = self.compile(capability);
+        COMPILATIONS.fetch_sub(1, Ordering::Relaxed);
+        let Compiled { cubin, log } = compiled?;
         tracing::trace!("compiled {self:?}: {log}");
         entry.write(&cubin);
         Ok(cubin)

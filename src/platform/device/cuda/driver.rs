@@ -53,6 +53,20 @@ pub fn is_installed() -> bool {
     kernel_module || (entry_points::is_loaded() && initialise() != CUresult::CUDA_ERROR_STUB_LIBRARY)
 }
 
+/// Whether the software lets the driver start, so that a failure of [`visible`] points at the hardware. It does not
+/// with a missing library, a stub, a driver that is too old, or a `CUDA_VISIBLE_DEVICES` that names no GPU.
+pub fn can_start() -> bool {
+    let is_misdirected = || {
+        let names_none =
+            matches!(initialise(), CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE);
+        names_none && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some()
+    };
+    entry_points::is_loaded()
+        && initialise() != CUresult::CUDA_ERROR_STUB_LIBRARY
+        && version() >= Some(12000)
+        && !is_misdirected()
+}
+
 /// Starts or stops an attached profiler. Without one it does nothing.
 pub fn switch_profiler(on: bool) {
     // SAFETY: neither takes anything, and a context is open.
@@ -76,6 +90,12 @@ impl Visible {
             cu!(cuDevicePrimaryCtxRetain(&mut context, self.handle))?;
             cu!(cuCtxSetCurrent(context))
         }
+    }
+
+    /// Whether a coherent link joins it to its CPU, as in a GH200. Its data then bypasses PCIe.
+    pub(super) fn is_coherent(&self) -> bool {
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+        self.attribute(attribute).is_ok_and(|value| value != 0)
     }
 
     pub(super) fn attribute(&self, attribute: Attribute) -> Result<usize> {

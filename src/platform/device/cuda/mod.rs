@@ -21,7 +21,7 @@ mod per_token;
 mod portability_tests;
 mod reference;
 mod rows;
-mod sensors;
+pub mod sensors;
 mod stream;
 #[cfg(test)]
 pub mod tests;
@@ -35,13 +35,10 @@ use crate::{
 use std::{ffi::c_void, rc::Rc};
 
 use anyhow::{Result, ensure};
-use cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS,
-    CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
-};
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS;
 
-pub use compiler::Source;
-pub use driver::{Visible, is_installed, visible};
+pub use compiler::{Source, is_compiling};
+pub use driver::{Visible, can_start, is_installed, visible};
 pub use launch::KernelLaunch;
 pub use memory::Memory;
 
@@ -66,19 +63,12 @@ pub struct Cuda {
 impl Cuda {
     /// Makes `gpu` the calling thread's device.
     pub fn open(gpu: &Visible) -> Result<Self> {
-        let capability = gpu.spec.capability;
-        ensure!(
-            capability >= Capability::OLDEST,
-            "the {} has compute capability {capability}, and tpbench needs 8.0 or later: pass --device cpu",
-            gpu.info.name
-        );
+        require_usable(gpu)?;
         let context = Rc::new(Context::open(gpu)?);
         profiler::connect(driver::switch_profiler);
         context.load(&reference::sources())?;
         let reaches_pageable = gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS)? != 0;
-        // Only a GPU with a coherent link to its CPU does so, and its data then bypasses PCIe.
-        let coherent = gpu.attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES)? != 0;
-        let sensors = gpu.info.uuid.as_deref().and_then(|uuid| sensors::Monitor::open(uuid, !coherent));
+        let sensors = sensors::Monitor::open(gpu);
         Ok(Self {
             info: gpu.info.clone(),
             sensors,
@@ -243,10 +233,26 @@ impl Device for Cuda {
     }
 }
 
-/// Adds the versions of those of NVIDIA's libraries that are found.
-pub fn describe_libraries(libraries: &mut Libraries) {
+/// Fails if tpbench's kernels cannot run on a GPU however healthy it is.
+pub fn require_usable(gpu: &Visible) -> Result<()> {
+    let capability = gpu.spec.capability;
+    ensure!(
+        capability >= Capability::OLDEST,
+        "the {} has compute capability {capability}, and tpbench needs 8.0 or later: pass --device cpu",
+        gpu.info.name
+    );
+    compiler::version().map(drop)
+}
+
+/// Adds the versions of the driver and of NVRTC, which are quick to load.
+pub fn describe_driver(libraries: &mut Libraries) {
     libraries.cuda = driver::version().map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
     libraries.driver = sensors::driver_version();
     libraries.nvrtc = compiler::version().ok();
+}
+
+/// Adds the versions of those of NVIDIA's libraries that are found.
+pub fn describe_libraries(libraries: &mut Libraries) {
+    describe_driver(libraries);
     libraries.cublas = gemm::cublas_version();
 }

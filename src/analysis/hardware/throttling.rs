@@ -1,12 +1,12 @@
-//! What the GPUs' own sensors say: throttling, memory errors and a PCIe link that trained down.
+//! GPUs that heat or power held back during a case.
 
 use itertools::Itertools;
 
 use crate::report::{
     DeviceInfo, Finding,
-    FindingCode::{self, EccErrors, PcieDegraded, PowerCap, Throttled},
-    Health, Pcie, Rank, Record,
-    Severity::{self, Error, Info, Warning},
+    FindingCode::{self, PowerCap, Throttled},
+    Rank, Record,
+    Severity::{self, Info, Warning},
     Telemetry, Throttle,
 };
 
@@ -62,37 +62,7 @@ pub fn find(ranks: &[Rank], results: &[Record]) -> Vec<Finding> {
         (!found.is_empty())
             .then(|| Finding { severity, ..Finding::about(code, ranks, found, &format!("the GPU {text}")) })
     });
-    let of_rank = |rank: &Rank| {
-        let gpu = rank.device.pci.as_deref().unwrap_or(&rank.device.name);
-        let finding = |(code, severity, text)| Finding {
-            severity,
-            ..Finding::about(code, ranks, vec![rank.rank], &format!("GPU {gpu} {text}"))
-        };
-        rank.health.iter().flat_map(faults).map(finding).collect_vec()
-    };
-    throttled.chain(ranks.iter().flat_map(of_rank)).collect()
-}
-
-fn faults(health: &Health) -> impl Iterator<Item = (FindingCode, Severity, String)> + use<> {
-    let [corrected, uncorrected] =
-        [health.ecc_corrected, health.ecc_uncorrected].map(Option::unwrap_or_default);
-    let (severity, fix) = if uncorrected > 0 {
-        (Error, "drain the node")
-    } else {
-        (Warning, "watch `nvidia-smi -q -d ECC,ROW_REMAPPER`")
-    };
-    let ecc = (corrected > 0 || uncorrected > 0).then(|| {
-        let counts = format!("{corrected} corrected and {uncorrected} uncorrected");
-        (EccErrors, severity, format!("had {counts} ECC errors during the run; {fix}"))
-    });
-    let pcie = health.pcie.and_then(|Pcie { generation, width, most_generation, most_width }| {
-        let text = format!(
-            "has PCIe {generation} x{width} under load, and could have {most_generation} x{most_width}; \
-             reseat it, or check the slot's settings"
-        );
-        (generation < most_generation || width < most_width).then_some((PcieDegraded, Warning, text))
-    });
-    ecc.into_iter().chain(pcie)
+    throttled.collect()
 }
 
 #[cfg(test)]
@@ -130,17 +100,5 @@ mod tests {
         assert!(is_accused(&[1980, 1980, 1980, 1980, -990, -990, -495]));
         assert!(!is_accused(&[1980, -990, 1980, -990, -990, 1980]));
         assert!(!is_accused(&[-1980, -1410, -1410, -1410]));
-    }
-
-    #[test]
-    fn new_memory_errors_and_a_narrow_or_slow_link_are_found() {
-        let with = |[corrected, uncorrected]: [u64; 2], [generation, width]: [u32; 2]| {
-            let pcie = Some(Pcie { generation, width, most_generation: 5, most_width: 16 });
-            let health = Health { ecc_corrected: Some(corrected), ecc_uncorrected: Some(uncorrected), pcie };
-            found(|report| report.ranks[0].health = Some(health)).split_off(1)
-        };
-        assert_eq!(with([0, 0], [5, 16]), []);
-        assert_eq!(with([3, 0], [5, 8]), [(EccErrors, Warning), (PcieDegraded, Warning)]);
-        assert_eq!(with([0, 1], [3, 16]), [(EccErrors, Error), (PcieDegraded, Warning)]);
     }
 }

@@ -1,0 +1,225 @@
+//! One load, run sample after sample. Its kernels are deterministic, so each result must repeat the first bit for bit.
+
+use std::{
+    collections::HashMap,
+    rc::Rc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use super::checksum::{CHUNK_BYTES, Hashes, with_padding};
+use crate::{
+    bench::harness::{
+        BufferSet, Injector, Workload,
+        check::Checked,
+        check_outputs,
+        measure::{Measurable, accounting},
+    },
+    platform::{
+        cache::fingerprint,
+        device::{Device, Launch, Matrix, Queue, Sensors, Work},
+        trace::span,
+    },
+    report::Resolved,
+    types::{Checking, format_bytes},
+};
+
+/// Operations in one batch of launches, beyond which the batch is repeated instead.
+const LONGEST_LAP: usize = 128;
+
+/// The operation on one seed's inputs.
+pub struct Round {
+    operation: Rc<dyn Launch>,
+    result: Matrix,
+    check: Rc<dyn Launch>,
+    hashes: Hashes,
+    /// The first result against the reference.
+    first: Checked,
+    /// Batches of launches, by their number of operations.
+    laps: HashMap<usize, Rc<dyn Launch>>,
+}
+
+impl Round {
+    /// Runs the operation once, checks that result against the reference, and learns it.
+    pub fn start(device: &dyn Device, mut workload: Workload) -> Result<Self> {
+        let BufferSet { launch: operation, outputs } = workload.sets.swap_remove(0);
+        let result = outputs[0].matrix.clone();
+        device.run(&Work::Zero(with_padding(&result)))?;
+        operation.run(Queue::MAIN)?;
+        let first = check_outputs(device, &[outputs])?.remove(0);
+        let hashes = Hashes::learn(device, &result)?;
+        Ok(Self {
+            operation,
+            check: hashes.check(device, &result)?,
+            result,
+            hashes,
+            first,
+            laps: HashMap::new(),
+        })
+    }
+
+    /// So many operations in a row, each with its check if all are checked.
+    fn lap(&self, operations: usize, checking: Checking) -> Vec<Rc<dyn Launch>> {
+        let step = [Some(&self.operation), (checking == Checking::Every).then_some(&self.check)];
+        (0..operations).flat_map(|_| step).flatten().cloned().collect()
+    }
+
+    /// Batches that together run so many operations.
+    fn batches(
+        &mut self,
+        device: &dyn Device,
+        operations: usize,
+        checking: Checking,
+    ) -> Result<Vec<Rc<dyn Launch>>> {
+        let lengths = (0..operations).step_by(LONGEST_LAP).map(|done| LONGEST_LAP.min(operations - done));
+        let batch = |length: usize| {
+            if !self.laps.contains_key(&length) {
+                self.laps.insert(length, device.batch(self.lap(length, checking))?);
+            }
+            Ok(Rc::clone(&self.laps[&length]))
+        };
+        lengths.map(batch).collect()
+    }
+}
+
+pub struct Burner<'a> {
+    device: &'a dyn Device,
+    /// The samples take them in turn.
+    rounds: Vec<Round>,
+    checking: Checking,
+    idle: Duration,
+    injector: Injector,
+    is_warm: bool,
+    /// The worst of all checks so far, those of the warm-up included.
+    pub checked: Checked,
+    /// Where a result first differed from the one that it should repeat.
+    pub mismatch: Option<String>,
+    /// The results of the samples that the device has compared with the first.
+    pub compared: usize,
+    /// Whether each sample's results were right.
+    pub right: Vec<bool>,
+}
+
+impl<'a> Burner<'a> {
+    /// There must be a round.
+    pub fn new(
+        device: &'a dyn Device,
+        rounds: Vec<Round>,
+        checking: Checking,
+        idle: Duration,
+        injector: Injector,
+    ) -> Self {
+        let checked = rounds.iter().map(|round| round.first.clone()).reduce(Checked::worse).expect("a round");
+        Self {
+            device,
+            rounds,
+            checking,
+            idle,
+            injector,
+            is_warm: false,
+            checked,
+            mismatch: None,
+            compared: 0,
+            right: Vec::new(),
+        }
+    }
+
+    pub fn resolved(&self) -> Resolved {
+        Resolved { buffer_sets: Some(self.rounds.len()), ..self.rounds[0].operation.resolved() }
+    }
+
+    /// A hash of the results that all later ones must repeat.
+    pub fn checksum(&self) -> Result<String> {
+        let hashes: Vec<_> =
+            self.rounds.iter().map(|round| round.hashes.download(self.device)).try_collect()?;
+        Ok(fingerprint(hashes))
+    }
+
+    /// Takes in what the device's checks of a round have found, of which there must have been `due`.
+    fn judge(&mut self, round: usize, due: usize) -> Result<()> {
+        let Round { hashes, result, .. } = &self.rounds[round];
+        let tally = hashes.take_tally(self.device)?;
+        ensure!(
+            tally.results == due as u64,
+            "the device ran {} of {due} checks: test it with its vendor's diagnostics",
+            tally.results
+        );
+        let checked = Checked::new(tally.wrong_chunks as f64, 0.0, "a repeated result".to_owned());
+        if tally.wrong_chunks > 0 {
+            let element = tally.wrong_chunk as usize * CHUNK_BYTES / result.dtype().bytes();
+            let row = element / result.raw().pitch;
+            let col = element % result.raw().pitch;
+            self.mismatch.get_or_insert(format!(
+                "a result differs from the first in the {} from row {row}, column {col}",
+                format_bytes(CHUNK_BYTES)
+            ));
+        }
+        if self.is_warm {
+            self.right.push(checked.passed());
+            self.compared += due;
+        }
+        self.checked = self.checked.clone().worse(checked);
+        Ok(())
+    }
+}
+
+impl Measurable for Burner<'_> {
+    fn run(&mut self, operations: usize) -> Result<f64> {
+        let Self { device, checking, is_warm, ref injector, .. } = *self;
+        let sample = self.right.len();
+        let index = sample % self.rounds.len();
+        let round = &mut self.rounds[index];
+        // `--inject` damages the last operation of a sample, or one in its middle.
+        let spoilt = usize::from(is_warm && injector.flips_bit_in(sample));
+        let batched = operations.saturating_sub(1 + spoilt);
+        let before = round.batches(device, spoilt * batched / 2, checking)?;
+        let after = round.batches(device, batched - spoilt * batched / 2, checking)?;
+        let Round { operation, result, check, .. } = &*round;
+        let start = device.event()?;
+        let end = device.event()?;
+        if is_warm {
+            thread::sleep(self.idle);
+        }
+
+        let _span = span!(Compute, size = operations, "burn");
+        let began = Instant::now();
+        injector.note_output(device, result)?;
+        start.record(Queue::MAIN)?;
+        before.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
+        if spoilt > 0 {
+            operation.run(Queue::MAIN)?;
+            injector.flip_bit(device, result)?;
+            if checking == Checking::Every {
+                check.run(Queue::MAIN)?;
+            }
+        }
+        after.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
+        operation.run(Queue::MAIN)?;
+        injector.delay_compute(device, began)?;
+        end.record(Queue::MAIN)?;
+        if is_warm {
+            injector.damage_result(device, result)?;
+            injector.damage_sample(device, result, sample)?;
+        }
+        check.run(Queue::MAIN)?;
+
+        let seconds = end.seconds_since(&*start)?;
+        accounting::spend(seconds, 0.0);
+        let ran = batched + spoilt + 1;
+        self.judge(index, if checking == Checking::Every { ran } else { 1 })?;
+        Ok(seconds / ran as f64)
+    }
+
+    /// Each check spoils the result that it has read, so nothing is left to poison.
+    fn reset_outputs(&mut self) -> Result<()> {
+        self.is_warm = true;
+        Ok(())
+    }
+
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        self.device.sensors()
+    }
+}

@@ -1,0 +1,223 @@
+//! `tpbench health`: one node, all its GPUs at once, with no launcher and no MPI.
+//!
+//! A process that calls a broken driver can hang beyond any signal. So the process that the user starts, the
+//! supervisor, never calls the driver, and leaves all work to its `children`. One is the `monitor`, which reads the
+//! hardware's state. The others are a `worker` for each idle GPU. They run the usual experiments as the ranks of a job,
+//! whose collectives the supervisor passes on. `protocol` has the messages.
+
+mod children;
+mod monitor;
+mod protocol;
+mod worker;
+
+use std::{iter, panic, time::Instant};
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use self::{
+    children::{Children, Failure, Patience},
+    protocol::{Assignment, Commission, Injected, LastReading, Message, Supervisor, Survey},
+};
+use super::Job;
+use crate::{
+    analysis::diagnose,
+    bench::harness::Settings,
+    error::{Exit, usage},
+    platform::{placement::Gpu, world::launcher},
+    report::{Health, Libraries, Lost, Rank, Report, Run},
+    types::{DeviceKind, named_enum, parse_count_up_to},
+};
+
+/// Without `--timeout`: the seconds of silence after which a GPU counts as hung.
+const GPU_STEP_SECONDS: f64 = 6.0;
+/// A CPU shares its cores with jobs. The driver may have to initialise every GPU as it starts.
+const SLOW_STEP_SECONDS: f64 = 30.0;
+/// What the monitor gets for each GPU once the node has failed anyway.
+const AFTERMATH_SECONDS: f64 = 1.0;
+
+named_enum! {
+    /// What a child of the supervisor does.
+    Role {
+        Monitor = "monitor",
+        Worker = "worker",
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Only read the state of the GPUs and NICs, and run no test
+    #[arg(long)]
+    passive: bool,
+    /// Ranks on each GPU, or on the CPU. More than one tries the tests of pairs on a lone GPU
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count_up_to::<8>)]
+    ranks_per_device: usize,
+    #[arg(long, hide = true)]
+    pub role: Option<Role>,
+}
+
+/// What the check has found, not yet judged.
+pub struct Examination {
+    pub report: Report,
+    /// Why no test could run, through no fault of the hardware.
+    pub obstacle: Option<String>,
+}
+
+/// Works as a child of the supervisor, to which it also sends its errors.
+pub fn serve(role: Role, job: Job) -> Exit {
+    let Ok(supervisor) = Supervisor::connect() else { return Exit::Broken };
+    let supervisor: &'static Supervisor = Box::leak(Box::new(supervisor));
+    // SAFETY: the call has no preconditions. It ends this process should the supervisor be killed.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+    panic::set_hook(Box::new(|panic| supervisor.tell(Message::Failed(panic.to_string()))));
+    let served = match role {
+        Role::Monitor => monitor::serve(supervisor),
+        Role::Worker => worker::serve(supervisor, job),
+    };
+    let Err(error) = served else { return Exit::Fine };
+    supervisor.tell(Message::Failed(format!("{error:#}")));
+    Exit::Broken
+}
+
+/// Checks this node. It returns in bounded time, whatever becomes of the driver.
+pub fn examine(options: &Options, job: &Job) -> Result<Examination> {
+    if launcher::ranks_on_this_host() > Some(1) {
+        usage!(
+            "health checks all the GPUs of a node itself: start it once per node, as with srun --ntasks-per-node=1"
+        );
+    }
+    let started = Instant::now();
+    let mut report =
+        Report::new(Run::begin(job.settings.seed, job.tags.clone(), Libraries::default()), Vec::new());
+    let mut monitor = Children::start(Role::Monitor, &[Commission { device: job.binding.device }])?;
+    let obstacle = match monitor.next(patience(job, DeviceKind::Cuda)) {
+        Ok(Some(Message::Survey(survey))) => test_surveyed(options, job, *survey, &mut monitor, &mut report)?,
+        other => {
+            note_monitor_failure(&mut report, other.err());
+            None
+        }
+    };
+    drop(monitor);
+    report.run.complete = report.run.lost.is_empty();
+    report.run.seconds = started.elapsed().as_secs_f64();
+    Ok(Examination { report, obstacle })
+}
+
+fn patience(job: &Job, device: DeviceKind) -> Patience {
+    let usual = if device == DeviceKind::Cuda { GPU_STEP_SECONDS } else { SLOW_STEP_SECONDS };
+    Patience {
+        for_driver: job.start_timeout.or(job.timeout).unwrap_or(SLOW_STEP_SECONDS),
+        for_step: job.timeout.unwrap_or(usual),
+    }
+}
+
+fn note_loss(report: &mut Report, ranks: Vec<usize>, reason: String) {
+    report.run.lost.push(Lost { host: launcher::host(), slurm_node: launcher::slurm_node(), ranks, reason });
+}
+
+fn note_monitor_failure(report: &mut Report, failure: Option<Failure>) {
+    let text = failure.map_or_else(|| "gave no answer".to_owned(), |failure| failure.text);
+    note_loss(report, Vec::new(), format!("the check {text}"));
+}
+
+/// Runs the tests, unless the state alone fails the node, and then reads the state again. Returns any obstacle.
+fn test_surveyed(
+    options: &Options,
+    job: &Job,
+    survey: Survey,
+    monitor: &mut Children,
+    report: &mut Report,
+) -> Result<Option<String>> {
+    let Survey { ranks: surveyed, libraries, faults, obstacle } = survey;
+    report.run.libraries = libraries;
+    report.ranks = surveyed.clone();
+    faults.into_iter().for_each(|fault| note_loss(report, Vec::new(), fault));
+    let has_failed = !diagnose(&mut report.clone(), &job.criteria).faults.is_empty();
+    let runs_tests = !(options.passive || has_failed || obstacle.is_some());
+    let idle =
+        surveyed.iter().filter(|rank| runs_tests && !rank.health.as_ref().is_some_and(Health::is_busy));
+    let tested = idle.flat_map(|rank| iter::repeat_n(rank, options.ranks_per_device)).collect_vec();
+    let looks_for_jobs = !tested.is_empty() && run_workers(job, &tested, report)?;
+
+    let mut patience = patience(job, DeviceKind::Cuda);
+    if !report.run.lost.is_empty() {
+        patience.for_step = AFTERMATH_SECONDS;
+    }
+    monitor.tell(0, &LastReading { looks_for_jobs });
+    let states = match monitor.next(patience) {
+        Ok(Some(Message::States(states))) => states,
+        other => {
+            note_monitor_failure(report, other.err());
+            surveyed.iter().map(|rank| rank.health.clone()).collect()
+        }
+    };
+    for (seen, state) in surveyed.iter().zip(states) {
+        for rank in report.ranks.iter_mut().filter(|rank| rank.device.uuid == seen.device.uuid) {
+            rank.visible_gpus = seen.visible_gpus;
+            rank.health = with_load(state.clone(), rank.health.take());
+        }
+    }
+    Ok(obstacle
+        .filter(|_| !options.passive || surveyed.iter().all(|rank| rank.device.kind == DeviceKind::Cpu)))
+}
+
+/// The monitor's state of a GPU, with what only its worker has seen under load.
+fn with_load(monitored: Option<Health>, under_load: Option<Health>) -> Option<Health> {
+    let monitored = monitored?;
+    let under_load = under_load.unwrap_or_default();
+    Some(Health {
+        pcie: under_load.pcie,
+        memory_celsius: under_load.memory_celsius.or(monitored.memory_celsius),
+        ..monitored
+    })
+}
+
+/// Runs a worker on the device of each of `tested`, and makes those the first ranks of the report. Returns whether all
+/// have finished and left their devices.
+fn run_workers(job: &Job, tested: &[&Rank], report: &mut Report) -> Result<bool> {
+    let Settings { quick, iterations, warmup, duration, seed, inject, .. } = job.settings;
+    if let Some(inject) = inject.filter(|inject| inject.rank >= tested.len()) {
+        usage!("--inject names rank {}, but the ranks are 0 to {}", inject.rank, tested.len() - 1);
+    }
+    let gpu = |rank: &Rank| {
+        Some(Gpu {
+            pci: rank.device.pci.clone()?,
+            uuid: rank.device.uuid.clone(),
+            name: rank.device.name.clone(),
+        })
+    };
+    let assignment = |(rank, surveyed): (usize, &&Rank)| Assignment {
+        rank,
+        ranks: tested.len(),
+        gpu: gpu(surveyed),
+        no_pin: job.binding.no_pin,
+        quick,
+        iterations,
+        warmup,
+        duration,
+        seed,
+        tolerance: job.criteria.tolerance,
+        injected: inject.map(|inject| Injected { fault: inject.fault, rank: inject.rank }),
+    };
+    let mut workers =
+        Children::start(Role::Worker, &tested.iter().enumerate().map(assignment).collect_vec())?;
+    let mut ranks = tested.iter().copied().cloned().collect_vec();
+    let has_finished = loop {
+        match workers.next(patience(job, tested[0].device.kind)) {
+            Ok(Some(Message::Results(so_far))) => Report { ranks, results: report.results, .. } = *so_far,
+            Ok(_) => break true,
+            Err(Failure { child, text }) => {
+                let device =
+                    gpu(tested[child]).map_or_else(|| "the CPU".to_owned(), |gpu| format!("GPU {}", gpu.pci));
+                note_loss(report, vec![child], format!("{device} {text}"));
+                break false;
+            }
+        }
+    };
+    let untested =
+        report.ranks.iter().filter(|rank| tested.iter().all(|other| other.device.uuid != rank.device.uuid));
+    let numbered = ranks.into_iter().chain(untested.cloned()).enumerate();
+    report.ranks = numbered.map(|(number, rank)| Rank { rank: number, local_rank: number, ..rank }).collect();
+    Ok(workers.end() && has_finished)
+}
