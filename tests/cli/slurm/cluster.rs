@@ -77,10 +77,15 @@ GresTypes=gpu
 impl Cluster {
     /// Returns once the nodes, which are n1, n2 and so on, take jobs.
     pub fn start(nodes: usize) -> Self {
+        Self::start_with(nodes, "")
+    }
+
+    /// Starts a cluster that has more lines in its `slurm.conf`.
+    pub fn start_with(nodes: usize, settings: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let mut cluster = Self { daemons: Daemons::new(folder.path()), folder };
         let folder = cluster.folder.path().to_str().unwrap().to_owned();
-        fs::write(cluster.path("slurm.conf"), configuration(&folder, nodes)).unwrap();
+        fs::write(cluster.path("slurm.conf"), configuration(&folder, nodes) + settings).unwrap();
         // Slurm counts a GPU only if it has a device file, and never opens it.
         fs::write(cluster.path("gres.conf"), format!("Name=gpu File={folder}/gpu[0-3]\n")).unwrap();
         (0..4).for_each(|gpu| fs::write(cluster.path(&format!("gpu{gpu}")), "").unwrap());
@@ -112,7 +117,7 @@ impl Cluster {
         self.client(Launch::of(command.split(' '))).run().stdout.trim().to_owned()
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
