@@ -120,7 +120,7 @@ impl Group {
     /// The largest value of any rank, for each position.
     pub fn max_each(&self, values: &[f64]) -> Vec<f64> {
         if let Comm::Local(local) = &self.comm {
-            return local.max_each(values);
+            return local.reduce_each(values, f64::max);
         }
         let _waiting = waiting();
         let mut largest = vec![0.0; values.len()];
@@ -130,9 +130,12 @@ impl Group {
 
     /// The sum over the ranks, for each position.
     pub fn sum_each(&self, values: &[f64]) -> Vec<f64> {
+        if let Comm::Local(local) = &self.comm {
+            return local.reduce_each(values, |sum, value| sum + value);
+        }
         let _waiting = waiting();
         let mut sums = vec![0.0; values.len()];
-        self.comm.all_reduce_into(values, &mut sums[..], SystemOperation::sum());
+        self.mpi().all_reduce_into(values, &mut sums[..], SystemOperation::sum());
         sums
     }
 

@@ -42,11 +42,10 @@ impl LocalGroup {
     }
 
     /// The values travel as their bits, since JSON has no infinity.
-    pub fn max_each(&self, values: &[f64]) -> Vec<f64> {
+    pub fn reduce_each(&self, values: &[f64], combine: fn(f64, f64) -> f64) -> Vec<f64> {
         let all = self.all_gather(&values.iter().map(|value| value.to_bits()).collect_vec());
-        let largest =
-            |index: usize| all.iter().map(|own| f64::from_bits(own[index])).fold(f64::MIN, f64::max);
-        (0..values.len()).map(largest).collect()
+        let reduce = |index: usize| all.iter().map(|own| f64::from_bits(own[index])).reduce(combine);
+        (0..values.len()).filter_map(reduce).collect()
     }
 
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> T {
