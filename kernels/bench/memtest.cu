@@ -2,14 +2,13 @@
 //
 // PATTERN  ADDRESS, INVERSIONS or RANDOM
 // ACCESS   WRITE, INVERT or VERIFY
-// VECTORS  16-byte vectors per thread
 //
 // As in stream.cu, small blocks run in address order, which is also the order that moving inversions need.
 #include "common/matrix.cuh"
 
 enum { ADDRESS, INVERSIONS, RANDOM };
 enum { WRITE, INVERT, VERIFY };
-constexpr int THREADS = 128, MOST_FAULTS = 8;
+constexpr int THREADS = 128, VECTORS = 4, MOST_FAULTS = 8;
 
 // Laid out as the host's `FaultLog`.
 struct FaultLog {

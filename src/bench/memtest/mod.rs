@@ -41,7 +41,7 @@ const BACKGROUNDS: [u64; 7] = [
     0x00ff_00ff_00ff_00ff,
     0x0000_ffff_0000_ffff,
     0x0000_0000_ffff_ffff,
-    0,
+    0xffff_ffff_ffff_ffff,
 ];
 
 #[derive(Clone, Debug, Default, clap::Args)]

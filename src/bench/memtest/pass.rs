@@ -23,6 +23,7 @@ use crate::{
 pub const LINE_BYTES: usize = 64;
 const LINE_WORDS: usize = LINE_BYTES / size_of::<u64>();
 const THREADS_PER_BLOCK: usize = 128;
+const VECTORS_PER_THREAD: usize = 4;
 const MOST_FAULTS: usize = 8;
 
 /// Laid out as `FaultLog` in `kernels/bench/memtest.cu`.
@@ -87,16 +88,6 @@ pub enum Access {
     Verify,
 }
 
-impl Access {
-    /// The 16-byte vectors of one GPU thread. A pass that only reads needs more of them in flight.
-    fn vectors(self) -> usize {
-        if let Ok(all) = std::env::var("TPBENCH_TRY_VECTORS") {
-            return usize::from(all.as_bytes()[self as usize] - b'0');
-        }
-        if self == Self::Verify { 4 } else { 1 }
-    }
-}
-
 /// What a pass finds in the memory, or writes there.
 #[derive(Clone, Copy)]
 pub struct Contents {
@@ -136,7 +127,6 @@ fn cuda_source(pattern: Pattern, access: Access) -> Source {
     Source::new("bench/memtest.cu")
         .with_word("PATTERN", pattern.to_string().to_uppercase())
         .with_word("ACCESS", access)
-        .with("VECTORS", access.vectors())
 }
 
 impl CustomKernel for Pass {
@@ -154,7 +144,7 @@ impl CustomKernel for Pass {
         let vectors = memory.extent() / 16;
         let kernel = gpu.kernel(&cuda_source(contents.pattern, *access), "memtest", THREADS_PER_BLOCK)?;
         let kernel = kernel.pointer(memory).arg(vectors).arg(contents.seed).arg(contents.mask());
-        let blocks = vectors.div_ceil(THREADS_PER_BLOCK * access.vectors());
+        let blocks = vectors.div_ceil(THREADS_PER_BLOCK * VECTORS_PER_THREAD);
         Ok(Rc::new(kernel.arg(u32::from(*is_descending)).pointer(log).blocks(blocks)?))
     }
 }
