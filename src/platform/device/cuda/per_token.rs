@@ -17,7 +17,7 @@ const VECTOR_BYTES: usize = 16;
 const POINTWISE_THREADS: usize = 128;
 /// A norm's block has at most so many threads, which leaves each of them 128 registers.
 const MOST_NORM_THREADS: usize = 512;
-/// The longest row of a norm, in bytes. Rows of more than a quarter of this already spill registers.
+/// The longest row of a norm, in bytes. Rows of more than 32 KiB work, but spill registers.
 const LONGEST_ROW: usize = 1 << 18;
 
 pub fn prepare(gpu: &Cuda, kernel: &PerToken<Matrix>) -> Result<Rc<dyn Launch>> {

@@ -25,13 +25,19 @@ def norm(x: Any, number: int) -> Any:
 
 def heads(x: Any, weights: str, rope: bool) -> Any:
     """As [sequence, head, token, column]. RoPE multiplies complex pairs, as Meta's Llama does."""
-    values = functional.linear(x, leaves[weights]).unflatten(0, (-1, seq_len)).unflatten(2, (-1, head_dim))
+    values = (
+        functional.linear(x, leaves[weights])
+        .unflatten(0, (-1, seq_len))
+        .unflatten(2, (-1, head_dim))
+    )
     values = values.transpose(1, 2)
     if not rope:
         return values
     frequencies = (THETA ** (-torch.arange(0, head_dim, 2).double() / head_dim)).float().double()
     turns = torch.exp(1j * torch.outer(torch.arange(seq_len).double(), frequencies))
-    return torch.view_as_real(torch.view_as_complex(values.unflatten(3, (-1, 2))) * turns).flatten(3)
+    return torch.view_as_real(torch.view_as_complex(values.unflatten(3, (-1, 2))) * turns).flatten(
+        3
+    )
 
 
 def block(x: Any) -> Any:
@@ -52,7 +58,8 @@ y = block(leaves["X"])
 y.backward(given["dY"])
 expected = {"Y": y.detach()} | {f"d{name}": leaf.grad for name, leaf in leaves.items()}
 errors = {
-    name: float((given[name].flatten() - want.flatten()).norm() / want.norm()) for name, want in expected.items()
+    name: float((given[name].flatten() - want.flatten()).norm() / want.norm())
+    for name, want in expected.items()
 }
 print(" ".join(f"{name} {error:.1e}" for name, error in errors.items()))
 sys.exit(0 if all(error <= problem["limit"] for error in errors.values()) else 1)

@@ -249,7 +249,7 @@ fn assert_matches_autograd(device: &dyn Device, layer: Layer, limit: f64) {
     assert!(python.wait().unwrap().success(), "{layer:?}");
 }
 
-mod outside_gpu {
+mod on_gpu {
     use super::*;
 
     #[test]
@@ -260,10 +260,12 @@ mod outside_gpu {
             return writeln!(io::stderr(), "SKIPPED the comparison with autograd: python3 has no torch")
                 .unwrap();
         }
+        let cpu = testing::cpu();
         for block in [LLAMA_LIKE, GPT_LIKE] {
-            let cpu = testing::cpu();
             assert_matches_autograd(&*cpu, small(Block { head_dim: 6, ..block }, false), 1e-9);
-            let gpu = testing::gpu();
+        }
+        let gpu = testing::gpu();
+        for block in [LLAMA_LIKE, GPT_LIKE] {
             assert_matches_autograd(&*gpu, runnable(&*gpu, block), 0.03);
         }
     }
