@@ -36,8 +36,8 @@ INLINE void verify(const void* at, u64 expected, u64 found, FaultLog* log) {
   if (index < MOST_FAULTS) log->first[index] = {reinterpret_cast<u64>(at), expected, found};
 }
 
-// The memory holds, or is to hold, the pattern XOR `mask`.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// The memory holds, or is to hold, the pattern XOR `mask`. Without the second bound, NVRTC 12 spills to fit 16 blocks.
+extern "C" __global__ void __launch_bounds__(THREADS, 12)
     memtest(ulonglong2* memory, u64 vectors, u64 seed, u64 mask, u32 descending, FaultLog* log) {
   const u64 block = descending ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const u64 first = block * THREADS * VECTORS + threadIdx.x;
