@@ -111,6 +111,24 @@ pub fn suite(session: &Session) -> Result<Experiments> {
     .experiments(session)
 }
 
+/// The suite's copies, but with the GPUs of a node taking turns on the host links. GPUs that share a PCIe switch
+/// would otherwise look slow beside one whose neighbour is not being tested.
+pub fn for_health(session: &Session) -> Result<Experiments> {
+    if session.nodes.widest() == 1 {
+        return suite(session);
+    }
+    let copies = |test: Vec<CopyTest>, company: Concurrency| {
+        let bytes = Some(Sizes(vec![if session.settings.quick { 8 << 20 } else { 256 << 20 }]));
+        Options { test, engine: vec![Engine::CopyEngine], company: vec![company], bytes, peer: None }
+            .experiments(session)
+    };
+    let with_host = copies(vec![CopyTest::HostToDevice, CopyTest::DeviceToHost], Concurrency::Alone);
+    [with_host, copies(vec![CopyTest::DeviceToDevice], Concurrency::Together)]
+        .into_iter()
+        .flatten_ok()
+        .collect()
+}
+
 /// Where one end of a copy is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {

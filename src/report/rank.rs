@@ -75,6 +75,11 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    /// Whether it is a PCIe card, on which NVLink needs a bridge to one other card.
+    pub(crate) fn is_pcie_card(&self) -> bool {
+        self.name.to_lowercase().split([' ', '-']).any(|word| ["pcie", "nvl"].contains(&word))
+    }
+
     /// A device of which only the name is known.
     pub(crate) fn named(kind: DeviceKind, name: String) -> Self {
         Self {

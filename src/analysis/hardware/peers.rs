@@ -46,10 +46,8 @@ fn fewer_links(
         return Vec::new();
     };
     let charge = |&(gpu, links): &(&Gpu, GpuLinks)| {
-        let is_card =
-            gpu.rank.device.name.to_lowercase().split([' ', '-']).any(|word| ["pcie", "nvl"].contains(&word));
-        // A PCIe card has no NVLink until a bridge is fitted.
-        let weight = if links.up == 0 && is_card { Weight::Suspicious } else { Weight::Fault };
+        let weight =
+            if links.up == 0 && gpu.rank.device.is_pcie_card() { Weight::Suspicious } else { Weight::Fault };
         let text =
             format!("has {} {kind} links up, where other GPUs have {usual}; reset or reseat it", links.up);
         gpu.charge(ranks, FindingCode::LinkDown, weight, &text)

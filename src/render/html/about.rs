@@ -94,6 +94,7 @@ pub fn run(report: &Report) -> Section {
             @for source in basis { dt { "based on" } dd { (source) } }
             @if let Some(caveat) = text::caveat(report) { dt { "note" } dd { (caveat) } }
             @for finding in report.findings.iter().filter(|finding| text::is_footnote(finding)) { dt { "note" } dd { (finding.message) } }
+            @if let Some(unchecked) = report.unchecked_state() { dt { "note" } dd { (unchecked) } }
             @for alike in Record::grouped(skipped, |record| &record.reason) {
                 dt { "skipped" }
                 dd { (alike[0].name) @if alike.len() > 1 { " and " (alike.len() - 1) " more" } ": " (alike[0].reason.as_deref().unwrap_or_default()) }

@@ -69,7 +69,7 @@ pub fn serve(role: Role, job: Job) -> Exit {
     let Ok(supervisor) = Supervisor::connect() else { return Exit::Broken };
     let supervisor: &'static Supervisor = Box::leak(Box::new(supervisor));
     // SAFETY: the call has no preconditions. It ends this process should the supervisor be killed.
-    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
     panic::set_hook(Box::new(|panic| supervisor.tell(Message::Failed(panic.to_string()))));
     let served = match role {
         Role::Monitor => monitor::serve(supervisor),
@@ -108,7 +108,7 @@ fn patience(job: &Job, device: DeviceKind) -> Patience {
     let usual = if device == DeviceKind::Cuda { GPU_STEP_SECONDS } else { SLOW_STEP_SECONDS };
     Patience {
         for_driver: job.start_timeout.or(job.timeout).unwrap_or(SLOW_STEP_SECONDS),
-        for_step: job.timeout.unwrap_or(usual),
+        for_step: job.timeout.unwrap_or(usual + job.settings.duration.unwrap_or(0.0)),
     }
 }
 

@@ -23,8 +23,8 @@ fn on_first_gpu(arguments: &str) -> Launch {
 fn health_passes_with_a_pair_of_ranks_and_reads_the_state() {
     let report = saved(&on_first_gpu("health --ranks-per-device 2 --output r.json").exits(0));
     let results = list(&report["results"]);
-    assert!(results.len() == 8 && results.iter().all(|result| result["status"] == "passed"), "{report:#}");
-    assert_eq!(list(&results[7]["pairs"]).len(), 2);
+    assert!(results.len() == 7 && results.iter().all(|result| result["status"] == "passed"), "{report:#}");
+    assert_eq!(list(&results[6]["pairs"]).len(), 2);
     let state = &report["ranks"][0]["health"];
     assert!(state["row_remaps"]["failed"] == false && state["occupancy"]["busy"] == false, "{state:#}");
 }
