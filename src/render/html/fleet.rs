@@ -99,7 +99,9 @@ pub struct Comparison<'a> {
 
 impl Comparison<'_> {
     pub fn title(&self) -> String {
-        format!("{} {} {}", self.record.device, self.record.benchmark(), overview::describe(self.record))
+        let record = self.record;
+        let of_links = if record.judged() == Judged::Ranks { "" } else { ", median link" };
+        format!("{} {} {}{of_links}", record.device, record.benchmark(), overview::describe(record))
     }
 }
 

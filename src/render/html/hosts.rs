@@ -1,25 +1,23 @@
 //! The operator's section: a grid of hosts by status, the findings, and where each host is slow.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::HashSet};
 
 use anyhow::Result;
 use itertools::Itertools;
 use maud::{Markup, html};
 
 use super::{
-    fleet::{Comparison, Fleet, Host, RankTime},
-    heat::{self, Band, Bands, Cell, Map, Span},
+    fleet::{Fleet, Host},
     panel,
-    parts::{Figure, Section},
+    parts::Section,
+    standings,
 };
 use crate::{
     render::{
-        chart::{shorten, text_width},
-        labelled,
-        text::{is_footnote, overview, plural},
+        chart::shorten,
+        text::{is_footnote, plural},
     },
-    report::{BenchmarkName, Finding, HostStatus, Severity, name_ranks},
-    types::units::ratio,
+    report::{Finding, HostStatus, Severity},
 };
 
 /// Up to this many hosts have their names in the grid.
@@ -31,10 +29,8 @@ const MOST_BLOCKS: usize = 48;
 const BLOCK_COLUMNS: usize = 16;
 const OPEN_FINDINGS: usize = 3;
 const MOST_LINKED_HOSTS: usize = 4;
-const MOST_MAP_ROWS: usize = 16;
-const MOST_MAP_COLUMNS: usize = 192;
-/// For the map and the names of its rows.
-const PAGE_WIDTH: f64 = 1130.0;
+/// The grid of a large fleet is followed by the names of this many hosts of each status.
+const MOST_LISTED: usize = 40;
 
 pub fn section(fleet: &Fleet) -> Result<Section> {
     // The verdict has the status of a lone host, so only a comparison of its ranks would add anything.
@@ -44,9 +40,10 @@ pub fn section(fleet: &Fleet) -> Result<Section> {
     let body = html! {
         (legend(fleet))
         @if fleet.hosts.len() > 1 { (grid(fleet)) }
+        @if fleet.hosts.len() > MOST_NAMED { (accused(fleet)) }
         (findings(fleet))
         (panel::render(fleet)?)
-        @if let Some(map) = map(fleet) { (map) }
+        @if let Some(map) = standings::map(fleet) { (map) }
     };
     Ok(Section::new(if fleet.hosts.len() > 1 { "Hosts" } else { "Ranks" }, body))
 }
@@ -120,10 +117,37 @@ fn tile(index: usize, host: &Host, is_named: bool) -> Markup {
     }
 }
 
-/// Every finding but the footnotes. The report has the gravest first.
+/// The names of the hosts that are not `ok`, which a large grid has no room for.
+fn accused(fleet: &Fleet) -> Markup {
+    html! {
+        @for status in [HostStatus::Faulty, HostStatus::Unchecked, HostStatus::Suspect] {
+            @let hosts = fleet.with_status(status);
+            @if !hosts.is_empty() {
+                p.names.(status) {
+                    b { (status) }
+                    @for &host in hosts.iter().take(MOST_LISTED) { (link(fleet, host)) }
+                    @if hosts.len() > MOST_LISTED { " and " (hosts.len() - MOST_LISTED) " more" }
+                }
+            }
+        }
+    }
+}
+
+fn link(fleet: &Fleet, host: usize) -> Markup {
+    html! { " " a href={ "#host-" (host) } { (shorten(fleet.hosts[host].short_name, 24)) } }
+}
+
+/// Every finding but the footnotes, the gravest first. One that repeats another's code and hosts comes later.
 fn findings(fleet: &Fleet) -> Markup {
-    let all =
-        fleet.report.findings.iter().enumerate().filter(|(_, finding)| !is_footnote(finding)).collect_vec();
+    let mut seen = HashSet::new();
+    let all = fleet.report.findings.iter().enumerate().filter(|(_, finding)| !is_footnote(finding));
+    let (fresh, repeats): (Vec<_>, Vec<_>) =
+        all.partition(|&(index, finding)| seen.insert((finding.code, &fleet.hosts_of_finding[index])));
+    let all = fresh
+        .into_iter()
+        .chain(repeats)
+        .sorted_by_key(|(_, finding)| Reverse(finding.severity))
+        .collect_vec();
     // One more finding takes no more room than the line that would hide it.
     let (open, rest) = all.split_at(if all.len() > OPEN_FINDINGS + 1 { OPEN_FINDINGS } else { all.len() });
     let list = |some: &[(usize, &Finding)]| html! { ul.findings { @for (index, own) in some { (finding(fleet, *index, own)) } } };
@@ -148,85 +172,7 @@ fn finding(fleet: &Fleet, index: usize, finding: &Finding) -> Markup {
     html! {
         li id={ "finding-" (index) } class=[status] {
             b { (finding.severity) " · " (finding.code) } " " span.message { (finding.message) }
-            @for &host in hosts.iter().take(MOST_LINKED_HOSTS).filter(|_| has_links) {
-                " " a href={ "#host-" (host) } { (shorten(fleet.hosts[host].short_name, 24)) }
-            }
+            @for &host in hosts.iter().take(MOST_LINKED_HOSTS).filter(|_| has_links) { (link(fleet, host)) }
         }
     }
-}
-
-/// One case of each kind against the hosts. A host that is not `ok` decides the case: the one that shows it best.
-fn map(fleet: &Fleet) -> Option<Figure> {
-    if fleet.hosts.iter().filter(|host| !host.ranks.is_empty()).count() < 2 {
-        return None;
-    }
-    let merit = |comparison: &Comparison| {
-        let accused =
-            comparison.times.iter().filter(|time| fleet.host_of(time.rank).status() != HostStatus::Ok);
-        let worst = accused.map(|time| heat::level(comparison.usual.clear_slowdown(time.seconds))).max();
-        let record = comparison.record;
-        (worst, record.case.definition().headline().customary, record.rate().map(|rate| rate as u64))
-    };
-    let compared = fleet.comparisons.iter().filter(|comparison| {
-        comparison.record.benchmark() != BenchmarkName::Scale && !comparison.record.took_turns()
-    });
-    let kinds = compared.into_group_map_by(|comparison| overview::kind(comparison.record));
-    let best =
-        kinds.into_values().filter_map(|kind| kind.into_iter().max_by_key(|comparison| merit(comparison)));
-    let best =
-        best.sorted_by_key(|comparison| (std::cmp::Reverse(merit(comparison).0), &comparison.record.name));
-    let rows =
-        best.take(MOST_MAP_ROWS).sorted_by_key(|row| (row.record.benchmark(), row.title())).collect_vec();
-    if rows.is_empty() {
-        return None;
-    }
-    let bands = Bands::of(&fleet.hosts, MOST_MAP_COLUMNS, |host| host.status());
-    let cells = rows.iter().enumerate().flat_map(|(row, shown)| map_row(fleet, &bands, row, shown)).collect();
-    let names = rows
-        .iter()
-        .map(|row| Band { name: labelled(shorten(&row.title(), 52), &[row.record]), status: HostStatus::Ok })
-        .collect_vec();
-    let room = PAGE_WIDTH
-        - names.iter().map(|band| text_width(&band.name)).fold(0.0, f64::max).min(PAGE_WIDTH / 2.0);
-    let cell_width = (room / bands.all.len() as f64).min(110.0);
-    let map = Map { rows: &names, columns: &bands.all, cell_width, cell_height: 20.0, cells };
-    let note = match bands.each {
-        Span::Rank => "A cell is one rank.".to_owned(),
-        Span::Host => "A cell is a host's slowest rank.".to_owned(),
-        Span::Hosts(each) => format!("A cell is the slowest rank of {each} hosts."),
-    };
-    Some(
-        Figure::new("Each host against the fleet", html! { (heat::scale("the healthy median")) (map.svg()) })
-            .note(note)
-            .wide(),
-    )
-}
-
-/// The cells of one case, in which each kind of device is compared with its own.
-fn map_row(fleet: &Fleet, bands: &Bands, row: usize, shown: &Comparison) -> Vec<Cell> {
-    let mut slowest: BTreeMap<usize, (&Comparison, &RankTime)> = BTreeMap::new();
-    let slowdown = |(comparison, time): (&Comparison, &RankTime)| time.seconds / comparison.usual.seconds;
-    for comparison in fleet.comparisons.iter().filter(|other| std::ptr::eq(other.record, shown.record)) {
-        for time in &comparison.times {
-            let known = slowest.entry(bands.of_rank[&time.rank]).or_insert((comparison, time));
-            if slowdown((comparison, time)) > slowdown(*known) {
-                *known = (comparison, time);
-            }
-        }
-    }
-    let cell = |(column, (comparison, time)): (usize, (&Comparison, &RankTime))| {
-        let text = format!("{}×", ratio(slowdown((comparison, time))));
-        Cell {
-            row,
-            column,
-            level: heat::level(comparison.usual.clear_slowdown(time.seconds)),
-            hover: format!(
-                "{}\n{text} as long as the healthy median",
-                name_ranks(&fleet.report.ranks, &[time.rank])
-            ),
-            text,
-            host: fleet.host_of_rank[time.rank],
-        }
-    };
-    slowest.into_iter().map(cell).collect()
 }

@@ -24,11 +24,13 @@ const MOST_BANDS: usize = 64;
 /// A close-up has the hosts of the slowest links, and this many neighbours on each side.
 const CLOSE_UP_HOSTS: usize = 32;
 const NEIGHBOURS: usize = 3;
-/// Up to this many bands have cells that are large enough for a figure. More share a square of `SIDE` pixels.
+/// Up to this many bands have cells that are large enough for a figure. More share a square.
 const MOST_WITH_FIGURES: usize = 8;
 const FIGURE_WIDTH: f64 = 72.0;
 const FIGURE_HEIGHT: f64 = 32.0;
-const SIDE: f64 = 272.0;
+/// The side of that square where there are two matrices in a row, and where there are three.
+const LARGE_SIDE: f64 = 440.0;
+const SMALL_SIDE: f64 = 272.0;
 
 /// One measured link.
 #[derive(Clone, Copy)]
@@ -80,10 +82,17 @@ pub fn section(fleet: &Fleet) -> Section {
     let tests = tests.into_iter().filter_map(|records| Test::of(fleet, records));
     let tests = tests.sorted_by_key(|test| Reverse(test.links[0].level())).take(MOST_FIGURES).collect_vec();
     let bands = Bands::of(&fleet.hosts, MOST_BANDS, link_status);
-    let close_up =
-        tests.first().filter(|_| matches!(bands.each, Span::Hosts(_))).and_then(|test| test.close_up(fleet));
-    let matrices =
-        close_up.into_iter().chain(tests.iter().filter_map(|test| test.matrix(fleet, &bands))).collect_vec();
+    let count = tests.len() + usize::from(matches!(bands.each, Span::Hosts(_)));
+    let fits_three = count > 2 && !(5..=MOST_WITH_FIGURES).contains(&bands.all.len());
+    let side = if fits_three { SMALL_SIDE } else { LARGE_SIDE };
+    let close_up = tests
+        .first()
+        .filter(|_| matches!(bands.each, Span::Hosts(_)))
+        .and_then(|test| test.close_up(fleet, side));
+    let matrices = close_up
+        .into_iter()
+        .chain(tests.iter().filter_map(|test| test.matrix(fleet, &bands, side)))
+        .collect_vec();
     let cell = match bands.each {
         Span::Rank => "A cell is the link between two ranks.".to_owned(),
         Span::Host => {
@@ -101,7 +110,7 @@ pub fn section(fleet: &Fleet) -> Section {
             } @else {
                 (heat::scale("comparable links"))
             }
-            div.thirds[!(5..=MOST_WITH_FIGURES).contains(&bands.all.len())] { (figures(&matrices)) }
+            div.thirds[fits_three] { (figures(&matrices)) }
         }
     };
     Section::new("Links", body)
@@ -139,7 +148,7 @@ impl<'a> Test<'a> {
     }
 
     /// The hosts of the slowest links, one by one.
-    fn close_up(&self, fleet: &Fleet) -> Option<Figure> {
+    fn close_up(&self, fleet: &Fleet, side: f64) -> Option<Figure> {
         let slow = self.links.iter().take_while(|link| link.level() > 0);
         let counts = slow.flat_map(|link| link.ends).counts_by(|end| fleet.host_of_rank[end]);
         let worst_first =
@@ -154,11 +163,11 @@ impl<'a> Test<'a> {
             .unique()
             .take(CLOSE_UP_HOSTS);
         let bands = Bands::of(shown.sorted().map(|host| &fleet.hosts[host]), MOST_BANDS, link_status);
-        Some(self.matrix(fleet, &bands)?.note("Close-up: the hosts with the most slow links"))
+        Some(self.matrix(fleet, &bands, side)?.note("Close-up: the hosts with the most slow links"))
     }
 
     /// Nothing if there is only one cell, which has nothing to be compared with.
-    fn matrix(&self, fleet: &Fleet, bands: &Bands) -> Option<Figure> {
+    fn matrix(&self, fleet: &Fleet, bands: &Bands, side: f64) -> Option<Figure> {
         let mut slowest: BTreeMap<[usize; 2], &Timed> = BTreeMap::new();
         for link in &self.links {
             if let [Some(&from), Some(&to)] = link.ends.map(|end| bands.of_rank.get(&end)) {
@@ -187,7 +196,7 @@ impl<'a> Test<'a> {
             [[from, to], [to, from]].into_iter().dedup().map(move |place| cell(place, link))
         });
         let has_figures = bands.all.len() <= MOST_WITH_FIGURES;
-        let side = SIDE / bands.all.len() as f64;
+        let side = side / bands.all.len() as f64;
         let map = Map {
             rows: &bands.all,
             columns: &bands.all,

@@ -1,6 +1,6 @@
 //! One page that needs no network, in the order of its readers' questions.
 //!
-//! `verdict` says whether the machine is fine. `hosts` and `links` show where it is not, from the view of the report by
+//! `verdict` says whether the machine is fine. `hosts`, `standings` and `links` show where it is not, from the view of the report by
 //! host in `fleet` and on the one colour scale of `heat`. `layouts` and `scaling` show how to divide a
 //! model, and `step` shows why.
 //! `benchmarks` gives every benchmark a section, with a table from its `Definition` and any charts from `ladder`,
@@ -21,6 +21,7 @@ mod links;
 mod panel;
 mod parts;
 mod scaling;
+mod standings;
 mod step;
 mod sweeps;
 mod verdict;

@@ -3,6 +3,7 @@
 
 const OPEN_CASES = 6;
 const MOST_RANKS = 8;
+const MOST_RANKS_BESIDE_STRIP = 5;
 // With fewer ranks, the middle 90% would include the slowest.
 const FEWEST_FOR_BAND = 20;
 
@@ -44,6 +45,11 @@ function strip(testCase, ranks, reach) {
   return element("span", "strip", hasBand ? band : "", ...dots);
 }
 
+function rankHeading({ rank, status, about }) {
+  const charge = status === "ok" ? "" : element("div", "", status);
+  return element("th", status, charge, `rank ${rank}`, element("small", "", about));
+}
+
 function rankCell(testCase, rank) {
   const slowdown = slowdownOf(testCase, rank);
   if (!slowdown) return element("td");
@@ -64,14 +70,15 @@ function comparison(host) {
   const isOk = ({ status }) => status === "ok";
   const slowest = [...host.ranks].sort((a, b) => isOk(a) - isOk(b) || worstOf(b) - worstOf(a)).slice(0, MOST_RANKS);
   const ranks = host.ranks.filter((rank) => slowest.includes(rank));
+  const hasStrips = ranks.length <= MOST_RANKS_BESIDE_STRIP;
   const reach = Math.max(1.3, ...cases.map(worstIn));
   const headings = element(
     "tr",
     "",
     element("th", "words", "case"),
     element("th", "", "healthy median"),
-    ...ranks.map(({ rank, status, about }) => element("th", status, `rank ${rank}${status === "ok" ? "" : `, ${status}`}`, element("small", "", about))),
-    element("th", "words", "slower →", element("small", "", hasBand ? "band: 90% of the fleet" : "")),
+    ...ranks.map(rankHeading),
+    hasStrips ? element("th", "words", "slower →", element("small", "", hasBand ? "band: 90% of the fleet" : "")) : "",
   );
   const row = (testCase, index) =>
     element(
@@ -80,7 +87,7 @@ function comparison(host) {
       element("td", "words", testCase.title),
       element("td", "", `${figure(testCase, 1)} ${testCase.unit}`),
       ...ranks.map((rank) => rankCell(testCase, rank)),
-      element("td", "", strip(testCase, host.ranks, reach)),
+      hasStrips ? element("td", "", strip(testCase, host.ranks, reach)) : "",
     );
   const table = element("table", "folded", headings, ...cases.map(row));
   const parts = [element("div", "table", table)];
