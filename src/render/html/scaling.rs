@@ -11,7 +11,7 @@ use crate::{
         table::{Column, html_table, left, right},
         text::{self, advice, pop},
     },
-    report::{Heads, Label, Point, Report, Series},
+    report::{Advice, Heads, Label, Point, Report, Series},
     types::{
         DeviceKind, ScalingMode, format_bytes,
         units::{percent, ratio, seconds, seconds_between},
@@ -34,6 +34,17 @@ pub fn section(report: &Report) -> Result<Section> {
     let common = text::common_labels(report);
     let parts: Vec<Markup> = studies.map(|study| study.render(report, &common)).try_collect()?;
     Ok(Section::new("Scaling", html! { @for part in parts { (part) } }))
+}
+
+/// The page's answer, if the report is a prediction of scaling.
+pub fn answer(report: &Report) -> Option<String> {
+    let series = report.scaling.iter().find(|series| advice::applies(report, series))?;
+    let Some((Advice { width, pipeline_stages }, model)) = series.advice.zip(series.layer.config()) else {
+        return advice::sentences(series).into_iter().next();
+    };
+    let stages =
+        if pipeline_stages > 1 { format!(" with {pipeline_stages} pipeline stages") } else { String::new() };
+    Some(format!("Use width {width}{stages} for {model}"))
 }
 
 impl<'a> Study<'a> {
@@ -160,10 +171,10 @@ impl<'a> Study<'a> {
             right(format!("tokens/s per {device}"), |row: &Row| row.point.tokens_per_second.map(f64::round)),
             right("comm / compute", |row: &Row| row.point.communication_to_compute.map(ratio)),
             left("limited by", |row: &Row| row.point.limit.map(|limit| limit.to_string().replace('_', " "))),
-            right(format!("state per {device}"), |row: &Row| {
+            right(format!("memory per {device}"), |row: &Row| {
                 let fit = row.point.fit?;
                 let verdict = if fit.fits == Some(false) { ", too large" } else { "" };
-                Some(format_bytes(fit.state_bytes as usize) + verdict)
+                Some(format_bytes(fit.memory_bytes.unwrap_or(fit.state_bytes) as usize) + verdict)
             }),
             left("heads", |row: &Row| match row.point.fit?.heads {
                 Heads::Divide => None,

@@ -3,11 +3,11 @@
 use itertools::Itertools;
 use maud::html;
 
-use super::{fleet::Fleet, layouts, parts::Verdict};
+use super::{fleet::Fleet, layouts, parts::Verdict, scaling};
 use crate::{
     render::{
         chart::shorten,
-        text::{self, advice, plural},
+        text::{self, plural},
     },
     report::{HostStatus, Outcome, Report, Status},
     types::units::duration,
@@ -95,16 +95,8 @@ fn about_hosts(fleet: &Fleet, gravest: HostStatus) -> String {
 
 /// A prediction, an imported profile, or only the ranks' binding.
 fn without_hosts(report: &Report) -> String {
-    if let Some(answer) = layouts::answer(report) {
+    if let Some(answer) = layouts::answer(report).or_else(|| scaling::answer(report)) {
         answer
-    } else if let Some(advice) = report
-        .scaling
-        .iter()
-        .filter(|series| advice::applies(report, series))
-        .flat_map(advice::sentences)
-        .next()
-    {
-        advice
     } else if report.count(Status::Predicted) > 0 {
         format!("{}, simulated from measured rates", plural(report.count(Status::Predicted), "case"))
     } else if report.count(Status::Imported) > 0 {
