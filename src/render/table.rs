@@ -87,7 +87,11 @@ pub fn html_table<Row>(rows: &[&Row], mut columns: Vec<Column<Row>>) -> Markup {
                 table {
                     thead { tr { @for column in &columns { th.words[is_words(column)] { (column.heading) } } } }
                     @for row in rows {
-                        tr { @for column in &columns { td.words[is_words(column)].faulty[column.is_highlighted] { (content(column, row)) } } }
+                        tr {
+                            @for column in &columns {
+                                td.words[is_words(column)].faulty[column.is_highlighted] { (content(column, row)) }
+                            }
+                        }
                     }
                 }
             }

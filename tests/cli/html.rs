@@ -78,7 +78,8 @@ fn fleet(arguments: &str) -> Value {
 #[test]
 #[ignore = "needs Chromium"]
 fn the_inspection_finds_a_script_error_and_labels_that_collide() {
-    let labels = "<text x=40 y=40>one</text><text transform='translate(45 50) rotate(-45)'>two</text><text y=90 x=290>three</text>";
+    let labels = "<text x=40 y=40>one</text><text transform='translate(45 50) rotate(-45)'>two</text>\
+                  <text y=90 x=290>three</text>";
     let seen = inspect(&format!("<body><svg width=300>{labels}</svg><script>missing()</script>"), WIDE);
     let faults = strings(&seen["faults"]);
     assert!(

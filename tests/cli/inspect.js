@@ -49,7 +49,9 @@ function checkClutter() {
     faults.push("a section is empty");
   }
   if (all(document, ".legend").some((legend) => legend.children.length < 2)) faults.push("a legend has one entry");
-  if (all(document, ".rows").some((chart) => all(chart, ".bar, .stack").length === 1)) faults.push("a chart has one bar");
+  if (all(document, ".rows").some((chart) => all(chart, ".bar, .stack").length === 1)) {
+    faults.push("a chart has one bar");
+  }
   const tiny = document.body.innerText.match(/\b0\.0\d+ [TG](FLOP|B)\/s/);
   if (tiny) faults.push(`${tiny[0]} has the wrong unit`);
   if (document.documentElement.scrollWidth > innerWidth) faults.push("the page is wider than the window");
@@ -62,7 +64,8 @@ function checkClutter() {
 
 function panel() {
   const node = document.getElementById("panel");
-  return node && { name: node.querySelector("h3")?.firstChild.textContent, findings: texts(node, "li"), rows: rows(node) };
+  const name = node?.querySelector("h3")?.firstChild.textContent;
+  return node && { name, findings: texts(node, "li"), rows: rows(node) };
 }
 
 function figure(node) {
@@ -81,7 +84,9 @@ addEventListener("load", async () => {
   const seen = {
     faults,
     verdict: texts(document, "h1")[0],
-    firstScreen: all(document, "header, .host:not(.ok), li, dd").filter(isOnFirstScreen).map((node) => node.title || node.textContent),
+    firstScreen: all(document, "header, .host:not(.ok), li, dd")
+      .filter(isOnFirstScreen)
+      .map((node) => node.title || node.textContent),
     sections: texts(document, "h2"),
     hosts: all(document, ".host").length,
     accused: all(document, ".host:not(.ok)").map((host) => host.title),

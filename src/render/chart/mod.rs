@@ -207,7 +207,8 @@ impl Chart {
         }
     }
 
-    /// The names in the right margin. A line that reaches the margin is joined to its name, and any other has its mark there.
+    /// The names in the right margin. A line that reaches the margin is joined to its name, and any other has its
+    /// mark there.
     fn margin(&self, pixel: &dyn Fn(&Mark) -> Pixel, top: f64, bottom_right: Pixel) -> Markup {
         let named =
             self.lines.iter().filter_map(|line| Some((line, line.margin_name()?, pixel(line.marks.last()?))));
@@ -217,7 +218,11 @@ impl Chart {
         html! {
             @for ((line, name, end), y) in named.iter().zip(heights) {
                 @let key = Pixel { x: bottom_right.x + KEY_GAP, y };
-                @if bottom_right.x - end.x < NEAR_EDGE { (leader(*end, Pixel { x: key.x + 4.0, y })) } @else { (marker(line.pen, key, "")) }
+                @if bottom_right.x - end.x < NEAR_EDGE {
+                    (leader(*end, Pixel { x: key.x + 4.0, y }))
+                } @else {
+                    (marker(line.pen, key, ""))
+                }
                 text x=(key.x + NAME_GAP) y=(format!("{y:.1}")) dy="0.35em" { (name) }
             }
         }
@@ -229,7 +234,8 @@ fn marker(pen: Pen, centre: Pixel, hover: &str) -> Markup {
     let outline = if is_hollow { pen.colour } else { WHITE };
     html! {
         @if let Some(marker) = pen.marker {
-            path d=(marker.path(centre)) fill=(css(pen.colour)) fill-opacity=[is_hollow.then_some(0)] stroke=(css(outline)) stroke-width=(if is_hollow { 1.6 } else { 0.6 }) {
+            path d=(marker.path(centre)) fill=(css(pen.colour)) fill-opacity=[is_hollow.then_some(0)]
+                stroke=(css(outline)) stroke-width=(if is_hollow { 1.6 } else { 0.6 }) {
                 @if !hover.is_empty() { title { (hover) } }
             }
         }
@@ -246,6 +252,9 @@ fn label(mark: Pixel, Placed { anchor, alignment, degrees, leader: tip }: Placed
     let transform = format!("translate({:.1} {:.1}) rotate({degrees:.1})", anchor.x, anchor.y);
     html! {
         @if let Some(tip) = tip { (leader(mark, tip)) }
-        text transform=(transform) text-anchor=(alignment) dy="0.35em" stroke="#fff" stroke-width="3" paint-order="stroke" { (text) }
+        text transform=(transform) text-anchor=(alignment) dy="0.35em" stroke="#fff" stroke-width="3"
+            paint-order="stroke" {
+            (text)
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! The colours and marks of series.
 //!
 //! A hue means the same everywhere: blue is computing, teal is memory, violet is communication, and grey is something
-//! to compare with. Red is slow or faulty, and green and amber are kept for the verdict. Series of one hue differ in shade and in mark.
+//! to compare with. Red is slow or faulty, and green and amber are kept for the verdict. Series of one hue differ in
+//! shade and in mark.
 
 use plotters::style::RGBColor;
 

@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use maud::html;
 
-use super::parts::{Section, css_percent};
+use super::parts::{Section, stretch};
 use crate::{
     render::{
-        chart::{Hue, css, shorten},
+        chart::{Hue, shorten},
         table::{html_table, left, right},
         text,
     },
@@ -25,7 +25,8 @@ struct Seat<'a> {
     hosts: Option<usize>,
 }
 
-/// Hosts whose ranks have the same binding are drawn once, so an odd one stands out. A lone binding is drawn only for `topo`.
+/// Hosts whose ranks have the same binding are drawn once, so an odd one stands out.
+/// A lone binding is drawn only for `topo`.
 pub fn placement(report: &Report) -> Section {
     let binding = |ranks: &Vec<&Rank>| {
         ranks
@@ -54,7 +55,7 @@ pub fn placement(report: &Report) -> Section {
             html! {
                 span.track {
                     @for [first, last] in seat.rank.cpus.runs() {
-                        i style={ "left:" (css_percent(first as f64 / cpus)) ";width:" (css_percent((last + 1 - first) as f64 / cpus)) ";background:" (css(Hue::Compute.colour())) } {}
+                        i style=(stretch(first as f64 / cpus, (last + 1 - first) as f64 / cpus, Hue::Compute)) {}
                     }
                 }
             }
@@ -64,10 +65,13 @@ pub fn placement(report: &Report) -> Section {
         left("NIC", |seat: &Seat| seat.rank.likely_nic().map(str::to_owned)),
         left("", |seat: &Seat| seat.rank.shares_cores.then_some("shares cores")),
     ];
+    let is_only_binding = report.results.is_empty() && report.hosts.is_empty();
     let body = html! {
-        @if (seats.len() > 1 || (report.results.is_empty() && report.hosts.is_empty())) && report.count(Status::Predicted) == 0 {
+        @if (seats.len() > 1 || is_only_binding) && report.count(Status::Predicted) == 0 {
             (html_table(&seats.iter().take(MOST_SEATS).collect_vec(), columns))
-            @if seats.len() > MOST_SEATS { p.note { (seats.len() - MOST_SEATS) " more bindings are in the JSON report." } }
+            @if seats.len() > MOST_SEATS {
+                p.note { (seats.len() - MOST_SEATS) " more bindings are in the JSON report." }
+            }
         }
     };
     Section::new("Placement", body)
@@ -89,15 +93,22 @@ pub fn run(report: &Report) -> Section {
     let body = html! {
         dl {
             dt { "command" } dd { code { (report.run.command.join(" ")) } }
-            @if let Some(merged) = &report.merged { dt { "merged from" } dd { (text::plural(merged.runs.len(), "run")) } }
+            @if let Some(merged) = &report.merged {
+                dt { "merged from" } dd { (text::plural(merged.runs.len(), "run")) }
+            }
             dt { "software" } dd { (software) }
             @for source in basis { dt { "based on" } dd { (source) } }
             @if let Some(caveat) = text::caveat(report) { dt { "note" } dd { (caveat) } }
-            @for finding in report.findings.iter().filter(|finding| text::is_footnote(finding)) { dt { "note" } dd { (finding.message) } }
+            @for finding in report.findings.iter().filter(|finding| text::is_footnote(finding)) {
+                dt { "note" } dd { (finding.message) }
+            }
             @if let Some(unchecked) = report.unchecked_state() { dt { "note" } dd { (unchecked) } }
             @for alike in Record::grouped(skipped, |record| &record.reason) {
                 dt { "skipped" }
-                dd { (alike[0].name) @if alike.len() > 1 { " and " (alike.len() - 1) " more" } ": " (alike[0].reason.as_deref().unwrap_or_default()) }
+                dd {
+                    (alike[0].name) @if alike.len() > 1 { " and " (alike.len() - 1) " more" } ": "
+                    (alike[0].reason.as_deref().unwrap_or_default())
+                }
             }
         }
     };

@@ -34,6 +34,7 @@ fn heading(benchmark: BenchmarkName) -> String {
         BenchmarkName::Collective => "Collectives",
         BenchmarkName::Tp => "Layer",
         BenchmarkName::Burn => "Burn-in",
+        BenchmarkName::Memtest => "Memory test",
         _ => &benchmark.to_string(),
     };
     heading[..1].to_uppercase() + &heading[1..]
@@ -108,7 +109,9 @@ pub fn sections(report: &Report) -> Result<Vec<Section>> {
         let body = html! {
             (figures(&charts))
             @if is_open { (tables(&records, &common)) }
-            @else { details { summary { "Table of " (plural(records.len(), "case")) } (tables(&records, &common)) } }
+            @else {
+                details { summary { "Table of " (plural(records.len(), "case")) } (tables(&records, &common)) }
+            }
         };
         Ok(Section::new(heading(benchmark), body))
     };

@@ -173,8 +173,8 @@ impl<'a> Fleet<'a> {
     }
 }
 
-/// A finding about whole hosts has no ranks, and its message names only the first few. It also gets the hosts that have
-/// its code and that no finding with that code names.
+/// A finding about whole hosts has no ranks, and its message names only the first few. It also gets the hosts that
+/// have its code and that no finding with that code names.
 fn hosts_of_findings(findings: &[Finding], hosts: &[Host], host_of_rank: &[usize]) -> Vec<Vec<usize>> {
     let judged = || hosts.iter().enumerate().filter_map(|(index, host)| Some((index, host.verdict?)));
     let by_name: HashMap<&str, usize> =

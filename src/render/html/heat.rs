@@ -32,7 +32,10 @@ pub fn scale(usual: &str) -> Markup {
         p.legend {
             span { i.slow0 {} "within noise of " (usual) }
             @for (index, threshold) in LEVELS.iter().enumerate() {
-                span { i class={ "slow" (index + 1) } {} (threshold) "×" @if index + 1 == LEVELS.len() { " as long or more" } }
+                span {
+                    i class={ "slow" (index + 1) } {} (threshold) "×"
+                    @if index + 1 == LEVELS.len() { " as long or more" }
+                }
             }
         }
     }
@@ -165,22 +168,32 @@ impl Map<'_> {
         html! {
             div.chart.map {
                 svg width=(width) height=(height) viewBox={ "0 -8 " (width) " " (height) } {
-                    path.unmeasured d={ "M" (format!("{left:.1}")) " 0H" (width - 8.0) "V" (map_height) "H" (format!("{left:.1}")) "z" } {}
+                    rect x=(left.round()) width=((cell_width * columns.len() as f64).round()) height=(map_height) {}
                     path.slow0 d=(plain.into_iter().map(outline).join("")) {}
                     @for cell in linked {
                         a href={ "#host-" (cell.host) } class={ "slow" (cell.level) } tabindex="-1" {
                             title { (cell.hover) }
                             path d=(outline(cell)) {}
-                            @if has_room { text x=(middle_of_column(cell.column)) y=(middle_of_row(cell.row)) text-anchor="middle" { (cell.text) } }
+                            @if has_room {
+                                text x=(middle_of_column(cell.column)) y=(middle_of_row(cell.row))
+                                    text-anchor="middle" {
+                                    (cell.text)
+                                }
+                            }
                         }
                     }
                     @for row in named(rows, cell_height, ROW_NAME_GAP) {
-                        text class=(rows[row].status) x=(format!("{:.1}", left - 6.0)) y=(middle_of_row(row)) text-anchor="end" { (rows[row].name) }
+                        text class=(rows[row].status) x=(format!("{:.1}", left - 6.0)) y=(middle_of_row(row))
+                            text-anchor="end" {
+                            (rows[row].name)
+                        }
                     }
                     @for column in named(columns, cell_width, COLUMN_NAME_GAP) {
                         @let turn = if is_slanted { " rotate(-45)" } else { "" };
                         text class=(columns[column].status) text-anchor=(if is_slanted { "end" } else { "middle" })
-                            transform={ "translate(" (middle_of_column(column)) " " (map_height + 10.0) ")" (turn) } { (columns[column].name) }
+                            transform={ "translate(" (middle_of_column(column)) " " (map_height + 10.0) ")" (turn) } {
+                                (columns[column].name)
+                            }
                     }
                 }
             }

@@ -52,7 +52,11 @@ pub fn comparison(comparison: &Comparison) -> Result<String> {
     let table = |rows: &[&_]| first_rows(rows, |rows| html_table(rows, words::case_columns()));
     let findings = html! {
         @if !new_findings.is_empty() {
-            ul.findings { @for finding in new_findings { li.suspect { b { (finding.severity) " · " (finding.code) } " " (finding.message) } } }
+            ul.findings {
+                @for finding in new_findings {
+                    li.suspect { b { (finding.severity) " · " (finding.code) } " " (finding.message) }
+                }
+            }
         }
     };
     let sections = vec![
@@ -159,7 +163,11 @@ fn run_cells(runs: &[Timestamp], cell: impl Fn(&Timestamp) -> Option<RunCell>) -
     html! {
         span.runs {
             @for run in runs {
-                @if let Some(RunCell { class, hover }) = cell(run) { i class=(class) title={ (when(run)) ": " (hover) } {} } @else { i {} }
+                @if let Some(RunCell { class, hover }) = cell(run) {
+                    i class=(class) title={ (when(run)) ": " (hover) } {}
+                } @else {
+                    i {}
+                }
             }
         }
     }

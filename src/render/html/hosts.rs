@@ -54,7 +54,9 @@ fn legend(fleet: &Fleet) -> Markup {
     html! {
         @if counts.len() > 1 {
             p.legend {
-                @for (status, count) in counts.into_iter().sorted().rev() { span { i class=(status) {} (count) " " (status) } }
+                @for (status, count) in counts.into_iter().sorted().rev() {
+                    span { i class=(status) {} (count) " " (status) }
+                }
             }
         }
     }
@@ -110,7 +112,12 @@ fn tile(index: usize, host: &Host, is_named: bool) -> Markup {
             @if is_named {
                 (shorten(host.short_name, 24))
                 @if (2..=MOST_DOTS).contains(&host.ranks.len()) {
-                    span.dots { @for rank in &host.ranks { i class=(host.status_of(rank)) title={ "rank " (rank.rank) ": " (host.status_of(rank)) } {} } }
+                    span.dots {
+                        @for rank in &host.ranks {
+                            i class=(host.status_of(rank))
+                                title={ "rank " (rank.rank) ": " (host.status_of(rank)) } {}
+                        }
+                    }
                 }
             }
         }
@@ -150,7 +157,11 @@ fn findings(fleet: &Fleet) -> Markup {
         .collect_vec();
     // One more finding takes no more room than the line that would hide it.
     let (open, rest) = all.split_at(if all.len() > OPEN_FINDINGS + 1 { OPEN_FINDINGS } else { all.len() });
-    let list = |some: &[(usize, &Finding)]| html! { ul.findings { @for (index, own) in some { (finding(fleet, *index, own)) } } };
+    let list = |some: &[(usize, &Finding)]| {
+        html! {
+            ul.findings { @for (index, own) in some { (finding(fleet, *index, own)) } }
+        }
+    };
     html! {
         @if !open.is_empty() { (list(open)) }
         @if !rest.is_empty() { details { summary { (plural(rest.len(), "more finding")) } (list(rest)) } }

@@ -75,10 +75,16 @@ pub fn section(report: &Report) -> Section {
     let body = html! {
         dl {
             dt { "job" }
-            dd { (digits(job.model.parameters() / 1e9)) " billion parameters in " (job.dtype) ", with " (job.global_batch) " sequences of " (job.seq_len) " tokens per step" }
+            dd {
+                (digits(job.model.parameters() / 1e9)) " billion parameters in " (job.dtype) ", with "
+                (job.global_batch) " sequences of " (job.seq_len) " tokens per step"
+            }
             @if let Some(best) = best {
                 dt { "layout" } dd { b { (plan::name(best)) } }
-                dt { "step" } dd { (seconds(best.seconds)) ", " (best.tokens_per_second.round()) " tokens/s, " (percent(best.mfu)) " MFU" }
+                dt { "step" } dd {
+                    (seconds(best.seconds)) ", " (best.tokens_per_second.round()) " tokens/s, "
+                    (percent(best.mfu)) " MFU"
+                }
             }
             @if let Some(other) = &job.with_sequence_parallel {
                 dt { "also try" } dd { (plan::name(other)) ": " (seconds(other.seconds)) }
@@ -88,16 +94,23 @@ pub fn section(report: &Report) -> Section {
         (html_table(&shortlist, plan::columns()))
         @if all.len() > shortlist.len() {
             details {
-                summary { @if all.len() < report.layouts.len() { "The fastest " (all.len()) " of" } @else { "All" } " " (report.layouts.len()) " layouts" }
+                summary {
+                    @if all.len() < report.layouts.len() { "The fastest " (all.len()) " of" } @else { "All" }
+                    " " (report.layouts.len()) " layouts"
+                }
                 (html_table(&all, plan::columns()))
             }
         }
         @if let Some(best) = best {
-            figure { figcaption { "Flags for Megatron-LM" } pre { (plan::wrapped(plan::megatron_flags(job, best))) } }
+            figure {
+                figcaption { "Flags for Megatron-LM" } pre { (plan::wrapped(plan::megatron_flags(job, best))) }
+            }
         }
         p.note {
             (plan::CAVEAT)
-            @if job.attention == AttentionForm::Unfused { " Attention is taken to be unfused: if your framework fuses it, pass --attention fused." }
+            @if job.attention == AttentionForm::Unfused {
+                " Attention is taken to be unfused: if your framework fuses it, pass --attention fused."
+            }
         }
     };
     Section::new("Layouts", body)
@@ -120,11 +133,18 @@ fn stacks(
         (legend(&present.iter().map(|part| Key { name: part.name.to_owned(), colour: colour(part) }).collect_vec()))
         div.rows {
             @for layout in layouts {
-                span title=(plan::name(layout)) { @if grids_differ { (degrees(layout)) } @else { "micro-batch " (layout.micro_batch) ", " (layout.recompute) ", ZeRO " (layout.zero) } }
+                span title=(plan::name(layout)) {
+                    @if grids_differ {
+                        (degrees(layout))
+                    } @else {
+                        "micro-batch " (layout.micro_batch) ", " (layout.recompute) ", ZeRO " (layout.zero)
+                    }
+                }
                 span.stack {
                     @for part in &present {
                         @let amount = (part.amount)(layout);
-                        i style={ "width:" (css_percent(amount / length)) ";background:" (colour(part)) } title={ (part.name) ": " (format(amount)) } {}
+                        i style={ "width:" (css_percent(amount / length)) ";background:" (colour(part)) }
+                            title={ (part.name) ": " (format(amount)) } {}
                     }
                 }
                 span.figure { (format(total(layout))) }

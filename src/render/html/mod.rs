@@ -1,10 +1,10 @@
 //! One page that needs no network, in the order of its readers' questions.
 //!
-//! `verdict` says whether the machine is fine. `hosts`, `standings` and `links` show where it is not, from the view of the report by
-//! host in `fleet` and on the one colour scale of `heat`. `layouts` and `scaling` show how to divide a
-//! model, and `step` shows why.
-//! `benchmarks` gives every benchmark a section, with a table from its `Definition` and any charts from `ladder`,
-//! `sweeps` and `burn`. `history` is the page of `compare`. `parts` has the frame and the pieces that they all share.
+//! `verdict` says whether the machine is fine. `hosts`, `standings` and `links` show where it is not, from the view
+//! of the report by host in `fleet` and on the one colour scale of `heat`. `layouts` and `scaling` show how to divide
+//! a model, and `step` shows why. `benchmarks` gives every benchmark a section, with a table from its `Definition`
+//! and any charts from `ladder`, `sweeps` and `burn`. `history` is the page of `compare`. `parts` has the frame and
+//! the pieces that they all share.
 //!
 //! Everything is drawn here, as HTML and SVG. The page's script only fills in the panel of the chosen host.
 

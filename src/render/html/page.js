@@ -78,7 +78,7 @@ function comparison(host) {
     element("th", "words", "case"),
     element("th", "", "healthy median"),
     ...ranks.map(rankHeading),
-    hasStrips ? element("th", "words", "slower →", element("small", "", hasBand ? "band: 90% of the fleet" : "")) : "",
+    hasStrips ? element("th", "words", "slower →", hasBand ? element("small", "", "band: 90% of the fleet") : "") : "",
   );
   const row = (testCase, index) =>
     element(

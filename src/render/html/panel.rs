@@ -1,4 +1,5 @@
-//! The data from which page.js draws one host beside the fleet. A table for each of thousands of hosts would be slow to open.
+//! The data from which page.js draws one host beside the fleet. A table for each of thousands of hosts would be slow
+//! to open.
 
 use std::collections::HashMap;
 
@@ -154,7 +155,9 @@ pub fn render(fleet: &Fleet) -> Result<Markup> {
     // Without `<`, no name can end the script element.
     let json = serde_json::to_string(&data)?.replace('<', "\\u003c");
     Ok(html! {
-        div #panel aria-live="polite" { @if fleet.hosts.len() > 1 { p.note { "Choose a host to see its figures beside the fleet's." } } }
+        div #panel aria-live="polite" {
+            @if fleet.hosts.len() > 1 { p.note { "Choose a host to see its figures beside the fleet's." } }
+        }
         script #fleet type="application/json" { (PreEscaped(json)) }
     })
 }

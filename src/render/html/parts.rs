@@ -151,6 +151,11 @@ pub fn bar(share: f64, colour: &str) -> Markup {
     html! { span.bar { i style={ "width:" (css_percent(share)) ";background:" (colour) } {} } }
 }
 
+/// The style of a box on a track. Its `start` and `length` are shares of the track.
+pub fn stretch(start: f64, length: f64, hue: Hue) -> String {
+    format!("left:{};width:{};background:{}", css_percent(start), css_percent(length), css(hue.colour()))
+}
+
 pub fn css_percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share.clamp(0.0, 1.0))
 }
@@ -161,7 +166,11 @@ pub fn share_column<'a, Row>(
     share: impl Fn(&Row) -> Option<f64> + Copy + 'a,
 ) -> Column<'a, Row> {
     right(heading, move |row| share(row).map(percent)).drawn(move |row| {
-        html! { @if let Some(share) = share(row) { span.share { (percent(share)) (bar(share, &css(Hue::Reference.shade(0.35)))) } } }
+        html! {
+            @if let Some(share) = share(row) {
+                span.share { (percent(share)) (bar(share, &css(Hue::Reference.shade(0.35)))) }
+            }
+        }
     })
 }
 

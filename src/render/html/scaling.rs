@@ -70,13 +70,21 @@ impl<'a> Study<'a> {
         let sentences = sentences.collect_vec();
         Ok(html! {
             div.study {
-                h3 { (if *mode == ScalingMode::Weak { "Weak" } else { "Strong" }) " scaling of " (layer.title()) (each) small { (self.names.shared) " on " (device) } }
+                h3 {
+                    (if *mode == ScalingMode::Weak { "Weak" } else { "Strong" }) " scaling of "
+                    (layer.title()) (each)
+                    small { (self.names.shared) " on " (device) }
+                }
                 @for sentence in sentences.iter().map(|(sentence, _)| sentence).unique() {
                     @let names = sentences.iter().filter(|(own, _)| own == sentence).map(|(_, name)| name).collect_vec();
-                    p.advice { @if names.len() < self.series.len() { b { (names.iter().join(", ")) ": " } } (sentence) }
+                    p.advice {
+                        @if names.len() < self.series.len() { b { (names.iter().join(", ")) ": " } } (sentence)
+                    }
                 }
                 @if self.series.iter().any(|series| series.has_unequal_cores()) {
-                    p.advice { "These widths had different numbers of cores per rank, so there is no advice on width." }
+                    p.advice {
+                        "These widths had different numbers of cores per rank, so there is no advice on width."
+                    }
                 }
                 (figures(&[self.speed()?, self.steps()?]))
                 (self.table(common))
@@ -110,6 +118,18 @@ impl<'a> Study<'a> {
         self.series.iter().zip(&self.names.own).enumerate().map(line).collect()
     }
 
+    /// A caption, with the labels that any point has.
+    fn labelled(&self, caption: &str) -> String {
+        let points = self.series.iter().flat_map(|series| &series.points);
+        let labels = points
+            .flat_map(|point| &point.labels)
+            .filter(|&&label| label != Label::Reused)
+            .sorted()
+            .dedup()
+            .join(", ");
+        if labels.is_empty() { caption.to_owned() } else { format!("{caption} [{labels}]") }
+    }
+
     fn widths(&self) -> Axis {
         let widths = self.series.iter().flat_map(|series| &series.points).map(|point| point.rank_count);
         Axis::steps("width (ranks)", widths, |width| width.to_string())
@@ -131,7 +151,7 @@ impl<'a> Study<'a> {
         } else {
             ("Efficiency", Axis::from_zero("efficiency", Quantity::Share, heights(&lines)))
         };
-        Figure::of_chart(caption, Chart::new(widths, axis, lines))
+        Figure::of_chart(self.labelled(caption), Chart::new(widths, axis, lines))
     }
 
     /// The time of a step. A prediction has an upright line over its range.
@@ -146,7 +166,7 @@ impl<'a> Study<'a> {
             if lines.is_empty() { "Time of a step" } else { "Time of a step, with the prediction's range" };
         lines.extend(self.lines(|point| point.seconds));
         let times = Axis::fitted("step", Quantity::Seconds, heights(&lines));
-        Figure::of_chart(caption, Chart::new(self.widths(), times, lines))
+        Figure::of_chart(self.labelled(caption), Chart::new(self.widths(), times, lines))
     }
 
     fn table(&self, common: &[Label]) -> Markup {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use maud::html;
+use maud::{Markup, html};
 
 use super::{
     fleet::{Comparison, Fleet, RankTime},
@@ -17,13 +17,15 @@ use crate::{
     render::{
         chart::{shorten, text_width},
         labelled,
-        text::overview,
+        text::{overview, plural},
     },
     report::{BenchmarkName, HostStatus, name_ranks},
     types::units::ratio,
 };
 
 const MOST_ROWS: usize = 18;
+/// Up to this many columns have room for figures.
+const FEW_COLUMNS: usize = 16;
 const MOST_COLUMNS: usize = 192;
 /// For the map and the names of its rows.
 const PAGE_WIDTH: f64 = 1130.0;
@@ -62,7 +64,8 @@ fn rows<'a>(fleet: &'a Fleet) -> Vec<&'a Comparison<'a>> {
     rows.sorted_by_key(|row| (row.record.benchmark(), row.title())).collect()
 }
 
-pub fn map(fleet: &Fleet) -> Option<Figure> {
+/// A large map with nothing slow in it is blank, and so is behind a click.
+pub fn map(fleet: &Fleet) -> Option<Markup> {
     let rows = rows(fleet);
     if rows.is_empty() || fleet.hosts.iter().filter(|host| !host.ranks.is_empty()).count() < 2 {
         return None;
@@ -82,11 +85,11 @@ pub fn map(fleet: &Fleet) -> Option<Figure> {
         Span::Host => "A cell is a host's slowest rank.".to_owned(),
         Span::Hosts(each) => format!("A cell is the slowest rank of {each} hosts."),
     };
-    Some(
-        Figure::new("Each host against the fleet", html! { (heat::scale("the healthy median")) (map.svg()) })
-            .note(note)
-            .wide(),
-    )
+    let is_blank = bands.all.len() > FEW_COLUMNS && map.cells.iter().all(|cell| cell.level == 0);
+    let body = html! { (heat::scale("the healthy median")) (map.svg()) };
+    let figure = Figure::new("Each host against the fleet", body).note(note).wide();
+    let summary = format!("No host stands out from the fleet in {}", plural(rows.len(), "typical case"));
+    Some(html! { @if is_blank { details { summary { (summary) } (figure) } } @else { (figure) } })
 }
 
 /// The cells of one case, in which each kind of device is compared with its own.

@@ -8,7 +8,7 @@ use maud::html;
 
 use super::parts::{
     Contrast, Figure, Key, MOST_FIGURES, MOST_LINES, Section, bar, css_percent, figures, legend,
-    share_column, usable,
+    share_column, stretch, usable,
 };
 use crate::{
     render::{
@@ -157,13 +157,19 @@ impl Step<'_> {
                     span.track {
                         @for interval @ Interval { name, phase, start, end, .. } in intervals {
                             @let share = axis.share(end - start);
-                            i style={ "left:" (css_percent(axis.share(*start))) ";width:" (css_percent(share)) ";background:" (css(self.hue(interval).colour())) }
-                                title={ (name) ", " (phase) "\n" (seconds(end - start)) " from " (seconds(*start)) } { @if share * TRACK_PIXELS > NAME_PIXELS.min(text_width(name) + 6.0) { (name) } }
+                            i style=(stretch(axis.share(*start), share, self.hue(interval)))
+                                title={ (name) ", " (phase) "\n" (seconds(end - start)) " from " (seconds(*start)) } {
+                                    @if share * TRACK_PIXELS > NAME_PIXELS.min(text_width(name) + 6.0) { (name) }
+                                }
                         }
                     }
                 }
                 span { small { (axis.title) } }
-                div.ruler { @for tick in &axis.ticks { small style={ "left:" (css_percent(axis.share(tick.value))) } { (tick.label) } } }
+                div.ruler {
+                    @for tick in &axis.ticks {
+                        small style={ "left:" (css_percent(axis.share(tick.value))) } { (tick.label) }
+                    }
+                }
             }
         };
         let caption = labelled(format!("Timeline of {} on kernel {}", case.title(), case.kernel), &[record]);
@@ -218,7 +224,7 @@ fn layer_against_speed(records: Vec<&Record>) -> Result<Option<Figure>> {
     let title = records[0].case.of().map(LayerCase::title).unwrap_or_default();
     let words = |record: &Record| {
         let case: &LayerCase = record.case.of()?;
-        Some(vec![format!("{} ranks", record.rank_count), case.overlap_name()])
+        Some(vec![format!("{} ranks", record.rank_count), format!("overlap {}", case.overlap_name())])
     };
     let kernel = |record: &Record| record.case.of().map(|case: &LayerCase| case.kernel);
     let mut layers = Record::grouped(records, words);
