@@ -45,7 +45,7 @@ pub fn scale(usual: &str) -> Markup {
 #[derive(Clone)]
 pub struct Band {
     pub name: String,
-    /// Where there is no room for every name, the gravest go first.
+    /// Where there is no room for every name, the gravest go first. A rank's band has no status of its own.
     pub status: HostStatus,
 }
 
@@ -89,10 +89,7 @@ impl Bands {
             {
                 of_rank.insert(rank.rank, all.len());
                 let prefix = if hosts.len() > 1 { name(host) + " " } else { String::new() };
-                all.push(Band {
-                    name: format!("{prefix}rank {}", rank.rank),
-                    status: host.status_of(rank).min(status(host)),
-                });
+                all.push(Band { name: format!("{prefix}rank {}", rank.rank), status: HostStatus::Ok });
             }
             return Self { all, of_rank, each: Span::Rank };
         }

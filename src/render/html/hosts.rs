@@ -168,16 +168,19 @@ fn findings(fleet: &Fleet) -> Markup {
     }
 }
 
-/// A finding has the colour of the hosts that it counts against.
+/// A finding has the colour of the hosts and ranks that it counts against.
 fn finding(fleet: &Fleet, index: usize, finding: &Finding) -> Markup {
     let hosts = &fleet.hosts_of_finding[index];
     let verdicts = hosts.iter().filter_map(|&host| fleet.hosts[host].verdict);
     let of_hosts =
         verdicts.filter(|verdict| verdict.codes.contains(&finding.code)).map(|verdict| verdict.status).min();
+    let of_rank = |&rank: &usize| fleet.host_of(rank).status_of(&fleet.report.ranks[rank]);
+    let of_ranks = finding.ranks.iter().map(of_rank).max().unwrap_or(HostStatus::Faulty);
+    let charged = of_hosts.map(|status| status.min(of_ranks).max(HostStatus::Suspect));
     let status = match finding.severity {
         Severity::Error => Some(HostStatus::Faulty),
-        Severity::Warning => of_hosts.or(Some(HostStatus::Suspect)),
-        Severity::Info => of_hosts.map(|status| status.min(HostStatus::Suspect)),
+        Severity::Warning => charged.or(Some(HostStatus::Suspect)),
+        Severity::Info => charged.map(|_| HostStatus::Suspect),
     };
     let has_links = fleet.hosts.len() > 1 && !fleet.report.hosts.is_empty();
     html! {
