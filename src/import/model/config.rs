@@ -72,6 +72,12 @@ fn llama(keys: Keys, defaults: &Defaults, name: ModelName) -> Result<ModelConfig
     if let Some(other) = keys.word("hidden_act")?.filter(|name| name != "silu" && name != "swish") {
         bail!("its hidden_act is {other:?}, and the only gated activation with a kernel is silu");
     }
+    let head_dim =
+        keys.size("head_dim")?.or(defaults.head_dim).map_or_else(|| head_dim(hidden, heads), Ok)?;
+    ensure!(
+        head_dim.is_multiple_of(2),
+        "its head dimension of {head_dim} is odd, and RoPE turns pairs of columns"
+    );
     // Transformers 5 moved rope_theta into rope_parameters.
     let theta = Keys(&keys.0["rope_parameters"]).number("rope_theta")?.or(keys.number("rope_theta")?);
     Ok(ModelConfig {
@@ -81,7 +87,7 @@ fn llama(keys: Keys, defaults: &Defaults, name: ModelName) -> Result<ModelConfig
         ffn: keys.required("intermediate_size")?,
         heads,
         kv_heads,
-        head_dim: keys.size("head_dim")?.or(defaults.head_dim).map_or_else(|| head_dim(hidden, heads), Ok)?,
+        head_dim,
         vocabulary: keys.required("vocab_size")?,
         context: keys.size("max_position_embeddings")?.unwrap_or(defaults.context),
         activation: Activation::Swiglu,

@@ -64,6 +64,7 @@ fn a_model_that_cannot_be_used_is_refused_with_its_cause() {
         (json!({"hidden_size": null}), "no hidden_size"),
         (json!({"hidden_size": "4096"}), "hidden_size is \"4096\", and must be a whole number"),
         (json!({"hidden_size": 4100}), "32 attention heads do not divide"),
+        (json!({"head_dim": 65}), "head dimension of 65 is odd"),
         (json!({"num_hidden_layers": 1e9}), "from 1 to 1024"),
         (json!({"num_key_value_heads": 5}), "num_key_value_heads (5) does not divide"),
         (json!({"hidden_act": "gelu"}), "hidden_act is \"gelu\""),
