@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// One fp64 launch of 2 s, 4e9 FLOP and 1e9 bytes.
-const PROFILE: &str = "ID,Kernel Name,gpu__time_duration.sum,dram__bytes.sum,sm__sass_thread_inst_executed_op_dadd_pred_on.sum,\
+pub const PROFILE: &str = "ID,Kernel Name,gpu__time_duration.sum,dram__bytes.sum,sm__sass_thread_inst_executed_op_dadd_pred_on.sum,\
 sm__sass_thread_inst_executed_op_dmul_pred_on.sum,sm__sass_thread_inst_executed_op_dfma_pred_on.sum\n,,s,Gbyte,inst,inst,inst\n\
 0,a&b<script>(int),2,1,0,0,2000000000\n";
 

@@ -1,6 +1,7 @@
 //! tpbench and the files of `slurm/` under a real Slurm.
 
 mod cluster;
+mod guides;
 mod health;
 mod templates;
 
