@@ -146,7 +146,8 @@ impl<'a> Graph<'a> {
         };
         for (cause, reach) in plausible.sorted_by_cached_key(order) {
             if reach.proofs.iter().any(|ends| unexplained.contains(ends)) {
-                reach.links.iter().for_each(|ends| _ = unexplained.remove(ends));
+                let inside = reach.inside.iter().filter(|_| self.is_slow_inside(&reach));
+                reach.links.iter().chain(inside).for_each(|ends| _ = unexplained.remove(ends));
                 charges.push(self.blame(&cause, &reach));
             }
         }
@@ -252,18 +253,24 @@ impl<'a> Graph<'a> {
         };
         let own_nodes = nodes(&mut reach.ranks.iter().copied());
         let slow_ends = || slow.iter().copied().flatten().copied();
+        let all_members_are_slow =
+            || nodes(&mut slow_ends().filter(|end| reach.ranks.contains(end))) == own_nodes;
         let fits = match cause {
             Cause::Rank(_) | Cause::Nic { .. } => {
                 slow_ends().filter(|end| !reach.ranks.contains(end)).unique().count() > 1
             }
             Cause::Host(_) => self.network.link == Link::IntraNode || nodes(&mut slow_ends()) > 2,
-            Cause::Switch(_) => own_nodes > 1 && 2 * self.slow(&reach.inside).count() <= reach.inside.len(),
+            // A switch that is slow inside too looks like a bad NIC on each host. That takes three to rule out.
+            Cause::Switch(_) if self.is_slow_inside(reach) => own_nodes > 2 && all_members_are_slow(),
+            Cause::Switch(_) => own_nodes > 1,
             // Two unrelated slow pairs also cut a ring in two, so every member must have a slow link.
-            Cause::Island(_) => {
-                own_nodes > 1 && nodes(&mut slow_ends().filter(|end| reach.ranks.contains(end))) == own_nodes
-            }
+            Cause::Island(_) => own_nodes > 1 && all_members_are_slow(),
         };
         fits && slow.len() > 1 && slow.len() as f64 > MOSTLY * reach.links.len() as f64
+    }
+
+    fn is_slow_inside(&self, reach: &Reach) -> bool {
+        2 * self.slow(&reach.inside).count() > reach.inside.len()
     }
 
     fn signs<'b>(&'b self, links: &'b [Ends]) -> impl Iterator<Item = Sign<'a>> {
@@ -311,6 +318,9 @@ impl<'a> Graph<'a> {
                 of_host("check the host's NICs and cables".to_owned())
             }
             Cause::Rank(_) | Cause::Host(_) => of_host(self.fix_inside_node()),
+            Cause::Switch([.., switch]) if self.is_slow_inside(reach) => {
+                of_group(format!("the links through switch {switch}"), format!("check {switch}"))
+            }
             Cause::Switch(path) => {
                 let switch = &path[path.len() - 1];
                 of_group(

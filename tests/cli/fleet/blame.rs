@@ -155,10 +155,19 @@ fn slow_links_get_their_smallest_explanation() {
     );
     let group = ["n2 suspect slow_group", "n3 suspect slow_group"];
     explain(Run::on(0..8, 1), &leaves(2..4), &group, "fast with each other");
-    explain(Run::on(0..8, 1).under_switches(), &leaves(2..4), &group, "leaf1");
+    explain(Run::on(0..8, 1).under_switches(2), &leaves(2..4), &group, "leaf1");
+
+    // Slow on every link, also to each other: a whole switch's hosts are suspects, and only some of them are faulty.
+    let touches =
+        |group: std::ops::Range<usize>| move |ends: [usize; 2]| ends.iter().any(|end| group.contains(end));
+    let under_leaf = ["n3 suspect slow_group", "n4 suspect slow_group", "n5 suspect slow_group"];
+    explain(Run::on(0..12, 1).under_switches(3), &touches(3..6), &under_leaf, "through switch leaf1");
+    let two_of_three =
+        Run::on(0..12, 1).under_switches(3).links("bw", |ends| slower_if(touches(3..5)(ends), 2.0));
+    assert_eq!(verdicts(&judged(&[two_of_three])), ["n3 faulty slow_link", "n4 faulty slow_link"]);
 
     let two_tiers = |[a, b]: [usize; 2]| slower_if(a / 2 != b / 2, 1.8);
-    for run in [Run::on(0..8, 1).under_switches(), Run::on(0..8, 1)] {
+    for run in [Run::on(0..8, 1).under_switches(2), Run::on(0..8, 1)] {
         assert_eq!(verdicts(&judged(&[run.links("bw", two_tiers)])), NOBODY);
     }
     let staged = Run::on(0..4, 1)

@@ -116,10 +116,10 @@ impl Run {
         self.with(result, |_| 1.0)
     }
 
-    /// Puts each two hosts of one GPU under a switch.
-    fn under_switches(self) -> Self {
+    /// Puts hosts of one GPU under switches, so many under each.
+    fn under_switches(self, hosts: usize) -> Self {
         (0..list(&self.0["ranks"]).len()).fold(self, |run, rank| {
-            run.set(&format!("/ranks/{rank}/switches"), json!(["top", format!("leaf{}", rank / 2)]))
+            run.set(&format!("/ranks/{rank}/switches"), json!(["top", format!("leaf{}", rank / hosts)]))
         })
     }
 }
