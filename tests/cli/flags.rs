@@ -118,11 +118,13 @@ fn output_names_the_only_file_saved() {
 fn one_measurement_counts_once_and_its_reuse_is_marked() {
     let ran = quick_cpu("--only tp,scale").exits(0);
     let report = ran.passed_report();
-    let [first, others @ ..] = list(&report["results"]) else { panic!("{ran}") };
+    let is_of_mlp = |result: &&serde_json::Value| result["params"]["layer"] != "block";
+    let results: Vec<_> = list(&report["results"]).iter().filter(is_of_mlp).collect();
+    let [first, others @ ..] = &results[..] else { panic!("{ran}") };
     assert!(!has_label(first, "reused") && others.len() == 2, "{report:#}");
     for other in others {
         assert!(has_label(other, "reused") && other["resolved"]["reused_from"] == first["case"], "{other:#}");
         assert_eq!(other["seconds"], first["seconds"]);
     }
-    assert!(ran.stdout.contains("1 passed, 2 reused"), "{ran}");
+    assert!(ran.stdout.contains("2 passed, 2 reused"), "{ran}");
 }

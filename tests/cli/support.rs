@@ -20,13 +20,15 @@ const LIMIT_SECONDS: &str = "120";
 /// What `timeout` exits with when it ends the command.
 const TIMED_OUT: i32 = 124;
 
-/// Open MPI 4 and 5 otherwise refuse root and more ranks than cores, and linger after a failure.
-const MPI_SETTINGS: [(&str, &str); 5] = [
+/// Open MPI 4 and 5 otherwise refuse root and more ranks than cores, linger after a failure, and spend 0.2 s of
+/// each start looking for fabrics.
+const MPI_SETTINGS: [(&str, &str); 6] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
     ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
     ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
+    ("OMPI_MCA_mtl", "^psm,psm2,ofi"),
 ];
 
 /// Jobs take turns: their ranks would starve each other of cores.

@@ -73,7 +73,10 @@ fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
     assert!(!summary.contains("naive") && !summary.contains("strong scaling"), "{summary}");
     let tables = with_files("report --format tables", &[real_report()]).exits(0).stdout;
     let words = tables.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(words.contains("naive") && words.contains("1 658019 compute 119.7 GiB yes yes"), "{tables}");
+    assert!(
+        words.contains("naive") && words.contains("1 658019 compute 119.7 GiB 138.1 GiB yes yes"),
+        "{tables}"
+    );
 }
 
 #[test]

@@ -81,14 +81,30 @@ pub fn columns() -> Vec<Column<'static, OperationRow>> {
 
 /// Each tree as a product of its factors.
 fn trees(Pop { host, device }: &Pop) -> String {
-    let tree = |name: &str, common: &Efficiencies, own_factor: Option<(&str, f64)>| {
-        let factors = [("load balance", common.load_balance), ("communication", common.communication)];
-        let mut factors =
-            factors.into_iter().chain(own_factor).map(|(name, value)| format!("{name} {}", percent(value)));
-        format!("POP {name}: parallel efficiency {} = {}\n", percent(common.parallel), factors.join(" x "))
+    let factors = |common: &Efficiencies| {
+        format!(
+            "load balance {} x communication {}",
+            percent(common.load_balance),
+            percent(common.communication)
+        )
     };
-    let of_device =
-        device.as_ref().map(|own| tree("device", &own.common, Some(("orchestration", own.orchestration))));
-    of_device.unwrap_or_default()
-        + &tree("host", &host.common, host.offload.map(|offload| ("offload", offload)))
+    let of_device = device.as_ref().map(|own| {
+        format!(
+            "POP device: parallel efficiency {} = {} x orchestration {}\n",
+            percent(own.common.parallel),
+            factors(&own.common),
+            percent(own.orchestration)
+        )
+    });
+    // A host that only launches kernels has an offload efficiency near 0, which as a factor would hide the others.
+    let of_host = match host.offload {
+        None => format!("parallel efficiency {} = {}", percent(host.common.parallel), factors(&host.common)),
+        Some(offload) => format!(
+            "MPI parallel efficiency {} = {}; offload {}",
+            percent(host.common.load_balance * host.common.communication),
+            factors(&host.common),
+            percent(offload)
+        ),
+    };
+    format!("{}POP host: {of_host}\n", of_device.unwrap_or_default())
 }
