@@ -161,19 +161,22 @@ fn links_come_from_the_suite_and_their_labels_follow() {
 }
 
 #[test]
-fn real_steps_that_the_gemms_bound_are_predicted_within_a_tenth() {
+fn real_steps_of_the_block_are_predicted_within_5_percent_on_average_and_12_at_worst() {
     let [rates, real]: [Value; 2] =
         [include_str!("../../results/h200-rates.json"), include_str!("../../results/h200-held-out.json")]
             .map(|report| serde_json::from_str(report).unwrap());
-    let flags = "--model llama3-70b --sequence-parallel --emulate-ranks 2 --overlap none,chunked,fused";
-    let real = list(&real["results"]).iter().filter(|result| result["rank_count"] == 2);
-    for (step, result) in steps(&predicted(flags, &rates)).into_iter().zip_eq(real) {
-        assert!(
-            (step / number(&result["seconds"]["median"]) - 1.0).abs() < 0.1,
-            "{step}: {}",
-            result["case"]
+    let error = |result: &Value| {
+        let params = &result["params"];
+        let model = if params["hidden"] == 4096 { "llama3-8b" } else { "llama3-70b" };
+        let (ranks, overlap) = (&params["emulate_ranks"], text(&params["overlap"]));
+        let flags = format!(
+            "--layer block --model {model} --sequence-parallel --emulate-ranks {ranks} --overlap {overlap} --chunks 2"
         );
-    }
+        (steps(&predicted(&flags, &rates))[0] / number(&result["seconds"]["median"]) - 1.0).abs()
+    };
+    let errors = list(&real["results"]).iter().map(error).collect_vec();
+    assert_eq!(errors.len(), 5);
+    assert!(errors.iter().sum::<f64>() / 5.0 < 0.05 && errors.iter().all(|&one| one < 0.12), "{errors:?}");
 }
 
 #[test]
