@@ -11,6 +11,8 @@ const DISTANCES: [f64; 7] = [8.0, 20.0, 34.0, 52.0, 74.0, 100.0, 135.0];
 const DIRECTIONS: u32 = 16;
 /// A label moves up to this many pixels rather than cross a line.
 const CROSSING_COST: f64 = 45.0;
+/// The line to a label passes through another label only where the mark would otherwise have no name.
+const BLOCKED_COST: f64 = 1000.0;
 /// Lines and slanted text are checked at points this far apart.
 const STRIDE: f64 = 5.0;
 
@@ -151,7 +153,7 @@ impl Placer {
             let leader = (distance > DISTANCES[0]).then_some(tip);
             let is_blocked =
                 |tip| mark.path_to(tip).any(|point| self.labels.iter().any(|label| label.covers(point)));
-            if !self.is_free(&area) || leader.is_some_and(is_blocked) {
+            if !self.is_free(&area) {
                 return None;
             }
             let alignment = if across > 0.0 {
@@ -168,7 +170,8 @@ impl Placer {
                         || mark.path_to(tip).skip(2).any(|point| other.covers(point)))
             };
             let doubt = if self.marks.iter().any(misleads) { CROSSING_COST / 2.0 } else { 0.0 };
-            let cost = distance + doubt + self.crossing_cost(&[area]) + 3.0 * angle.sin().abs();
+            let blocked = if leader.is_some_and(is_blocked) { BLOCKED_COST } else { 0.0 };
+            let cost = distance + doubt + blocked + self.crossing_cost(&[area]) + 3.0 * angle.sin().abs();
             Some((cost, area, Placed { anchor, alignment, degrees: 0.0, leader }))
         };
         let candidates = DISTANCES.into_iter().cartesian_product(0..DIRECTIONS).filter_map(candidate);
