@@ -95,9 +95,14 @@ fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
     let seen = browse(&page_of(std::slice::from_ref(&report)), WIDE);
     let under_switch = (40..48).map(|node| format!("nid{node:06}")).collect_vec();
     let first_screen = strings(&seen["firstScreen"]);
-    assert_eq!((&seen["verdict"], &seen["hosts"]), (&json!("9 of 64 hosts are faulty"), &json!(64)));
-    for host in under_switch.iter().map(String::as_str).chain(["nid000010"]) {
-        assert!(first_screen.contains(&format!("{host}: faulty").as_str()), "{first_screen:?}");
+    assert_eq!(
+        (&seen["verdict"], &seen["hosts"]),
+        (&json!("1 of 64 hosts is faulty: nid000010"), &json!(64))
+    );
+    // The switch is to blame for its hosts' links, so they are only suspect.
+    let suspect = under_switch.iter().map(|host| format!("{host}: suspect"));
+    for status in suspect.chain(["nid000010: faulty".to_owned()]) {
+        assert!(first_screen.contains(&status.as_str()), "{first_screen:?}");
     }
     assert!(!first_screen.iter().any(|line| line.contains("power cap")), "{first_screen:?}");
 
@@ -110,7 +115,10 @@ fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
     let rate = 2.0 * 4096_f64.powi(3) / number(&report["results"][0]["per_rank"]["seconds"][42]) / 1e12;
     assert!((row[4].parse::<f64>().unwrap() - rate).abs() < 0.1, "{row:?} lacks {rate}");
     let clicked = &seen["lastPanel"];
-    assert!(matches!(strings(&clicked["findings"])[..], [only] if only.contains("(nid000047)")), "{clicked}");
+    assert!(
+        matches!(strings(&clicked["findings"])[..], [only] if only.contains("switch leaf5")),
+        "{clicked}"
+    );
     assert!(text(&clicked["rows"][1][0]).contains("inter-node"), "{clicked}");
 
     let matrix = figure_in(&seen, "Links");
