@@ -23,9 +23,10 @@ const SHORTER: [(&str, &str); 5] = [
     ("--duration 30m", "--duration 0.2"),
     ("--size 512:8192", "--size 32:128"),
     ("--tokens 1024", "--tokens 32"),
-    ("--gpus 256", "--gpus 8"),
+    // One node of CPUs gives no GPU's memory, and no link to another node.
+    ("--gpus 256", "--gpus 8 --gpu-memory 1G --inter-node-bandwidth 10GB/s"),
     // Nsight Compute needs a GPU, so a saved profile stands in for it.
-    ("scripts/ncu-roofline --", "cp saved.csv roofline.csv &&"),
+    ("scripts/ncu-roofline --profile-from-start off --", "cp saved.csv roofline.csv &&"),
 ];
 
 /// Runs a guide's shell blocks in order, and requires the files that it promises.
