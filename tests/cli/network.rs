@@ -13,7 +13,7 @@ fn on_hosts(slots: &str, slow_host: &str, launch: Launch) -> Option<Launch> {
     let trial = "ip link add one type veth peer name two && tc qdisc add dev one root tbf rate 1mbit burst 9kb limit 9kb";
     let able =
         Launch::of(["unshare", "--net", "--mount", "--uts", "sh", "-c", trial]).env("PATH", &search).run();
-    if able.status != Some(0) || !Launch::of(["mpirun", "--version"]).run().stdout.contains("Open MPI") {
+    if able.status != Some(0) || !is_open_mpi() {
         say_skipped(&format!("it needs Open MPI, and root with iproute2, veth and tbf: {}", able.stderr));
         return None;
     }

@@ -21,14 +21,15 @@ const LIMIT_SECONDS: &str = "120";
 const TIMED_OUT: i32 = 124;
 
 /// Open MPI 4 and 5 otherwise refuse root and more ranks than cores, linger after a failure, and spend 0.2 s of
-/// each start looking for fabrics.
-const MPI_SETTINGS: [(&str, &str); 6] = [
+/// each start looking for fabrics. UCX would warn of made-up NICs on standard output.
+const MPI_SETTINGS: [(&str, &str); 7] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
     ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
     ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
     ("OMPI_MCA_mtl", "^psm,psm2,ofi"),
+    ("UCX_LOG_FILE", "stderr"),
 ];
 
 /// Jobs take turns: their ranks would starve each other of cores.
@@ -144,11 +145,27 @@ impl Launch {
         ran
     }
 
+    /// Runs a job that times out before MPI has started. MPICH's launcher then reports the signal that it ended the
+    /// other ranks with, and Open MPI's the rank's own status.
+    #[track_caller]
+    pub fn times_out_starting(self) -> Ran {
+        if is_open_mpi() {
+            return self.exits(4);
+        }
+        let ran = self.run();
+        assert_ne!(ran.status, Some(0), "{ran}");
+        ran
+    }
+
     /// Runs the command, in which every case must pass, and gives its report.
     #[track_caller]
     pub fn passes(self) -> Value {
         self.exits(0).passed_report()
     }
+}
+
+pub fn is_open_mpi() -> bool {
+    Launch::of(["mpirun", "--version"]).run().stdout.contains("Open MPI")
 }
 
 /// Hides the user's Slurm job and defaults, so that a test never reaches a real cluster.

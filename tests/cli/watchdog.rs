@@ -127,6 +127,7 @@ fn saving_counts_against_no_timeout_and_is_rationed() {
 
 #[test]
 fn a_hang_in_mpi_init_ends_the_job() {
-    let ran = on_three_hosts("[ $RANK = 2 ] && exec sleep 100", "gemm --start-timeout 1").exits(4);
+    let ran =
+        on_three_hosts("[ $RANK = 2 ] && exec sleep 100", "gemm --start-timeout 1").times_out_starting();
     ran.says_once(&["starting MPI has not finished in 1 s", "--start-timeout"]);
 }
