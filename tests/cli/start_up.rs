@@ -160,7 +160,14 @@ fn a_dead_gpu_is_named_and_keep_going_leaves_its_node_out() {
 #[test]
 fn a_gpu_that_hangs_before_mpi_starts_is_named() {
     let ran = Node::new().topo("export STAND_IN_HUNG=1", "--start-timeout 3", 2).times_out_starting();
-    ran.says_once(&["rank 1 on", "starting the GPU has not finished in 3 s"]);
+    let cause = ["rank 1 on", "starting the GPU has not finished in 3 s"];
+    if is_open_mpi() {
+        ran.says_once(&cause);
+    } else {
+        // MPICH's launcher overlooks a rank that ends before MPI starts, so rank 0 then times out too.
+        let first = ran.stderr.lines().find(|line| line.starts_with("tpbench: "));
+        assert!(first.is_some_and(|line| cause.iter().all(|part| line.contains(part))), "{ran}");
+    }
     assert!(ran.took < Duration::from_secs(20), "{ran}");
 }
 
