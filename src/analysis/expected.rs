@@ -1,19 +1,23 @@
 //! Rates that are below a published figure, or far below the device's derived peak.
 
-use crate::{
-    import::expected::Expected,
-    report::{
-        BenchmarkName, Case, DeviceInfo, Finding, FindingCode, Label, Rank, Record, Severity, Status,
-        case::{GemmCase, Judged},
-        name_ranks,
-    },
-    types::{Kernel, Memory, units::percent},
-};
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
-use super::speed::{Observation, observations};
+use super::{
+    charge::Charge,
+    speed::{Observation, Subject, observations, recheck::Repeat, repeats_to_confirm},
+};
+use crate::{
+    import::expected::Expected,
+    report::{
+        BenchmarkName, Case, DeviceInfo, Finding, FindingCode, HostStatus, Label, Rank, Record, Report,
+        Severity, Spread, Status,
+        case::{GemmCase, Judged},
+        name_ranks,
+    },
+    types::{DeviceKind, Kernel, Memory, units::percent},
+};
 
 /// A card on its power cap still reaches over this share of its peak in a large GEMM.
 const GEMM_FLOOR: f64 = 0.4;
@@ -52,18 +56,48 @@ pub fn is_comparable(record: &Record) -> bool {
     record.status == Status::Passed && record.labels.iter().all(harmless)
 }
 
+/// What the repeats of a live run say about a rate that was too low.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Repeats {
+    /// It stayed too low as often as it takes to confirm it.
+    Confirm,
+    TooFew,
+    /// One of them was fast enough.
+    Clear,
+}
+
 /// A rate that is too low.
 struct Shortfall<'a> {
+    /// The result's place in the report.
+    index: usize,
     record: &'a Record,
-    /// The ranks at fault. A rate that depends on several hosts is no one host's.
-    ranks: Vec<usize>,
+    /// The rank or link at fault. A rate that depends on several hosts is no one host's.
+    subject: Option<Subject>,
     rate: f64,
     reference: f64,
     source: &'a str,
+    repeats: Repeats,
 }
 
-fn shortfalls<'a>(ranks: &[Rank], record: &'a Record, table: &'a Expected) -> Vec<Shortfall<'a>> {
+impl Shortfall<'_> {
+    fn ranks(&self) -> &[usize] {
+        self.subject.as_ref().map_or(&[], Subject::ranks)
+    }
+
+    fn share(&self) -> f64 {
+        self.rate / self.reference
+    }
+}
+
+fn shortfalls_in<'a>(report: &'a Report, index: usize, table: &'a Expected) -> Vec<Shortfall<'a>> {
+    let ranks = &report.ranks;
+    let record = &report.results[index];
     let rows = table.rows.iter().filter(|row| row.case.matches(&record.name)).collect_vec();
+    let rechecks = record.rechecks.iter().into_group_map_by(|recheck| &recheck.ranks[..]);
+    // Other programs disturb a CPU for whole cases, and noise only adds time.
+    let rate_of = |times: Spread| {
+        record.rate_at(if record.device == DeviceKind::Cpu { times.min } else { times.median })
+    };
     let shortfall = |seen: Observation| {
         let own = seen.subject.ranks();
         let Rank { device, threads, .. } = &ranks[own[0]];
@@ -80,76 +114,181 @@ fn shortfalls<'a>(ranks: &[Rank], record: &'a Record, table: &'a Expected) -> Ve
             Judged::Links => own.iter().map(|&rank| ranks[rank].node()).all_equal(),
             Judged::FarMemory | Judged::Group => false,
         };
-        let rate = if is_own { record.rate_at(seen.times.median)? } else { record.rate()? };
-        let (reference, _, source) =
-            published.chain(derived).find(|(reference, floor, _)| rate < floor * reference)?;
+        let first = if is_own { rate_of(seen.times)? } else { record.rate()? };
+        let again = rechecks.get(own).filter(|_| is_own).map_or(&[][..], Vec::as_slice);
+        let best = again.iter().filter_map(|recheck| rate_of(recheck.seconds)).fold(first, f64::max);
+        let floors = published.chain(derived);
+        let missed_by = |rate: f64| floors.clone().find(|(reference, floor, _)| rate < floor * reference);
+        let (rate, repeats) = match missed_by(best) {
+            None => (first, Repeats::Clear),
+            Some(_) if again.len() < repeats_to_confirm(record.device) => (best, Repeats::TooFew),
+            Some(_) => (best, Repeats::Confirm),
+        };
+        let (reference, _, source) = missed_by(rate)?;
         Some(Shortfall {
+            index,
             record,
-            ranks: if is_own { own.to_vec() } else { Vec::new() },
+            subject: is_own.then_some(seen.subject),
             rate,
             reference,
             source,
+            repeats,
         })
     };
     observations(ranks, record).into_iter().filter_map(shortfall).collect()
 }
 
-/// One finding for each benchmark and device that falls short, about its worst case. `blamed` ranks are left out.
-pub(super) fn find(
-    ranks: &[Rank],
-    results: &[Record],
-    table: &Expected,
-    blamed: &BTreeSet<usize>,
-) -> Vec<Finding> {
-    let all = results
+fn shortfalls<'a>(report: &'a Report, table: &'a Expected) -> Vec<Shortfall<'a>> {
+    let comparable = report.results.iter().positions(is_comparable);
+    comparable.flat_map(|index| shortfalls_in(report, index, table)).collect()
+}
+
+/// The result with the worst shortfall that repeats could still clear, among those that `can_repeat`. One confirmed
+/// shortfall settles a rank or link.
+pub fn next_repeat(report: &Report, table: &Expected, can_repeat: impl Fn(usize) -> bool) -> Option<Repeat> {
+    let all = shortfalls(report, table);
+    let confirmed: BTreeSet<Subject> = all
         .iter()
-        .filter(|record| is_comparable(record))
-        .flat_map(|record| shortfalls(ranks, record, table));
-    let by_benchmark = all
-        .filter(|short| !short.ranks.iter().any(|rank| blamed.contains(rank)))
-        .into_group_map_by(|short| (short.record.benchmark(), short.record.device, short.ranks.len()));
-    let finding = |all: Vec<Shortfall>| {
-        let these = all.iter().flat_map(|short| &short.ranks).copied().sorted().dedup().collect_vec();
-        let share = |short: &Shortfall| short.rate / short.reference;
-        let worst = all.iter().min_by(|a, b| share(a).total_cmp(&share(b)))?;
-        let Shortfall { record, rate, reference, source, .. } = worst;
-        let who = if these.is_empty() { "the median link".to_owned() } else { name_ranks(ranks, &these) };
-        let fix = match worst.ranks.len() {
-            0 => "check the library's transport and each rank's NIC",
-            1 if record.benchmark() == BenchmarkName::Copy => {
-                "check the link to the host and each rank's NUMA node"
-            }
-            1 => "check the power limit, the clocks and other load",
-            _ => "check `nvidia-smi nvlink --status` and the library's transport",
-        };
-        Some(Finding {
-            code: FindingCode::BelowExpectation,
-            severity: Severity::Warning,
-            ranks: these,
-            message: format!(
-                "{who}: {} in {} is {} of {}, {source}; {fix}, or give this site's figures with --expected",
-                record.format_rate(*rate),
-                record.name,
-                percent(share(worst)),
-                record.format_rate(*reference)
-            ),
-        })
+        .filter(|short| short.repeats == Repeats::Confirm)
+        .filter_map(|short| short.subject)
+        .collect();
+    let open = all.iter().filter(|short| {
+        short.repeats == Repeats::TooFew
+            && can_repeat(short.index)
+            && short.subject.is_some_and(|subject| !confirmed.contains(&subject))
+    });
+    let index = open.clone().min_by(|a, b| a.share().total_cmp(&b.share()))?.index;
+    let suspects = open.filter(|short| short.index == index).filter_map(|short| short.subject);
+    Some(Repeat::for_expected_rate(index, suspects.collect()))
+}
+
+/// One charge for each benchmark and device that falls short, about its worst case. `blamed` ranks are left out.
+pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) -> Vec<Charge> {
+    let alike = shortfalls(report, table)
+        .into_iter()
+        .filter(|short| !short.ranks().iter().any(|rank| blamed.contains(rank)))
+        .into_group_map_by(|short| {
+            (
+                short.record.benchmark(),
+                short.record.device,
+                short.ranks().len(),
+                short.repeats == Repeats::Clear,
+            )
+        });
+    alike
+        .into_iter()
+        .sorted_by_key(|(key, _)| *key)
+        .filter_map(|(_, all)| charge(&report.ranks, &all))
+        .collect()
+}
+
+fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Charge> {
+    let these = all.iter().flat_map(Shortfall::ranks).copied().sorted().dedup().collect_vec();
+    let worst = all.iter().min_by(|a, b| a.repeats.cmp(&b.repeats).then(a.share().total_cmp(&b.share())))?;
+    let Shortfall { record, rate, reference, source, .. } = worst;
+    let who = if these.is_empty() { "the median link".to_owned() } else { name_ranks(ranks, &these) };
+    let fix = match worst.subject {
+        None => "check the library's transport and each rank's NIC",
+        Some(Subject::Rank(_)) if record.benchmark() == BenchmarkName::Copy => {
+            "check the link to the host and each rank's NUMA node"
+        }
+        Some(Subject::Rank(_)) => "check the power limit, the clocks and other load",
+        Some(Subject::Pair(_)) => "check `nvidia-smi nvlink --status` and the library's transport",
     };
-    by_benchmark.into_iter().sorted_by_key(|(key, _)| *key).filter_map(|(_, all)| finding(all)).collect()
+    let fix = format!("{fix}, or give this site's figures with --expected");
+    let (status, severity, ending) = match worst.repeats {
+        Repeats::Confirm => (HostStatus::Faulty, Severity::Warning, format!("it repeated; {fix}")),
+        Repeats::TooFew => (HostStatus::Faulty, Severity::Warning, fix),
+        Repeats::Clear => (HostStatus::Ok, Severity::Info, "it did not repeat".to_owned()),
+    };
+    let message = format!(
+        "{who}: {} in {} is {} of {}, {source}; {ending}",
+        record.format_rate(*rate),
+        record.name,
+        percent(worst.share()),
+        record.format_rate(*reference)
+    );
+    Some(Charge::new(
+        Finding { code: FindingCode::BelowExpectation, severity, ranks: these, message },
+        status,
+    ))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::Report;
+    use crate::report::{PerRank, Recheck};
 
-    /// The messages about a real H200 under another name, with every time multiplied.
+    /// A real H200 under another name, with every time multiplied.
+    fn slowed(name: &str, slower: f64) -> Report {
+        let mut report = Report::fixture();
+        report.ranks[0].device.name = name.to_owned();
+        report
+            .results
+            .iter_mut()
+            .flat_map(|record| &mut record.per_rank.seconds)
+            .for_each(|time| *time *= slower);
+        report
+    }
+
     fn messages(name: &str, slower: f64) -> Vec<String> {
-        let Report { mut ranks, mut results, .. } = Report::fixture();
-        ranks[0].device.name = name.to_owned();
-        results.iter_mut().flat_map(|record| &mut record.per_rank.seconds).for_each(|time| *time *= slower);
-        let found = find(&ranks, &results, &Expected::default(), &BTreeSet::new());
-        found.into_iter().map(|finding| finding.message).collect()
+        let found = find(&slowed(name, slower), &Expected::default(), &BTreeSet::new());
+        found.into_iter().map(|charge| charge.finding.message).collect()
+    }
+
+    /// Repeats what a live run would of an H200 that was 1.4 times too slow, and is `slower` in each repeat of a case.
+    fn repeated(slower: [f64; 3]) -> (usize, Vec<Charge>) {
+        let table = Expected::default();
+        let healthy = Report::fixture();
+        let mut report = slowed("NVIDIA H200", 1.4);
+        let mut repeats = 0;
+        while let Some(repeat) = next_repeat(&report, &table, |_| true) {
+            let record = &mut report.results[repeat.index];
+            let mut again = healthy.results[repeat.index].clone();
+            again.per_rank.seconds[0] *= slower[record.rechecks.len()];
+            let rechecks = repeat.rechecks(&report.ranks, record, &again);
+            assert!(matches!(rechecks[..], [Recheck { reference: None, .. }]), "{rechecks:?}");
+            record.rechecks.extend(rechecks);
+            repeats += 1;
+        }
+        (repeats, find(&report, &table, &BTreeSet::new()))
+    }
+
+    #[test]
+    fn one_case_that_stays_too_slow_confirms_the_fault() {
+        let (repeats, charges) = repeated([1.4; 3]);
+        assert_eq!(repeats, 3);
+        assert!(charges.iter().all(|charge| charge.status == HostStatus::Faulty));
+        assert_eq!(charges.iter().filter(|charge| charge.finding.message.contains("it repeated")).count(), 1);
+    }
+
+    #[test]
+    fn one_good_repeat_of_each_case_clears_the_host() {
+        let (_, charges) = repeated([1.4, 1.4, 1.0]);
+        assert_eq!(charges.len(), 2);
+        for Charge { finding, status, .. } in charges {
+            assert!(status == HostStatus::Ok && finding.severity == Severity::Info, "{finding:?}");
+            assert!(finding.message.ends_with("it did not repeat"), "{finding:?}");
+        }
+    }
+
+    #[test]
+    fn a_cpu_is_judged_by_its_best_sample_and_a_gpu_by_its_median() {
+        let table = Expected::parse("device,case,published,floor\n*,stream/*/triad/*,100GB/s,0.9".as_bytes())
+            .unwrap();
+        let is_accused = |device: DeviceKind, best_rate: f64| {
+            let mut report = Report::fixture();
+            report.results.retain(|record| record.name.starts_with(&format!("stream/{device}/triad/")));
+            let record = &mut report.results[0];
+            let seconds_at = |rate: f64| record.rate_at(1.0).unwrap() / rate;
+            let [median, best] = [50e9, best_rate].map(seconds_at);
+            record.per_rank =
+                PerRank { seconds: vec![median], min: vec![best], p95: vec![median], ..PerRank::default() };
+            !find(&report, &table, &BTreeSet::new()).is_empty()
+        };
+        assert!(!is_accused(DeviceKind::Cpu, 95e9));
+        assert!(is_accused(DeviceKind::Cpu, 85e9));
+        assert!(is_accused(DeviceKind::Cuda, 95e9));
     }
 
     #[test]

@@ -32,8 +32,9 @@ pub struct Recheck {
     /// One rank, or the two ends of a link.
     pub ranks: Vec<usize>,
     pub seconds: Spread,
-    /// The times of the healthy ranks or links that were measured beside it.
-    pub reference: Spread,
+    /// The times of the healthy ranks or links that were measured beside it. A repeat for an expected rate has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reference: Option<Spread>,
 }
 
 /// The medians of a rank or link in the merged runs before its latest.

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::job::Job;
 use crate::{
-    analysis::speed::recheck::{self, Repeat},
+    analysis::{
+        expected,
+        speed::recheck::{self, Repeat},
+    },
     bench::{Experiment, Experiments, harness::Session},
     report::{Record, Report, Status},
     types::DeviceKind,
@@ -63,7 +66,9 @@ pub fn settle(
         let mut next = None;
         let order = lock().map(|report| {
             let has_time = Instant::now() < deadline;
-            next = recheck::next(&report, job.criteria.tolerance, |index| has_time && can_repeat[index]);
+            let can_repeat = |index: usize| has_time && can_repeat[index];
+            next = recheck::next(&report, job.criteria.tolerance, can_repeat)
+                .or_else(|| expected::next_repeat(&report, &job.criteria.expected, can_repeat));
             next.as_ref()
                 .map(|repeat| order(&report, repeat, origins[repeat.index], repeats_of[repeat.index]))
         });

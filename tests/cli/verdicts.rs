@@ -1,5 +1,8 @@
 //! Findings about the machine, and what `--strict` and `--format hostlist` make of them.
 
+use itertools::Itertools;
+use serde_json::json;
+
 use crate::support::*;
 
 /// Each of two ranks is a node of its own, on a core of its own.
@@ -87,4 +90,22 @@ fn progress_is_a_bar_on_a_terminal_and_lines_in_a_log() {
     let on_terminal = "import pty, sys; pty.spawn(sys.argv[1:])";
     let screen = run().file("terminal.py", on_terminal).under("python3 terminal.py").exits(0).stdout;
     assert!(screen.contains("] 1/2 ") && screen.contains("PASSED") && !screen.contains("[2/2]"), "{screen}");
+}
+
+#[test]
+fn ranks_and_links_under_the_sites_table_are_measured_again() {
+    let table = "device,case,published,floor\n*,*,900T,0.9\n";
+    for (case, ranks) in
+        [("gemm --kernel best", json!([[0], [1]])), ("p2p --test bw --bytes 1M", json!([[0, 1]]))]
+    {
+        let launch =
+            quick_cpu(&format!("{case} --expected site.csv --tolerance 900%")).file("site.csv", table);
+        let report = launch.on_ranks(2).passes();
+        let rechecks =
+            list(&report["results"]).iter().filter_map(|result| result.get("rechecks")).flat_map(list);
+        let repeated = rechecks.map(|recheck| &recheck["ranks"]).collect_vec();
+        assert_eq!(repeated, [list(&ranks); 5].into_iter().flatten().collect_vec(), "{report:#}");
+        assert_eq!(report["hosts"][0]["status"], "faulty");
+        assert!(report["findings"].to_string().contains("it repeated"), "{report:#}");
+    }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{
     cohort::{self, NOISY_CPU, Observation, Subject, sample_noise},
     outliers::{Bar, Split, middle, robust_deviation, split},
-    symptom::{Ailment, Confidence, Symptom, should_be_steady},
+    symptom::{Ailment, Compared, Confidence, Symptom, should_be_steady},
 };
 use crate::{
     report::{Label, Rank, Record, Report, Spread, case::Judged},
@@ -187,8 +187,12 @@ impl CaseEvidence<'_> {
     /// Settles the symptoms that were measured again. Other repeats are of links to good partners.
     fn apply_rechecks(&mut self, ranks: &[Rank]) {
         let record = self.record;
-        let repeats =
-            record.rechecks.iter().filter_map(|recheck| Some((Subject::of(&recheck.ranks)?, recheck)));
+        let repeats = record.rechecks.iter().filter_map(|recheck| {
+            Some((
+                Subject::of(&recheck.ranks)?,
+                Compared { seconds: recheck.seconds, reference: recheck.reference? },
+            ))
+        });
         for (subject, repeats) in repeats.into_group_map() {
             let least = repeats.iter().map(|repeat| (repeat.seconds.min / repeat.reference.min).ln());
             let least = least.fold(f64::INFINITY, f64::min);

@@ -25,7 +25,8 @@ pub struct Repeat {
     /// The result's place in the report.
     pub index: usize,
     suspects: HashSet<Subject>,
-    healthy: HashSet<Subject>,
+    /// What the suspects are compared with. `None` if that is an expected rate.
+    healthy: Option<HashSet<Subject>>,
     /// Where the case has links: the suspect ones, healthy ones, and each suspect end with a good partner.
     pub pairs: Vec<[usize; 2]>,
 }
@@ -64,7 +65,7 @@ fn repeat(ranks: &[Rank], case: &CaseEvidence, mut suspects: Vec<Subject>) -> Re
         pairs = with_good_partners(ranks, case, &suspects);
     }
     let healthy = case.excess.keys().copied().filter(|&subject| case.is_normal(subject)).collect();
-    Repeat { index: case.index, suspects: suspects.into_iter().collect(), healthy, pairs }
+    Repeat { index: case.index, suspects: suspects.into_iter().collect(), healthy: Some(healthy), pairs }
 }
 
 /// Each suspect link `a-b` with a healthy link `c-d` of its kind and, across nodes, with `a-d` and `c-b`.
@@ -96,10 +97,30 @@ fn with_good_partners(ranks: &[Rank], case: &CaseEvidence, suspects: &[Subject])
 }
 
 impl Repeat {
+    /// A repeat of ranks or links that fell short of an expected rate, which needs no healthy ones.
+    pub fn for_expected_rate(index: usize, mut suspects: Vec<Subject>) -> Self {
+        if matches!(suspects.first(), Some(Subject::Pair(_))) {
+            suspects.truncate(MOST_LINKS);
+        }
+        let pairs = suspects.iter().filter_map(|subject| subject.ranks().try_into().ok()).collect();
+        Self { index, suspects: suspects.into_iter().collect(), healthy: None, pairs }
+    }
+
     /// The times in `again` of the suspects and of the new pairs, each beside those of the healthy of its kind.
     ///
-    /// It is empty if no suspect had a healthy one beside it.
+    /// It is empty if the suspects need a healthy one beside them, and none had one.
     pub fn rechecks(&self, ranks: &[Rank], first: &Record, again: &Record) -> Vec<Recheck> {
+        let Some(healthy) = &self.healthy else {
+            let tested =
+                observations(ranks, again).into_iter().filter(|seen| self.suspects.contains(&seen.subject));
+            return tested
+                .map(|seen| Recheck {
+                    ranks: seen.subject.ranks().to_vec(),
+                    seconds: seen.times,
+                    reference: None,
+                })
+                .collect();
+        };
         let before = observations(ranks, first);
         let kinds = Kinds::new(ranks, first, &before);
         let known: HashSet<Subject> = before.iter().map(|seen| seen.subject).collect();
@@ -114,7 +135,7 @@ impl Repeat {
                 p95: of(|times| times.p95),
             }
         };
-        let healthy = others.into_iter().filter(|seen| self.healthy.contains(&seen.subject));
+        let healthy = others.into_iter().filter(|seen| healthy.contains(&seen.subject));
         let healthy = healthy.into_group_map_by(|seen| kinds.of(seen.subject));
         let references: HashMap<Kind, Spread> =
             healthy.into_iter().map(|(kind, alike)| (kind, typical(alike))).collect();
@@ -122,7 +143,7 @@ impl Repeat {
             Some(Recheck {
                 ranks: subject.ranks().to_vec(),
                 seconds: times,
-                reference: *references.get(&kinds.of(subject))?,
+                reference: Some(*references.get(&kinds.of(subject))?),
             })
         };
         let has_suspect =

@@ -5,7 +5,7 @@ use super::{
     outliers::middle,
 };
 use crate::{
-    report::{Rank, Recheck, Record},
+    report::{Rank, Record, Spread},
     types::{DeviceKind, Link},
 };
 
@@ -45,6 +45,17 @@ pub struct Symptom {
     pub is_open: bool,
 }
 
+/// A repeat's times, beside those of the healthy.
+pub struct Compared {
+    pub seconds: Spread,
+    pub reference: Spread,
+}
+
+/// How often a slow result must repeat to be confirmed.
+pub fn repeats_to_confirm(device: DeviceKind) -> usize {
+    if device == DeviceKind::Cuda { 3 } else { 5 }
+}
+
 /// Whether uneven times are a fault. A CPU and its shared memory are disturbed all the time.
 pub fn should_be_steady(ranks: &[Rank], record: &Record, subject: Subject) -> bool {
     record.device == DeviceKind::Cuda
@@ -53,11 +64,10 @@ pub fn should_be_steady(ranks: &[Rank], record: &Record, subject: Subject) -> bo
 
 impl Symptom {
     /// Confirms or clears it by its repeats, or leaves it open.
-    pub fn settle(&mut self, repeats: &[&Recheck], device: DeviceKind, should_be_steady: bool) {
+    pub fn settle(&mut self, repeats: &[Compared], device: DeviceKind, should_be_steady: bool) {
         if repeats.is_empty() {
             return;
         }
-        let wanted = if device == DeviceKind::Cuda { 3 } else { 5 };
         // Noise only adds time, so its best sample of all must be slower than the usual best of the healthy.
         let best = repeats.iter().map(|repeat| repeat.seconds.min).fold(f64::INFINITY, f64::min);
         let excess = (best / middle(repeats.iter().map(|repeat| repeat.reference.min))).ln();
@@ -68,7 +78,7 @@ impl Symptom {
         let may_be_unsteady = should_be_steady && repeats.len() - uneven.len() < 2;
         if excess <= self.limit && !may_be_unsteady {
             self.confidence = self.confidence.min(Confidence::Cleared);
-        } else if repeats.len() < wanted {
+        } else if repeats.len() < repeats_to_confirm(device) {
             return;
         } else if excess > self.limit {
             *self = Self { ailment: Ailment::Slow, confidence: Confidence::Confirmed, excess, ..*self };

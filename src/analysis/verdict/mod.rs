@@ -52,8 +52,7 @@ fn judge_with_charges(report: &mut Report, criteria: &Criteria) -> Vec<Charge> {
         .iter()
         .filter(|charge| charge.finding.code == FindingCode::SlowRank && charge.status.is_listed());
     let slow: BTreeSet<usize> = slow.flat_map(|charge| charge.finding.ranks.iter().copied()).collect();
-    let too_slow = expected::find(&report.ranks, &report.results, &criteria.expected, &slow);
-    charges.extend(too_slow.into_iter().map(|finding| Charge::new(finding, HostStatus::Faulty)));
+    charges.extend(expected::find(report, &criteria.expected, &slow));
     charges.extend(hardware::find(report));
     charges.extend(checksums::find(report));
     charges.extend(inventory::find(report));

@@ -198,6 +198,7 @@ fn run_workers(job: &Job, tested: &[&Rank], report: &mut Report) -> Result<bool>
         duration,
         seed,
         tolerance: job.criteria.tolerance,
+        expected: job.criteria.expected.clone(),
         injected: inject.map(|inject| Injected { fault: inject.fault, rank: inject.rank }),
     };
     let mut workers =

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     error::Exit,
+    import::expected::Expected,
     platform::{placement::Gpu, world::Exchange},
     report::{Health, Libraries, Rank, Report},
     types::{DeviceChoice, Fault},
@@ -82,6 +83,7 @@ pub struct Assignment {
     pub duration: Option<f64>,
     pub seed: u64,
     pub tolerance: f64,
+    pub expected: Expected,
     pub injected: Option<Injected>,
 }
 

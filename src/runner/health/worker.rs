@@ -55,7 +55,7 @@ fn assigned(job: Job, assignment: &Assignment) -> Job {
         },
         criteria: Arc::new(Criteria {
             tolerance,
-            expected: Default::default(),
+            expected: assignment.expected.clone(),
             roster: Default::default(),
             strict: false,
         }),

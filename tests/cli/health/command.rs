@@ -69,10 +69,14 @@ fn a_wrong_result_a_crash_and_a_hang_each_fail_with_status_1() {
 }
 
 #[test]
-fn a_rate_under_the_sites_table_fails() {
+fn a_rate_under_the_sites_table_is_measured_again_and_fails() {
     let table = "device,case,threads,published,floor,source\n*,gemm/*/fp64/*,,900T,0.9,our acceptance run\n";
-    let ran = on_cpu("--expected site.csv").file("site.csv", table).exits(1);
+    let ran = on_cpu("--expected site.csv --output r.json").file("site.csv", table).exits(1);
     assert!(line(&ran).starts_with("tpbench: below_expectation: "), "{ran}");
+    let report = saved(&ran);
+    let repeated = list(&report["results"]).iter().filter(|result| result.get("rechecks").is_some());
+    let [result] = repeated.collect::<Vec<_>>()[..] else { panic!("{report:#}") };
+    assert!(text(&result["case"]).contains("/fp64/") && list(&result["rechecks"]).len() == 5, "{result:#}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Every command of `docs/guides/`, as it is written there, in a job of two CPU ranks.
 //!
-//! `./tpbench` is a wrapper that makes each measurement a short one on the CPU, and the model is tiny.
+//! `./tpbench` is a wrapper that makes each measurement a short one on the CPU, and the model is tiny. Nothing here
+//! may depend on how steady the machine is, so the wrapper tolerates slow ranks.
 
 use std::fs;
 
@@ -10,7 +11,7 @@ use crate::support::*;
 const WRAPPER: &str = r#"#!/bin/bash
 case $1 in
 report | compare | plan | predict | doctor | topo) short=() ;;
-*) [[ $* == *--ncu* ]] || short=(--device cpu --quick) ;;
+*) [[ $* == *--ncu* ]] || short=(--device cpu --quick --tolerance 900%) ;;
 esac
 exec "$TPBENCH_BINARY" "$@" "${short[@]}"
 "#;
@@ -19,12 +20,14 @@ const MODEL: &str = r#"{"model_type": "llama", "num_hidden_layers": 4, "hidden_s
     "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000, "max_position_embeddings": 128}"#;
 
 /// What a CPU cannot do in a test's time, with what stands in for it.
-const SHORTER: [(&str, &str); 5] = [
+const SHORTER: [(&str, &str); 6] = [
     ("--duration 30m", "--duration 0.2"),
     ("--size 512:8192", "--size 32:128"),
     ("--tokens 1024", "--tokens 32"),
     // One node of CPUs gives no GPU's memory, and no link to another node.
     ("--gpus 256", "--gpus 8 --gpu-memory 1G --inter-node-bandwidth 10GB/s"),
+    // A shared machine's rate can halve from one run to the next.
+    ("--format expected >", r"--format expected | sed -E 's/,0\.[0-9]+,/,0.01,/' >"),
     // Nsight Compute needs a GPU, so a saved profile stands in for it.
     ("scripts/ncu-roofline --profile-from-start off --", "cp saved.csv roofline.csv &&"),
 ];
@@ -35,7 +38,7 @@ fn follow(guide: &str, files: &[&str]) -> Ran {
     let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let commands =
         SHORTER.iter().fold(blocks.collect::<String>(), |all, (long, short)| all.replace(long, short));
-    let script = format!("set -ex\nchmod +x tpbench\nln -s {ROOT}/scripts .\n{commands}");
+    let script = format!("set -exo pipefail\nchmod +x tpbench\nln -s {ROOT}/scripts .\n{commands}");
     let cluster = Cluster::start(1);
     let job = Launch::of("salloc --ntasks=2 bash guide.sh".split(' '))
         .file("guide.sh", &script)
