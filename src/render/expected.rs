@@ -25,6 +25,11 @@ pub fn render(report: &Report) -> Result<String> {
     let ranks = &report.ranks;
     let healthy: HashSet<&str> =
         report.hosts.iter().filter(|host| host.status == HostStatus::Ok).map(|host| host.node()).collect();
+    if healthy.is_empty() {
+        usage!(
+            "no host of this report is ok, so it has no rate to expect: see its findings, and give the report of a healthy run"
+        );
+    }
     let day = report.run.started.strftime("%Y-%m-%d");
     let mut rows = Vec::new();
     for record in report

@@ -77,6 +77,12 @@ fn a_good_fleet_gives_a_table_that_catches_a_lone_slow_node() {
 }
 
 #[test]
+fn a_report_without_a_healthy_host_gives_no_table_and_says_so() {
+    let node = [Run::on([0], 4).case(GEMM, |rank| slower_if(rank == 3, 1.6))];
+    command("report --format expected", &node).exits(2).says_once(&["no host of this report is ok"]);
+}
+
+#[test]
 fn the_exports_have_each_gpu_and_nic_with_its_own_rate_and_status() {
     let fleet = [Run::on(0..4, 2)
         .case(GEMM, |rank| slower_if(rank == 0, 2.0))

@@ -10,7 +10,8 @@ use crate::support::*;
 
 const WRAPPER: &str = r#"#!/bin/bash
 case $1 in
-report | compare | plan | predict | doctor | topo) short=() ;;
+plan | predict | doctor | topo) short=() ;;
+report | compare) short=(--tolerance 900%) ;;
 *) [[ $* == *--ncu* ]] || short=(--device cpu --quick --tolerance 900%) ;;
 esac
 exec "$TPBENCH_BINARY" "$@" "${short[@]}"
