@@ -6,7 +6,10 @@ use itertools::Itertools;
 
 use super::{
     charge::Charge,
-    speed::{Observation, Subject, observations, recheck::Repeat, repeats_to_confirm},
+    speed::{
+        Ailment, Confidence, Observation, Subject, observations, recheck::Repeat, repeats_to_confirm,
+        sentence,
+    },
 };
 use crate::{
     import::expected::Expected,
@@ -56,16 +59,6 @@ pub fn is_comparable(record: &Record) -> bool {
     record.status == Status::Passed && record.labels.iter().all(harmless)
 }
 
-/// What the repeats of a live run say about a rate that was too low.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Repeats {
-    /// It stayed too low as often as it takes to confirm it.
-    Confirm,
-    TooFew,
-    /// One of them was fast enough.
-    Clear,
-}
-
 /// A rate that is too low.
 struct Shortfall<'a> {
     /// The result's place in the report.
@@ -76,7 +69,7 @@ struct Shortfall<'a> {
     rate: f64,
     reference: f64,
     source: &'a str,
-    repeats: Repeats,
+    confidence: Confidence,
 }
 
 impl Shortfall<'_> {
@@ -119,10 +112,10 @@ fn shortfalls_in<'a>(report: &'a Report, index: usize, table: &'a Expected) -> V
         let best = again.iter().filter_map(|recheck| rate_of(recheck.seconds)).fold(first, f64::max);
         let floors = published.chain(derived);
         let missed_by = |rate: f64| floors.clone().find(|(reference, floor, _)| rate < floor * reference);
-        let (rate, repeats) = match missed_by(best) {
-            None => (first, Repeats::Clear),
-            Some(_) if again.len() < repeats_to_confirm(record.device) => (best, Repeats::TooFew),
-            Some(_) => (best, Repeats::Confirm),
+        let (rate, confidence) = match missed_by(best) {
+            None => (first, Confidence::Cleared),
+            Some(_) if again.len() < repeats_to_confirm(record.device) => (best, Confidence::Strong),
+            Some(_) => (best, Confidence::Confirmed),
         };
         let (reference, _, source) = missed_by(rate)?;
         Some(Shortfall {
@@ -132,7 +125,7 @@ fn shortfalls_in<'a>(report: &'a Report, index: usize, table: &'a Expected) -> V
             rate,
             reference,
             source,
-            repeats,
+            confidence,
         })
     };
     observations(ranks, record).into_iter().filter_map(shortfall).collect()
@@ -149,11 +142,11 @@ pub fn next_repeat(report: &Report, table: &Expected, can_repeat: impl Fn(usize)
     let all = shortfalls(report, table);
     let confirmed: BTreeSet<Subject> = all
         .iter()
-        .filter(|short| short.repeats == Repeats::Confirm)
+        .filter(|short| short.confidence == Confidence::Confirmed)
         .filter_map(|short| short.subject)
         .collect();
     let open = all.iter().filter(|short| {
-        short.repeats == Repeats::TooFew
+        short.confidence == Confidence::Strong
             && can_repeat(short.index)
             && short.subject.is_some_and(|subject| !confirmed.contains(&subject))
     });
@@ -172,7 +165,7 @@ pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) 
                 short.record.benchmark(),
                 short.record.device,
                 short.ranks().len(),
-                short.repeats == Repeats::Clear,
+                short.confidence == Confidence::Cleared,
             )
         });
     alike
@@ -184,7 +177,8 @@ pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) 
 
 fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Charge> {
     let these = all.iter().flat_map(Shortfall::ranks).copied().sorted().dedup().collect_vec();
-    let worst = all.iter().min_by(|a, b| a.repeats.cmp(&b.repeats).then(a.share().total_cmp(&b.share())))?;
+    let worst =
+        all.iter().min_by(|a, b| b.confidence.cmp(&a.confidence).then(a.share().total_cmp(&b.share())))?;
     let Shortfall { record, rate, reference, source, .. } = worst;
     let who = if these.is_empty() { "the median link".to_owned() } else { name_ranks(ranks, &these) };
     let fix = match worst.subject {
@@ -196,22 +190,16 @@ fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Charge> {
         Some(Subject::Pair(_)) => "check `nvidia-smi nvlink --status` and the library's transport",
     };
     let fix = format!("{fix}, or give this site's figures with --expected");
-    let (status, severity, ending) = match worst.repeats {
-        Repeats::Confirm => (HostStatus::Faulty, Severity::Warning, format!("it repeated; {fix}")),
-        Repeats::TooFew => (HostStatus::Faulty, Severity::Warning, fix),
-        Repeats::Clear => (HostStatus::Ok, Severity::Info, "it did not repeat".to_owned()),
-    };
     let message = format!(
-        "{who}: {} in {} is {} of {}, {source}; {ending}",
+        "{who}: {} in {} is {} of {}, {source}",
         record.format_rate(*rate),
         record.name,
         percent(worst.share()),
         record.format_rate(*reference)
     );
-    Some(Charge::new(
-        Finding { code: FindingCode::BelowExpectation, severity, ranks: these, message },
-        status,
-    ))
+    let finding =
+        Finding { code: FindingCode::BelowExpectation, severity: Severity::Warning, ranks: these, message };
+    Some(sentence(Charge::new(finding, HostStatus::Faulty), Ailment::Slow, worst.confidence, &fix))
 }
 
 #[cfg(test)]

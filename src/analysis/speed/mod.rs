@@ -20,7 +20,10 @@ pub use self::{
     cohort::{NOISY_CPU, Observation, Subject, cohorts, observations, pairs, sample_noise},
     evidence::{have_own_hardware, tolerance_for},
     outliers::{middle, robust_deviation},
-    symptom::repeats_to_confirm,
+};
+pub(super) use self::{
+    ranks::sentence,
+    symptom::{Ailment, Confidence, repeats_to_confirm},
 };
 use super::charge::Charge;
 use crate::report::{Report, case::Judged};
