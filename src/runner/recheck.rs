@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
+use super::job::{Job, Task};
 use crate::{
     analysis::{
         expected,
@@ -24,6 +24,8 @@ use crate::{
 const LONGEST_REPEATED: Duration = Duration::from_secs(30);
 /// The repeats may take half as long as the run did, or this long if that is more.
 const LEAST_BUDGET: Duration = Duration::from_secs(30);
+/// That of `health`, which a job waits for and which NHC ends after half a minute.
+const LEAST_BUDGET_OF_HEALTH: Duration = Duration::from_secs(10);
 /// The wait before a repeat on a CPU, times the number of earlier repeats, so that a disturbance can pass.
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -58,7 +60,8 @@ pub fn settle(
         return Ok(());
     }
     let spent: Duration = origins.iter().map(|origin| origin.took).sum();
-    let deadline = Instant::now() + (spent / 2).max(LEAST_BUDGET);
+    let least = if matches!(job.task, Task::Health) { LEAST_BUDGET_OF_HEALTH } else { LEAST_BUDGET };
+    let deadline = Instant::now() + (spent / 2).max(least);
     let mut can_repeat: Vec<bool> = origins.iter().map(|origin| origin.took <= LONGEST_REPEATED).collect();
     let mut repeats_of = vec![0; origins.len()];
     let lock = || report.map(|report| report.lock().unwrap_or_else(PoisonError::into_inner));
