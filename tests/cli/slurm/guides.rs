@@ -47,7 +47,9 @@ fn follow(guide: &str, files: &[&str]) -> Ran {
         .file("config.json", MODEL)
         .file("saved.csv", crate::roofline::PROFILE)
         .env("TPBENCH_BINARY", binary());
-    let ran = cluster.client(job).exits(0);
+    let ran = cluster.client(job).run();
+    let last_command = ran.stderr.rsplit("\n+ ").next().unwrap();
+    assert_eq!(ran.status, Some(0), "it ended at: {last_command}\n{ran}");
     assert!(!ran.stderr.contains("tpbench: warning"), "{ran}");
     for file in files {
         assert!(fs::metadata(ran.folder().join(file)).is_ok_and(|file| file.len() > 0), "no {file}: {ran}");
