@@ -8,7 +8,7 @@ use super::{output::deliver, shared::Shared};
 use crate::{
     analysis::{
         analyse,
-        predict::{LinkFlags, PerLink},
+        predict::{LaunchOverhead, LinkFlags, PerLink},
     },
     error::{Exit, usage},
     layer::JobInfo,
@@ -43,9 +43,9 @@ pub struct MachineOptions {
     /// One hop across nodes [default: as measured]
     #[arg(long, value_name = "TIME", value_parser = parse_latency)]
     inter_node_latency: Option<f64>,
-    /// The host's time for each operation of a step; eager PyTorch takes about 100us [default: 10us on a GPU]
+    /// The host's time for each operation of a step [default on a GPU: tpbench's 10us in predict, eager PyTorch's 100us in plan]
     #[arg(long, value_name = "TIME", value_parser = parse_latency)]
-    pub launch_overhead: Option<f64>,
+    launch_overhead: Option<f64>,
 }
 
 impl MachineOptions {
@@ -77,6 +77,10 @@ impl MachineOptions {
                 inter_node: self.inter_node_bandwidth,
             },
         }
+    }
+
+    pub fn launch_overhead_or(&self, usual: LaunchOverhead) -> LaunchOverhead {
+        self.launch_overhead.map_or(usual, LaunchOverhead::Given)
     }
 
     /// Prints and saves a prediction from `source`. `fill` adds its results.

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     analysis::{
         plan::{Choices, Planner, Ranking, Training},
-        predict::Predictor,
+        predict::{LaunchOverhead, Predictor},
     },
     error::{Exit, Skip, Usage, usage},
     files::say,
@@ -164,7 +164,8 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
     let job = machine.job(&source, shared.quick)?;
     let flags = machine.link_flags(&source);
     let planner = options.planner(&source, &job, flags.ranks_per_node)?;
-    let mut predictor = Predictor::new(&source, &flags, machine.launch_overhead);
+    let mut predictor =
+        Predictor::new(&source, &flags, machine.launch_overhead_or(LaunchOverhead::EagerPyTorch));
     let lacking = |error: anyhow::Error| match error.downcast::<Skip>() {
         Ok(lack) => Usage(format!("nothing can be planned from {}: {lack}", machine.file.display())).into(),
         Err(other) => other,

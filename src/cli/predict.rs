@@ -8,7 +8,7 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::predict::Predictor,
+    analysis::predict::{LaunchOverhead, Predictor},
     error::{Exit, usage},
     layer::{JobInfo, LayerOptions},
     report::{Record, Report, Status, case::CollectiveCase},
@@ -98,7 +98,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
     let source = Report::load(&machine.file)?;
     let job = machine.job(&source, shared.quick)?;
     let flags = machine.link_flags(&source);
-    let mut predictor = Predictor::new(&source, &flags, machine.launch_overhead);
+    let mut predictor = Predictor::new(&source, &flags, machine.launch_overhead_or(LaunchOverhead::Tpbench));
     let results = if options.op.is_empty() && options.bytes.is_none() {
         options.layers(&job, &mut predictor)?
     } else {

@@ -33,6 +33,7 @@ mod profiling;
 mod released;
 mod roofline;
 mod saved;
+mod scores;
 mod shared_gpu;
 mod slurm;
 mod stand_ins;

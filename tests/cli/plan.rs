@@ -1,6 +1,4 @@
-//! `plan` on a real H200's rates, against arithmetic done by hand and against published training steps.
-
-use std::{env, fs, path::Path};
+//! `plan` on a real H200's rates, against arithmetic done by hand.
 
 use itertools::Itertools;
 use serde_json::Value;
@@ -180,18 +178,16 @@ fn a_job_without_an_answer_is_refused_with_the_fix() {
     partly.exits(0).says_once(&["warning: no layout has --tp 3"]);
 }
 
-/// The page must show what the script prints, so no score can change unseen.
 #[test]
-fn published_steps_are_predicted_as_the_docs_say() {
-    let Some(data) = env::var_os("TPBENCH_TEST_DATA") else {
-        return say_skipped("TPBENCH_TEST_DATA is not set");
-    };
-    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let script = project.join("scripts/predict-steps.py");
-    let data = Path::new(&data).join("machines").canonicalize().expect("TPBENCH_TEST_DATA holds machines/");
-    let ran = Launch::of(["python3".into(), script, data, "--binary".into(), binary()]).exits(0);
-    assert!(fs::read_to_string(project.join("docs/plan.md")).unwrap().contains(&ran.stdout), "{ran}");
-    let of_a100 = ran.stdout.lines().filter(|row| row.contains("A100"));
-    let missed = of_a100.map(|row| row.split('|').nth(5).unwrap().trim()).collect_vec();
-    assert!(matches!(missed[..], ["none", "none" | "error"]), "{ran}");
+fn a_small_model_waits_for_eager_launches_unless_told_otherwise() {
+    let job = format!("--gpus 2 --global-batch 8 --tp 2 --micro-batch 1 --recompute none {LINKS}");
+    let small = format!("--model llama3-8b --seq-len 128 {job}");
+    let seconds = |flag: &str| number(&only(&format!("{small} {flag}"))["seconds"]);
+    assert_eq!(seconds(""), seconds("--launch-overhead 100us"));
+    assert!(seconds("") > 2.0 * seconds("--launch-overhead 10us"));
+    let is_warned =
+        |flags: &str| plan(&format!("{flags} --gpu-memory 1T")).exits(0).stdout.contains("PyTorch");
+    assert!(is_warned(&small));
+    assert!(!is_warned(&format!("{small} --launch-overhead 100us")));
+    assert!(!is_warned(&format!("--model llama3-8b {job}")));
 }

@@ -1,6 +1,4 @@
-//! `predict --op`, on machines that the tests make up and on published measurements.
-
-use std::{env, fs, path::Path};
+//! `predict --op`, on machines that the tests make up.
 
 use itertools::{Itertools, iproduct};
 use serde_json::{Value, json};
@@ -169,18 +167,4 @@ fn the_suite_measures_several_sizes_at_each_width() {
         let case = format!("collective/cpu/{op}/mpi/fp32/{bytes}/ranks{ranks} ");
         assert_eq!(planned.matches(&case).count(), 1, "{case}: {planned}");
     }
-}
-
-/// The script fails if a target is missed. The page must show what it prints.
-#[test]
-fn published_measurements_are_predicted_as_the_docs_say() {
-    let Some(data) = env::var_os("TPBENCH_TEST_DATA") else {
-        return say_skipped("TPBENCH_TEST_DATA is not set");
-    };
-    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let script = project.join("scripts/predict-scores.py");
-    let data = Path::new(&data).join("machines").canonicalize().expect("TPBENCH_TEST_DATA holds machines/");
-    let ran = Launch::of(["python3".into(), script, data, "--binary".into(), binary()]).exits(0);
-    let (table, _) = ran.stdout.split_once("\n\n").unwrap();
-    assert!(fs::read_to_string(project.join("docs/predict.md")).unwrap().contains(table), "{ran}");
 }

@@ -49,6 +49,7 @@ pub enum Caveat {
     AssumedTopology(Topology),
     BeyondTwoNodes,
     ShortLaunches,
+    AssumedLaunches,
 }
 
 impl Caveat {
@@ -79,6 +80,11 @@ impl Caveat {
             Self::ShortLaunches => {
                 "the operations are so short that a framework's launches would set the step time: \
                                     for eager PyTorch, pass --launch-overhead 100us"
+                    .to_owned()
+            }
+            Self::AssumedLaunches => {
+                "the operations are so short that eager PyTorch's launches set the step time: for a framework that \
+                 uses CUDA graphs, pass --launch-overhead 10us"
                     .to_owned()
             }
         }

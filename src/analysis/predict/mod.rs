@@ -47,6 +47,35 @@ const GPU_LAUNCH: f64 = 10e-6;
 const FRAMEWORK_LAUNCH: f64 = 100e-6;
 const CANNOT_FUSE: &str = "fused overlap needs GPUs of one node: use --overlap chunked or best";
 
+/// The host's time for each operation of a step.
+#[derive(Clone, Copy)]
+pub enum LaunchOverhead {
+    /// In seconds, from `--launch-overhead`.
+    Given(f64),
+    Tpbench,
+    EagerPyTorch,
+}
+
+impl LaunchOverhead {
+    fn seconds(self, device: DeviceKind) -> f64 {
+        match (self, device) {
+            (Self::Given(seconds), _) => seconds,
+            (_, DeviceKind::Cpu) => 0.0,
+            (Self::Tpbench, DeviceKind::Cuda) => GPU_LAUNCH,
+            (Self::EagerPyTorch, DeviceKind::Cuda) => FRAMEWORK_LAUNCH,
+        }
+    }
+
+    /// What to say of a step so short that eager PyTorch's launches would set its time.
+    fn caveat(self) -> Option<Caveat> {
+        match self {
+            Self::Given(_) => None,
+            Self::Tpbench => Some(Caveat::ShortLaunches),
+            Self::EagerPyTorch => Some(Caveat::AssumedLaunches),
+        }
+    }
+}
+
 fn warning(message: String) -> Finding {
     Finding { code: FindingCode::RoughPrediction, severity: Severity::Warning, ranks: Vec::new(), message }
 }
@@ -55,7 +84,7 @@ fn warning(message: String) -> Finding {
 pub struct Predictor<'a> {
     report: &'a Report,
     flags: &'a LinkFlags,
-    launch_overhead: Option<f64>,
+    launch_overhead: LaunchOverhead,
     rates: Rates<'a>,
     links: BTreeMap<Transport, Links<'a>>,
     /// Each caveat so far, with the widths that it spans.
@@ -64,7 +93,7 @@ pub struct Predictor<'a> {
 
 impl<'a> Predictor<'a> {
     /// The report must have at least one rank.
-    pub fn new(report: &'a Report, flags: &'a LinkFlags, launch_overhead: Option<f64>) -> Self {
+    pub fn new(report: &'a Report, flags: &'a LinkFlags, launch_overhead: LaunchOverhead) -> Self {
         Self {
             report,
             flags,
@@ -145,10 +174,10 @@ impl<'a> Predictor<'a> {
 
     /// The links of `comm` must have been found.
     fn simulator<'b>(&'b self, comm: Transport, evidence: &'b Evidence) -> Simulator<'b> {
-        self.launch_overhead
-            .inspect(|&given| evidence.cite_flag(format!("--launch-overhead {}", seconds(given))));
-        let usual = if self.rates.device.kind == DeviceKind::Cuda { GPU_LAUNCH } else { 0.0 };
-        let launch_overhead = self.launch_overhead.unwrap_or(usual);
+        if let LaunchOverhead::Given(given) = self.launch_overhead {
+            evidence.cite_flag(format!("--launch-overhead {}", seconds(given)));
+        }
+        let launch_overhead = self.launch_overhead.seconds(self.rates.device.kind);
         Simulator { rates: &self.rates, links: &self.links[&comm], evidence, launch_overhead }
     }
 
@@ -198,10 +227,10 @@ impl<'a> Predictor<'a> {
         let serial = simulator.simulate(run, &serial_schedule, None)?;
         let compute_only = simulator.simulate(run, &serial_schedule.without_communication(), None)?;
         if on_gpu
-            && self.launch_overhead.is_none()
-            && step.seconds.likely < serial.launches as f64 * FRAMEWORK_LAUNCH
+            && serial.seconds.likely.min(step.seconds.likely) <= serial.launches as f64 * FRAMEWORK_LAUNCH
+            && let Some(caveat) = self.launch_overhead.caveat()
         {
-            evidence.warn(Caveat::ShortLaunches);
+            evidence.warn(caveat);
         }
 
         let seconds = StepSeconds {

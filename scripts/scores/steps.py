@@ -1,21 +1,20 @@
-#!/usr/bin/env python3
-"""Scores `tpbench plan` against published training steps, and prints the table in docs/plan.md.
+"""Scores `tpbench plan` against published training steps.
 
 Each machine is described by its rates alone, so `plan` sees none of its steps.
 """
 
-import argparse
-import csv
 import json
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-TEMPLATE = Path(__file__).resolve().parent.parent / "results" / "h200-suite.json"
+from . import ask, rows_of, template
+
+VTRAIN = "step_vtrain_a100.csv"
+SAILOR = "step_sailor_gh200.csv"
 PICK_TARGET = 1.05
 FACTOR_TARGET = (0.9, 1.4)
 ERROR_TARGET = 0.08
@@ -107,16 +106,15 @@ class Case:
     title: str
     machine: Machine
     steps: list[Step]
-    held_out: bool
 
 
 @dataclass(frozen=True)
 class Score:
-    # The real step of the layout that `plan` picks, over the best real one, in the worst job.
-    pick: float
-    # The median of real over predicted.
-    factor: float
-    # The mean error once the predictions are multiplied by the factor.
+    # For each job with several layouts: the real step of the one that `plan` picks, over the best real one.
+    picks: list[float]
+    # For each model: the median of real over predicted.
+    factors: list[float]
+    # The mean error once the predictions are multiplied by their model's factor.
     error: float
     # Every measured layout did fit.
     said_not_to_fit: int
@@ -124,17 +122,12 @@ class Score:
     def missed_targets(self) -> list[str]:
         low, high = FACTOR_TARGET
         is_met = {
-            "pick": self.pick <= PICK_TARGET,
-            "factor": low <= self.factor <= high,
+            "pick": max(self.picks) <= PICK_TARGET,
+            "factor": all(low <= factor <= high for factor in self.factors),
             "error": self.error <= ERROR_TARGET,
             "fit": self.said_not_to_fit == 0,
         }
         return [target for target, met in is_met.items() if not met]
-
-
-def rows_of(file: Path) -> list[dict[str, str]]:
-    with file.open(newline="") as lines:
-        return list(csv.DictReader(lines))
 
 
 def step_of(row: dict[str, str], model: Model, seconds: float) -> Step:
@@ -144,32 +137,33 @@ def step_of(row: dict[str, str], model: Model, seconds: float) -> Step:
 
 
 def cases(folder: Path) -> Iterator[Case]:
-    def vtrain(hidden: int) -> list[Step]:
+    def vtrain(**wanted: str) -> list[Step]:
         return [
             step_of(
                 row,
-                Model(hidden, int(row["heads"]), int(row["layers"]), int(row["seq"])),
+                Model(int(row["hidden"]), int(row["heads"]), int(row["layers"]), int(row["seq"])),
                 float(row["step_ms"]) / 1e3,
             )
-            for row in rows_of(folder / "step_vtrain_a100.csv")
-            if int(row["hidden"]) == hidden
+            for row in rows_of(folder / VTRAIN)
+            if wanted.items() <= row.items()
         ]
 
     def sailor(name: str, model: Model) -> list[Step]:
-        rows = rows_of(folder / "step_sailor_gh200.csv")
+        rows = rows_of(folder / SAILOR)
         return [step_of(row, model, float(row["step_s"])) for row in rows if row["model"] == name]
 
     neo = sailor("GPT-NEO", Model(hidden=2560, heads=32, layers=32, seq_len=2048))
     opt = sailor("OPT-350", Model(hidden=1024, heads=16, layers=24, seq_len=2048))
-    yield Case("GPT 3.6B on 64 A100", A100, vtrain(3072), held_out=False)
-    yield Case("GPT 39B on 512 A100", A100, vtrain(8192), held_out=True)
-    yield Case("GPT-Neo 2.7B on 8 to 256 GH200", GH200, neo, held_out=True)
-    yield Case("OPT 350M on 4 to 128 GH200", GH200, opt, held_out=True)
+    yield Case("GPT 3.6B on 64 A100", A100, vtrain(set="multi", hidden="3072"))
+    yield Case("GPT 39B on 512 A100", A100, vtrain(set="multi", hidden="8192"))
+    yield Case("16 small GPTs on up to 8 A100", A100, vtrain(set="single"))
+    yield Case("GPT-Neo 2.7B on 8 to 256 GH200", GH200, neo)
+    yield Case("OPT 350M on 4 to 128 GH200", GH200, opt)
 
 
 def report_of(machine: Machine) -> dict[str, Any]:
     """One GPU, with one sustained GEMM and STREAM's triad."""
-    report: dict[str, Any] = json.loads(TEMPLATE.read_text())
+    report = template()
     report["ranks"][0]["device"] |= {
         "name": machine.name,
         "multiprocessors": machine.sms,
@@ -187,7 +181,7 @@ def report_of(machine: Machine) -> dict[str, Any]:
         at_rate("stream/cuda/triad", "bytes_per_second", machine.memory_bytes_per_second),
     ]
     results[0]["params"]["dtype"] = machine.dtype
-    return report | {"results": results, "scaling": [], "findings": []}
+    return report | {"results": results}
 
 
 def plan(
@@ -204,10 +198,9 @@ def plan(
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "report.json").write_text(json.dumps(report_of(machine)))
-        command = [str(binary.resolve()), "plan", f"{folder}/report.json", f"--model={folder}"]
-        command += [f"--gpus={job.gpus}", f"--global-batch={job.global_batch}", "--zero=0"]
-        command += [f"--dtype={machine.dtype}", *machine.flags, *flags, "--format=json"]
-        report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        asked = ["plan", f"{folder}/report.json", f"--model={folder}", "--zero=0"]
+        asked += [f"--gpus={job.gpus}", f"--global-batch={job.global_batch}"]
+        report = ask(binary, [*asked, f"--dtype={machine.dtype}", *machine.flags, *flags])
     return {Layout(one["tp"], one["pp"], one["micro_batch"]): one for one in report["layouts"]}
 
 
@@ -218,37 +211,40 @@ def score(binary: Path, case: Case, flags: tuple[str, ...]) -> Score:
     def predicted(step: Step) -> float:
         return float(plans[step.job][step.layout]["seconds"])
 
-    def pick(job: Job) -> float:
-        steps = [step for step in case.steps if step.job == job]
+    def pick(steps: list[Step]) -> float:
         return min(steps, key=predicted).seconds / min(step.seconds for step in steps)
 
-    factor = statistics.median(step.seconds / predicted(step) for step in case.steps)
-    errors = [abs(factor * predicted(step) / step.seconds - 1) for step in case.steps]
-    too_large = sum(not plans[step.job][step.layout]["fits"] for step in case.steps)
-    return Score(max(map(pick, jobs)), factor, statistics.mean(errors), too_large)
+    def factor(model: Model) -> float:
+        steps = [step for step in case.steps if step.job.model == model]
+        return statistics.median(step.seconds / predicted(step) for step in steps)
+
+    by_job = [[step for step in case.steps if step.job == job] for job in jobs]
+    factors = {model: factor(model) for model in dict.fromkeys(job.model for job in jobs)}
+    errors = [abs(factors[s.job.model] * predicted(s) / s.seconds - 1) for s in case.steps]
+    return Score(
+        picks=[pick(steps) for steps in by_job if len(steps) > 1],
+        factors=list(factors.values()),
+        error=statistics.mean(errors),
+        said_not_to_fit=sum(not plans[step.job][step.layout]["fits"] for step in case.steps),
+    )
 
 
 def cell(one: Score) -> str:
-    return f"{one.pick:.2f} / {one.factor:.2f} / {one.error:.1%}"
+    def joined(word: str, first: float, second: float) -> str:
+        return word.join(dict.fromkeys([f"{first:.2f}", f"{second:.2f}"]))
+
+    picks = joined(", worst ", statistics.mean(one.picks), max(one.picks))
+    return f"{picks} / {joined(' to ', min(one.factors), max(one.factors))} / {one.error:.1%}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, default=Path("tpbench"))
-    parser.add_argument("data", type=Path, help="a folder with the files that docs/plan.md lists")
-    arguments = parser.parse_args()
-    for name in ("step_vtrain_a100.csv", "step_sailor_gh200.csv"):
-        if not (arguments.data / name).is_file():
-            parser.error(f"{arguments.data} has no {name}: see docs/plan.md")
-    print("| model | held out | steps | as run | targets missed | with the default flags |")
+def print_table(binary: Path, folder: Path) -> None:
+    print(
+        "| model | steps | as run | targets missed | as run, with 10 us launches | default flags |"
+    )
     print("|---|---|---|---|---|---|")
-    for case in cases(arguments.data):
-        as_run = score(arguments.binary, case, AS_RUN)
-        cells = [case.title, "yes" if case.held_out else "no", str(len(case.steps)), cell(as_run)]
-        cells.append(", ".join(as_run.missed_targets()) or "none")
-        cells.append(cell(score(arguments.binary, case, ())))
+    for case in cases(folder):
+        as_run = score(binary, case, AS_RUN)
+        missed = ", ".join(as_run.missed_targets()) or "none"
+        others = [score(binary, case, flags) for flags in ((*AS_RUN, "--launch-overhead=10us"), ())]
+        cells = [case.title, str(len(case.steps)), cell(as_run), missed, *map(cell, others)]
         print("| " + " | ".join(cells) + " |")
-
-
-if __name__ == "__main__":
-    main()

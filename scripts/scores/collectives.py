@@ -1,24 +1,19 @@
-#!/usr/bin/env python3
-"""Scores `tpbench predict --op` against published NCCL measurements, and prints the table in docs/predict.md.
+"""Scores `tpbench predict --op` against published NCCL measurements.
 
-Each trial writes some of a machine's measurements as a report, and predicts others from it. The exit status is 1 if
-a target is missed on the machines that the model was not fitted to.
+Each trial writes some of a machine's measurements as a report, and predicts others from it.
 """
 
-import argparse
-import csv
 import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import ask, rows_of, template
+
 MIB = 1 << 20
-TEMPLATE = Path(__file__).resolve().parent.parent / "results" / "h200-suite.json"
 # The sizes that the suite measures on a GPU.
 SUITE_BYTES = [8, MIB, 8 * MIB, 64 * MIB, 256 * MIB]
 IN_RANGE_TARGET = 0.8
@@ -68,12 +63,15 @@ class Score:
 
 
 def load(folder: Path, machine: Machine) -> list[Point]:
-    with (folder / machine.file).open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["run"] == machine.run]
+    rows = [row for row in rows_of(folder / machine.file) if row["run"] == machine.run]
     return [
         Point(row["op"], int(row["gpus"]), int(row["bytes"]), float(row["us"]) / 1e6)
         for row in rows
     ]
+
+
+def nearest(curve: list[Point], size: int) -> Point:
+    return min(curve, key=lambda point: max(point.size / size, size / point.size))
 
 
 def as_suite(points: list[Point]) -> list[Point]:
@@ -81,12 +79,7 @@ def as_suite(points: list[Point]) -> list[Point]:
     chosen = []
     for op, ranks in dict.fromkeys((point.op, point.ranks) for point in points):
         curve = [point for point in points if (point.op, point.ranks) == (op, ranks)]
-        for size in SUITE_BYTES:
-            chosen.append(
-                min((max(p.size / size, size / p.size), index, p) for index, p in enumerate(curve))[
-                    2
-                ]
-            )
+        chosen += [nearest(curve, size) for size in SUITE_BYTES]
     return list(dict.fromkeys(chosen))
 
 
@@ -173,7 +166,7 @@ def result_of(point: Point) -> dict[str, Any]:
 
 
 def report_of(machine: Machine, points: list[Point]) -> dict[str, Any]:
-    report: dict[str, Any] = json.loads(TEMPLATE.read_text())
+    report = template()
     ranks = max([2 * machine.per_node, *(point.ranks for point in points)])
     seats = [divmod(rank, machine.per_node) for rank in range(ranks)]
     first = report["ranks"][0]
@@ -181,11 +174,7 @@ def report_of(machine: Machine, points: list[Point]) -> dict[str, Any]:
         first | {"rank": rank, "host": f"n{node}", "local_rank": local}
         for rank, (node, local) in enumerate(seats)
     ]
-    return report | {
-        "results": [result_of(point) for point in points],
-        "scaling": [],
-        "findings": [],
-    }
+    return report | {"results": [result_of(point) for point in points]}
 
 
 def score(binary: Path, machine: Machine, trial: Trial) -> list[Score]:
@@ -200,17 +189,7 @@ def score(binary: Path, machine: Machine, trial: Trial) -> list[Score]:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(report_of(machine, trial.given), file)
         file.flush()
-        command = [
-            str(binary.resolve()),
-            "predict",
-            file.name,
-            *asked,
-            *trial.flags,
-            "--format=json",
-        ]
-        results = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)[
-            "results"
-        ]
+        results = ask(binary, ["predict", file.name, *asked, *trial.flags])["results"]
     predicted = {
         (one["params"]["op"], one["rank_count"], one["params"]["bytes"]): one for one in results
     }
@@ -233,16 +212,8 @@ def cell(scores: list[Score]) -> str:
     return f"{statistics.mean(errors):.1%} / {max(errors):.0%} / {share_in_range(scores):.0%} of {len(scores)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, default=Path("tpbench"))
-    parser.add_argument(
-        "data", type=Path, help="a folder with the nccl_*.csv files that docs/predict.md lists"
-    )
-    arguments = parser.parse_args()
-    for machine in MACHINES:
-        if not (arguments.data / machine.file).is_file():
-            parser.error(f"{arguments.data} has no {machine.file}: see docs/predict.md")
+def print_table(binary: Path, folder: Path) -> list[str]:
+    """Returns the targets that were missed on the machines that the model was not fitted to."""
     missed = []
     all_held_out = []
     print("| predicted | fitted machines | other machines |\n|---|---|---|")
@@ -250,24 +221,18 @@ def main() -> None:
         fitted: list[Score] = []
         held_out: list[Score] = []
         for machine in MACHINES:
-            for trial in question.trials(machine, load(arguments.data, machine)):
+            for trial in question.trials(machine, load(folder, machine)):
                 if trial.asked:
-                    (fitted if machine.fitted else held_out).extend(
-                        score(arguments.binary, machine, trial)
-                    )
+                    (fitted if machine.fitted else held_out).extend(score(binary, machine, trial))
         print(f"| {question.title} | {cell(fitted)} | {cell(held_out)} |")
         errors = [one.error for one in held_out]
         if statistics.mean(errors) > question.mean_target or max(errors) > question.worst_target:
             missed.append(question.title)
         all_held_out += held_out
+    share = share_in_range(all_held_out)
     print(
-        f"\n{share_in_range(all_held_out):.0%} of the other machines' {len(all_held_out)} times are in range"
+        f"\nOf all {len(all_held_out)} times on the other machines, {share:.0%} are inside the range."
     )
-    if share_in_range(all_held_out) < IN_RANGE_TARGET:
+    if share < IN_RANGE_TARGET:
         missed.append("the share of times in range")
-    if missed:
-        sys.exit("missed the target for: " + "; ".join(missed))
-
-
-if __name__ == "__main__":
-    main()
+    return missed

@@ -1,0 +1,31 @@
+#!/usr/bin/env python3
+"""Scores `predict` and `plan` on published measurements, and prints the tables of docs/predict.md and docs/plan.md.
+
+The exit status is 1 if the collectives miss a target on the machines that the model was not fitted to. The table of
+steps names the targets that it misses.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from scores import collectives, steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--binary", type=Path, default=Path("tpbench"))
+    parser.add_argument("data", type=Path, help="a folder with the files that those pages list")
+    arguments = parser.parse_args()
+    for name in [*(machine.file for machine in collectives.MACHINES), steps.VTRAIN, steps.SAILOR]:
+        if not (arguments.data / name).is_file():
+            parser.error(f"{arguments.data} has no {name}: see docs/predict.md and docs/plan.md")
+    missed = collectives.print_table(arguments.binary, arguments.data)
+    print()
+    steps.print_table(arguments.binary, arguments.data)
+    if missed:
+        sys.exit("missed the target for: " + "; ".join(missed))
+
+
+if __name__ == "__main__":
+    main()

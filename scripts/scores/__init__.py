@@ -1,0 +1,28 @@
+"""The two halves of score-predictions.py, and what they share."""
+
+import csv
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+TEMPLATE = Path(__file__).resolve().parents[2] / "results" / "h200-suite.json"
+
+
+def rows_of(file: Path) -> list[dict[str, str]]:
+    with file.open(newline="") as lines:
+        return list(csv.DictReader(lines))
+
+
+def template() -> dict[str, Any]:
+    """A real report, for a machine's figures to be written into."""
+    report: dict[str, Any] = json.loads(TEMPLATE.read_text())
+    return report | {"scaling": [], "findings": []}
+
+
+def ask(binary: Path, arguments: list[str]) -> dict[str, Any]:
+    """The report that tpbench prints for `arguments`."""
+    command = [str(binary.resolve()), *arguments, "--format=json"]
+    ran = subprocess.run(command, check=True, stdout=subprocess.PIPE)
+    report: dict[str, Any] = json.loads(ran.stdout)
+    return report
