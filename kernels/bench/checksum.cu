@@ -2,6 +2,9 @@
 // sample of the result, so that an operation which leaves a part of it unwritten fails the next check.
 //
 // The chunks go from the last to the first, since the end of the result is still in L2.
+//
+// A check that `lags` reads the result of the operation before the last. It need not wait for the last, and runs on
+// the SMs which that leaves idle. One block waits all the same, so that the next kernel comes after both.
 #include "common/ptx.cuh"
 
 constexpr int THREADS = 256, VECTORS = 8, SPOILT_SECTOR_STEP = 61;
@@ -15,12 +18,13 @@ struct Tally {
 INLINE u64 weighted(u32 word, u32 index) { return u64(word) * ((2 * index + 1) * 0x9e3779b9u); }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    checksum(uint4* result, u64 vectors, u64* hashes, u32 learns, Tally* tally) {
+    checksum(uint4* result, u64 vectors, u64* hashes, u32 learns, u32 lags, Tally* tally) {
   __shared__ u64 of_warp[THREADS / 32];
   const u32 chunk = gridDim.x - 1 - blockIdx.x;
   const u64 first = u64(chunk) * THREADS * VECTORS;
   const u32 count = min(vectors - first, u64(THREADS * VECTORS));
-  await_previous_kernel();
+  if (lags) admit_next_kernel();
+  else await_previous_kernel();
   uint4 data[VECTORS];
 #pragma unroll
   for (int v = 0; v < VECTORS; ++v)
@@ -42,5 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int warp = 1; warp < THREADS / 32; ++warp) hash += of_warp[warp];
   if (learns) hashes[chunk] = hash;
   else if (hash != hashes[chunk] && atomicAdd(&tally->wrong_chunks, 1) == 0) tally->wrong_chunk = chunk;
-  if (chunk == 0) ++tally->results;
+  if (chunk != 0) return;
+  await_previous_kernel();
+  ++tally->results;
 }

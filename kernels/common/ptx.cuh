@@ -10,14 +10,20 @@
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Programmatic dependent launch: a kernel starts while the one before it still runs. This waits until
-// that one's writes are visible, then lets the next start in the same way. Call it before any access
-// to global memory. The next kernel's waiting blocks take every SM that is free.
+// Programmatic dependent launch: once all blocks have called this, the next kernel starts while this one
+// still runs. Its waiting blocks take every SM that is free.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Waits until the previous kernel's writes are visible. Call it before any access to global memory.
 INLINE void await_previous_kernel(bool admit_next = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (admit_next) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+  if (admit_next) admit_next_kernel();
 }
 
 // A 16-byte load of data that no thread writes. L2 fetches the whole 128-byte line.

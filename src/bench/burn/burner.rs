@@ -8,12 +8,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use super::checksum::{CHUNK_BYTES, Hashes, with_padding};
 use crate::{
     bench::harness::{
-        BufferSet, Injector, Workload,
+        BufferSet, Injector,
         check::Checked,
         check_outputs,
         measure::{Measurable, accounting},
@@ -30,11 +30,19 @@ use crate::{
 /// Operations in one batch of launches, beyond which the batch is repeated instead.
 const LONGEST_LAP: usize = 128;
 
-/// The operation on one seed's inputs.
-pub struct Round {
+/// The operation with one buffer for its result.
+struct Turn {
     operation: Rc<dyn Launch>,
     result: Matrix,
     check: Rc<dyn Launch>,
+    /// Follows the next turn's operation, and runs beside it.
+    lagging_check: Rc<dyn Launch>,
+}
+
+/// The operation on one seed's inputs.
+pub struct Round {
+    /// With two, each result is checked while the other is computed.
+    turns: Vec<Turn>,
     hashes: Hashes,
     /// The first result against the reference.
     first: Checked,
@@ -43,28 +51,38 @@ pub struct Round {
 }
 
 impl Round {
-    /// Runs the operation once, checks that result against the reference, and learns it.
-    pub fn start(device: &dyn Device, mut workload: Workload) -> Result<Self> {
-        let BufferSet { launch: operation, outputs } = workload.sets.swap_remove(0);
-        let result = outputs[0].matrix.clone();
-        device.run(&Work::Zero(with_padding(&result)))?;
-        operation.run(Queue::MAIN)?;
-        let first = check_outputs(device, &[outputs])?.remove(0);
-        let hashes = Hashes::learn(device, &result)?;
-        Ok(Self {
-            operation,
-            check: hashes.check(device, &result)?,
-            result,
-            hashes,
-            first,
-            laps: HashMap::new(),
-        })
+    /// Runs the operation once, checks that result against the reference, and learns it. The sets share their inputs.
+    pub fn start(device: &dyn Device, sets: Vec<BufferSet>) -> Result<Self> {
+        let result = |set: &BufferSet| set.outputs[0].matrix.clone();
+        sets.iter().try_for_each(|set| device.run(&Work::Zero(with_padding(&result(set)))))?;
+        sets[0].launch.run(Queue::MAIN)?;
+        let first = check_outputs(device, &[sets[0].outputs.clone()])?.remove(0);
+        let hashes = Hashes::learn(device, &result(&sets[0]))?;
+        let turn = |set: BufferSet| {
+            let result = result(&set);
+            anyhow::Ok(Turn {
+                operation: set.launch,
+                check: hashes.check(device, &result)?,
+                lagging_check: hashes.lagging_check(device, &result)?,
+                result,
+            })
+        };
+        Ok(Self { turns: sets.into_iter().map(turn).try_collect()?, hashes, first, laps: HashMap::new() })
     }
 
-    /// So many operations in a row, each with its check if all are checked.
+    /// So many operations in a row, each with its check if all are checked. The first is the first turn's.
     fn lap(&self, operations: usize, checking: Checking) -> Vec<Rc<dyn Launch>> {
-        let step = [Some(&self.operation), (checking == Checking::Every).then_some(&self.check)];
-        (0..operations).flat_map(|_| step).flatten().cloned().collect()
+        let turns = self.turns.iter().cycle().take(operations).collect_vec();
+        let launches = match (checking, &turns[..]) {
+            (Checking::Last, _) => turns.iter().map(|turn| &turn.operation).collect_vec(),
+            (Checking::Every, [first, .., last]) if self.turns.len() > 1 => {
+                let pairs = turns.iter().tuple_windows();
+                let middle = pairs.flat_map(|(earlier, later)| [&later.operation, &earlier.lagging_check]);
+                chain!([&first.operation], middle, [&last.check]).collect()
+            }
+            (Checking::Every, _) => turns.iter().flat_map(|turn| [&turn.operation, &turn.check]).collect(),
+        };
+        launches.into_iter().cloned().collect()
     }
 
     /// Batches that together run so many operations.
@@ -128,7 +146,7 @@ impl<'a> Burner<'a> {
     }
 
     pub fn resolved(&self) -> Resolved {
-        Resolved { buffer_sets: Some(self.rounds.len()), ..self.rounds[0].operation.resolved() }
+        Resolved { buffer_sets: Some(self.rounds.len()), ..self.rounds[0].turns[0].operation.resolved() }
     }
 
     /// A hash of the results that all later ones must repeat.
@@ -140,7 +158,8 @@ impl<'a> Burner<'a> {
 
     /// Takes in what the device's checks of a round have found, of which there must have been `due`.
     fn judge(&mut self, round: usize, due: usize) -> Result<()> {
-        let Round { hashes, result, .. } = &self.rounds[round];
+        let Round { hashes, turns, .. } = &self.rounds[round];
+        let result = &turns[0].result;
         let tally = hashes.take_tally(self.device)?;
         ensure!(
             tally.results == due as u64,
@@ -172,12 +191,15 @@ impl Measurable for Burner<'_> {
         let sample = self.right.len();
         let index = sample % self.rounds.len();
         let round = &mut self.rounds[index];
-        // `--inject` damages the last operation of a sample, or one in its middle.
-        let spoilt = usize::from(is_warm && injector.flips_bit_in(sample));
-        let batched = operations.saturating_sub(1 + spoilt);
-        let before = round.batches(device, spoilt * batched / 2, checking)?;
-        let after = round.batches(device, batched - spoilt * batched / 2, checking)?;
-        let Round { operation, result, check, .. } = &*round;
+        // `--inject` damages the last operation of a sample, or the first of a short lap in its middle.
+        let flips_bit = is_warm && injector.flips_bit_in(sample);
+        let drilled = if flips_bit { round.turns.len() } else { 0 };
+        let batched = operations.saturating_sub(1 + drilled);
+        let early = if flips_bit { batched / 2 } else { 0 };
+        let before = round.batches(device, early, checking)?;
+        let drill = round.lap(drilled, checking);
+        let after = round.batches(device, batched - early, checking)?;
+        let Turn { operation, result, check, .. } = &round.turns[0];
         let start = device.event()?;
         let end = device.event()?;
         if is_warm {
@@ -189,12 +211,10 @@ impl Measurable for Burner<'_> {
         injector.note_output(device, result)?;
         start.record(Queue::MAIN)?;
         before.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
-        if spoilt > 0 {
-            operation.run(Queue::MAIN)?;
+        if let [spoilt, rest @ ..] = &drill[..] {
+            spoilt.run(Queue::MAIN)?;
             injector.flip_bit(device, result)?;
-            if checking == Checking::Every {
-                check.run(Queue::MAIN)?;
-            }
+            rest.iter().try_for_each(|launch| launch.run(Queue::MAIN))?;
         }
         after.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
         operation.run(Queue::MAIN)?;
@@ -208,7 +228,7 @@ impl Measurable for Burner<'_> {
 
         let seconds = end.seconds_since(&*start)?;
         accounting::spend(seconds, 0.0);
-        let ran = batched + spoilt + 1;
+        let ran = batched + drilled + 1;
         self.judge(index, if checking == Checking::Every { ran } else { 1 })?;
         Ok(seconds / ran as f64)
     }

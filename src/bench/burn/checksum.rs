@@ -42,6 +42,8 @@ enum Mode {
     /// Keeps the result's hashes.
     Learn,
     Compare,
+    /// Compares while the previous launch may still be running.
+    CompareBeside,
 }
 
 /// The hashes of one result, and the tally of the comparisons with them, in the device's memory.
@@ -81,6 +83,12 @@ impl Hashes {
         Check { hashes: self.clone(), words: with_padding(result), mode: Mode::Compare }.prepare(device)
     }
 
+    /// The same, for a result that was complete before the previous launch began. A GPU runs both at once, so that
+    /// launch must be one of tpbench's own: they wait for their predecessor before they admit a successor.
+    pub fn lagging_check(&self, device: &dyn Device, result: &Matrix) -> Result<Rc<dyn Launch>> {
+        Check { hashes: self.clone(), words: with_padding(result), mode: Mode::CompareBeside }.prepare(device)
+    }
+
     /// What the checks have found since the last call.
     pub fn take_tally(&self, device: &dyn Device) -> Result<Tally> {
         let tally = bytemuck::pod_read_unaligned(&device.download(&self.tally)?);
@@ -117,8 +125,8 @@ impl CustomKernel for Check {
         let Self { hashes, words, mode } = self;
         let kernel = gpu.kernel(&cuda_source(), "checksum", THREADS_PER_BLOCK)?;
         let kernel = kernel.with_pdl().pointer(words).arg(words.extent() / 16).pointer(&hashes.of_chunks);
-        let kernel = kernel.arg(u32::from(*mode == Mode::Learn)).pointer(&hashes.tally);
-        Ok(Rc::new(kernel.blocks(hashes.of_chunks.cols())?))
+        let kernel = kernel.arg(u32::from(*mode == Mode::Learn)).arg(u32::from(*mode == Mode::CompareBeside));
+        Ok(Rc::new(kernel.pointer(&hashes.tally).blocks(hashes.of_chunks.cols())?))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
     bench::{
         gemm::GemmProblem,
         harness::{
-            Injector, Operands, Workload,
+            BufferSet, Injector, Operands,
             check::Checked,
             measure::{Timing, is_cache_resident, typical},
         },
@@ -63,20 +63,28 @@ impl Task {
         self.case.shape.map(of_gemm).or(self.case.bytes).unwrap_or_default()
     }
 
-    /// Each seed has two inputs and an output.
-    pub fn bytes(&self) -> usize {
-        self.buffer_bytes().saturating_mul(3 * self.case.seeds.unwrap_or(1))
+    /// A second result lets a check run beside the next GEMM, which is safe only with tpbench's own kernels.
+    fn results(&self) -> usize {
+        if self.case.shape.is_some() && self.case.kernel != Some(Kernel::Cublas) { 2 } else { 1 }
     }
 
-    fn workload(&self, operands: &Operands) -> Result<Workload> {
+    /// Each seed has two inputs and its results.
+    pub fn bytes(&self) -> usize {
+        self.buffer_bytes().saturating_mul((2 + self.results()) * self.case.seeds.unwrap_or(1))
+    }
+
+    /// One for each result, all on the same inputs.
+    fn sets(&self, operands: &Operands) -> Result<Vec<BufferSet>> {
         let BurnCase { dtype, shape, kernel, .. } = self.case;
         match shape {
-            Some(shape) => GemmProblem::square(dtype, shape.m)
-                .inputs(operands, 1)?
-                .untuned(operands.device, kernel.unwrap_or(Kernel::Best)),
+            Some(shape) => {
+                let inputs = GemmProblem::square(dtype, shape.m).inputs(operands, 1)?;
+                let sets = |_| Ok(inputs.untuned(operands.device, kernel.unwrap_or(Kernel::Best))?.sets);
+                (0..self.results()).map(sets).flatten_ok().collect()
+            }
             None => {
                 let buffers = Buffers::new(operands, dtype, self.buffer_bytes())?;
-                buffers.workload(operands.device, StreamTest::Triad, Stores::Streaming)
+                Ok(buffers.workload(operands.device, StreamTest::Triad, Stores::Streaming)?.sets)
             }
         }
     }
@@ -84,7 +92,7 @@ impl Task {
     pub fn start<'a>(&self, device: &'a dyn Device, injector: Injector) -> Result<Burner<'a>> {
         let round = |index: usize| {
             let operands = Operands::new(device, self.seed.wrapping_add(index as u64), injector.clone());
-            Round::start(device, self.workload(&operands)?)
+            Round::start(device, self.sets(&operands)?)
         };
         let rounds = (0..self.case.seeds.unwrap_or(1)).map(round).try_collect()?;
         let idle = Duration::from_millis(self.case.idle_milliseconds.unwrap_or(0));
@@ -126,7 +134,7 @@ impl Task {
             checksum: Some(Checksum { value: burner.checksum()?, recipe: self.recipe(device, &resolved)? }),
             series,
         };
-        let cache_resident = is_cache_resident(device, 3 * self.buffer_bytes());
+        let cache_resident = is_cache_resident(device, (2 + self.results()) * self.buffer_bytes());
         Ok(Outcome {
             timing,
             checked: burner.checked.clone(),

@@ -48,7 +48,10 @@ pub fn prepare(context: &Rc<Context>, attention: &Attention) -> Result<Rc<dyn La
     let rung = rung(context.spec, attention.kernel, attention.dtype())?;
     attention.assert_consistent();
     assert!(attention.tensors().all(|tensor| tensor.alignment() >= 16));
-    context.load(&rung.sources(context.spec, attention.dtype(), head_dim))?;
+    // Every pass is checked, so the reference may as well compile at the same time.
+    let mut sources = rung.sources(context.spec, attention.dtype(), head_dim);
+    sources.push(reference::source());
+    context.load(&sources)?;
     rung.prepare(context, attention)
 }
 
