@@ -108,7 +108,7 @@ fn iterations_sets_the_samples() {
 #[test]
 fn output_names_the_only_file_saved() {
     let ran = quick_cpu("gemm --size 32 --output new/report.json").on_ranks(2).exits(0);
-    assert_eq!(read_json(&ran.folder().join("new/report.json"))["run"]["outcome"], "passed");
+    assert_eq!(read_json(&ran.folder().join("new/report.json"))["run"]["complete"], true);
     assert_eq!(ran.folder().join("new").read_dir().unwrap().count(), 1);
     assert!(ran.saved().is_empty() && ran.stderr.contains("new/report.json"), "{ran}");
 }

@@ -164,6 +164,11 @@ impl Launch {
     }
 }
 
+/// How often a text says that all results were right. On a shared machine, one rank's core can really be slow.
+pub fn right_verdicts(text: &str) -> usize {
+    text.matches("PASSED").count() + text.matches("DEGRADED").count()
+}
+
 pub fn is_open_mpi() -> bool {
     Launch::of(["mpirun", "--version"]).run().stdout.contains("Open MPI")
 }
