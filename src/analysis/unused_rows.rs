@@ -5,14 +5,14 @@ use itertools::Itertools;
 
 use crate::{
     import::expected::{Expected, Row},
-    report::{Finding, FindingCode, Report, Severity, Status},
+    report::{BenchmarkName, Finding, FindingCode, Report, Severity, Status},
 };
 
 /// More rows than this are counted, but not described.
 const MOST_DESCRIBED: usize = 10;
 
-/// One table can serve several machines and benchmarks, so a row for another is only information. It is a warning if
-/// the row looks like a slip, or if no row matches at all.
+/// One table can serve several machines and cases, so a row for another is only information, and a row for a
+/// benchmark that did not run is not even that. It is a warning if the row looks like a slip, or if no row matches at all.
 pub fn find(report: &Report, table: &Expected) -> Vec<Finding> {
     let has_run =
         report.results.iter().any(|record| matches!(record.status, Status::Passed | Status::Failed));
@@ -35,6 +35,7 @@ pub fn find(report: &Report, table: &Expected) -> Vec<Finding> {
     let is_slip = |row: &Row| matches_loosely(&row.device, &devices) && matches_loosely(&row.case, &cases);
     let unused = unused
         .into_iter()
+        .filter(|row| used.is_empty() || !is_for_another_benchmark(row, report))
         .map(|row| (is_slip(row), row))
         .sorted_by_key(|(is_slip, _)| !is_slip)
         .collect_vec();
@@ -54,6 +55,12 @@ pub fn find(report: &Report, table: &Expected) -> Vec<Finding> {
     let more = unused.len().saturating_sub(MOST_DESCRIBED);
     let rest = (more > 0).then(|| finding(false, format!("{more} more rows match nothing")));
     unused.iter().take(MOST_DESCRIBED).map(describe).chain(rest).collect()
+}
+
+fn is_for_another_benchmark(row: &Row, report: &Report) -> bool {
+    let has_run = |benchmark| report.results.iter().any(|record| record.benchmark() == benchmark);
+    let is_named = |benchmark| row.case.as_str().starts_with(&format!("{benchmark}/"));
+    BenchmarkName::ALL.iter().any(|&benchmark| is_named(benchmark) && !has_run(benchmark))
 }
 
 fn matches_any(pattern: &Pattern, names: &[&str]) -> bool {
@@ -84,6 +91,7 @@ mod tests {
     fn a_slip_is_a_warning_and_a_row_for_another_machine_is_information() {
         let good = "*H200*,gemm/*,1T,1\n";
         assert_eq!(found(good), []);
+        assert_eq!(found(&format!("{good}*,memtest/*,1T,1")), []);
         for (rows, severity, text) in [
             (
                 format!("{good}H200,gemm/*,1T,1"),
@@ -92,6 +100,8 @@ mod tests {
             ),
             (format!("{good}*,Stream/*,1T,1"), Severity::Warning, "The nearest is 'stream/"),
             (format!("{good}*A100*,gemm/*,1T,1"), Severity::Info, "line 3 matches nothing"),
+            (format!("{good}*,memtset/*,1T,1"), Severity::Info, "line 3 matches nothing"),
+            ("*,memtest/*,1T,1".to_owned(), Severity::Warning, "line 2 matches nothing"),
             ("*A100*,gemm/*,1T,1".to_owned(), Severity::Warning, "line 2 matches nothing"),
             (String::new(), Severity::Warning, "no rows"),
         ] {
