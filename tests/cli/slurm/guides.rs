@@ -21,11 +21,12 @@ const MODEL: &str = r#"{"model_type": "llama", "num_hidden_layers": 4, "hidden_s
     "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000, "max_position_embeddings": 128}"#;
 
 /// What a CPU cannot do in a test's time, with what stands in for it.
-const SHORTER: [(&str, &str); 6] = [
+const SHORTER: [(&str, &str); 7] = [
     ("--duration 30m", "--duration 0.2"),
     ("--size 512:8192", "--size 32:128"),
     ("--tokens 1024", "--tokens 32"),
     // One node of CPUs gives no GPU's memory, and no link to another node.
+    (" --inter-node-bandwidth 25GB/s", ""),
     ("--gpus 256", "--gpus 8 --gpu-memory 1G --inter-node-bandwidth 10GB/s"),
     // A shared machine's rate can halve from one run to the next.
     ("--format expected >", r"--format expected | sed -E 's/,0\.[0-9]+,/,0.01,/' >"),
