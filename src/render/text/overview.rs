@@ -21,11 +21,12 @@ pub fn kind(record: &Record) -> (BenchmarkName, DeviceKind, HeadlineKind) {
 
 /// For each [`kind`]: a wrong result, or else the best of the customary ones.
 pub fn headlines(report: &Report) -> Vec<&Record> {
-    let measured = report
-        .results
-        .iter()
-        .filter(|record| record.seconds.is_some() && record.benchmark() != BenchmarkName::Scale);
     let headline = |record: &Record| record.case.definition().headline();
+    // The suite's other scaling series repeat its `tp` case.
+    let is_quoted = |record: &Record| {
+        record.benchmark() != BenchmarkName::Scale || headline(record).kind == HeadlineKind::Block
+    };
+    let measured = report.results.iter().filter(|record| record.seconds.is_some() && is_quoted(record));
     let kinds = Record::grouped(measured, kind);
     let merit = |record: &Record| {
         // A latency is quoted at its smallest size.

@@ -110,6 +110,8 @@ pub struct Headline {
 pub enum HeadlineKind {
     Main,
     Sustained,
+    /// A whole transformer block, as against a part of one.
+    Block,
     PeerCopy,
     SmallCollective,
     Bandwidth(Link),

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
+use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
 use crate::{
     report::rank::DeviceInfo,
     types::{
@@ -146,7 +146,8 @@ impl Definition for LayerCase {
     }
 
     fn headline(&self) -> Headline {
-        Headline::main(self.kernel == Kernel::Best)
+        let kind = if self.kind == LayerKind::Block { HeadlineKind::Block } else { HeadlineKind::Main };
+        Headline { kind, customary: self.kernel == Kernel::Best }
     }
 
     fn columns(&self, figures: &Figures) -> Vec<Cell> {
