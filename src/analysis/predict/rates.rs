@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::{
     attention::{MeasuredPass, effort, usual_shape},
-    estimate::{ASSUMED_ATTENTION, Caveat, Estimate, Evidence, doublings},
+    estimate::{ASSUMED_ATTENTION, Caveat, Estimate, Evidence},
     measured_block::MeasuredBlock,
 };
 use crate::{
@@ -255,14 +255,12 @@ impl<'a> Rates<'a> {
     }
 
     /// The seconds of sending `bytes` to an emulated peer while as many come back.
+    ///
+    /// The rate is the largest copy's. A step's buffers outgrow the host's caches even if each of its copies is small.
     pub fn emulated_copies(&self, bytes: f64, evidence: &Evidence) -> Result<Estimate> {
-        let distance =
-            |case: &CopyCase| (case.engine != Engine::CopyEngine, doublings(case.bytes as f64, bytes));
-        let nearest = self
-            .copies
-            .iter()
-            .reduce(|best, next| if distance(&next.1) < distance(&best.1) { next } else { best });
-        let measured = nearest.and_then(|(record, case)| Some((record, case.bytes as f64, record.rate()?)));
+        let largest =
+            self.copies.iter().max_by_key(|(_, case)| (case.engine == Engine::CopyEngine, case.bytes));
+        let measured = largest.and_then(|(record, case)| Some((record, case.bytes as f64, record.rate()?)));
         let Some((record, measured_bytes, rate)) =
             measured.filter(|&(_, bytes, rate)| bytes > 0.0 && rate > 0.0)
         else {
