@@ -121,6 +121,19 @@ fn best_names_the_candidates_that_it_drops() {
 }
 
 #[test]
+fn every_link_without_a_bandwidth_is_named_at_once() {
+    let named = |flags: &str| {
+        let ran = with_files(&format!("predict {flags}"), &[real_report()]).exits(2);
+        ["--intra-node-bandwidth", "--inter-node-bandwidth"].map(|flag| ran.stderr.contains(flag))
+    };
+    assert_eq!(named("--ranks 4"), [true, true]);
+    assert_eq!(named("--ranks 8"), [true, true]);
+    assert_eq!(named("--ranks 8 --intra-node-bandwidth 300G"), [false, true]);
+    assert_eq!(named("--ranks 8 --inter-node-bandwidth 25G"), [true, false]);
+    assert_eq!(named("--ranks 8 --ranks-per-node 1"), [false, true]);
+}
+
+#[test]
 fn what_the_report_lacks_is_named_with_its_flag() {
     let refuses = |flags: &str, part: &str| {
         with_files(&format!("predict {flags}"), &[real_report()]).exits(2).says_once(&[part])

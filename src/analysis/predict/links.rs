@@ -257,6 +257,33 @@ impl<'a> Links<'a> {
         Bandwidth { bytes_per_second, spread, curve: Some((curve, cost)) }
     }
 
+    /// Names the other link too if it is unknown, so that one correction of the command is enough.
+    fn missing_bandwidth(&self, needed: Link) -> String {
+        let example = |link: Link| {
+            format!("--{link}-bandwidth {}", if link == Link::IntraNode { "300GB/s" } else { "25GB/s" })
+        };
+        let is_known = |link: Link| {
+            self.flags.bandwidth.get(link).is_some()
+                || self.pair_bandwidth.get(link).is_some()
+                || self.curves.iter().any(|curve| curve.traffic.link() == link && curve.shows_bandwidth())
+        };
+        let ranks = self.flags.ranks_per_node;
+        let other = match needed {
+            Link::IntraNode if !is_known(Link::InterNode) => {
+                format!(". Several nodes need a second, as in {}", example(Link::InterNode))
+            }
+            Link::InterNode if ranks > 1 && !is_known(Link::IntraNode) => {
+                format!(". Ranks that share a node need a second, as in {}", example(Link::IntraNode))
+            }
+            _ => String::new(),
+        };
+        format!(
+            "the report has no {needed} bandwidth, and nodes have {ranks} rank(s): give one, as in {}, or change \
+             --ranks-per-node{other}",
+            example(needed)
+        )
+    }
+
     fn bandwidth(&self, traffic: Traffic, call: Call, evidence: &Evidence) -> Result<Bandwidth<'_>> {
         let link = traffic.link();
         let from_rate =
@@ -285,12 +312,7 @@ impl<'a> Links<'a> {
             return Ok(self.solve(curve, spread, evidence));
         }
         let Some(pair) = self.pair_bandwidth.get(link) else {
-            skip!(
-                "the report has no {link} bandwidth, and nodes have {} rank(s): give one, as in --{link}-bandwidth \
-                 {}, or change --ranks-per-node",
-                self.flags.ranks_per_node,
-                if link == Link::IntraNode { "300GB/s" } else { "25GB/s" }
-            );
+            skip!("{}", self.missing_bandwidth(link));
         };
         evidence.cite(pair.record);
         known_at(2);
