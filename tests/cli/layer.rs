@@ -33,6 +33,22 @@ fn ragged_shards_are_right_in_both_types() {
 }
 
 #[test]
+fn rows_and_series_name_what_sets_them_apart() {
+    let layer = "--tokens 8 --hidden 8 --ffn 8";
+    let alone = quick_cpu(&format!("tp {layer} --overlap none,backward,chunked --chunks 2,4")).exits(0);
+    let shared = quick_cpu(&format!("tp {layer} --overlap chunked")).on_ranks(2).passes();
+    let series = quick_cpu(&format!("scale {layer} --mode strong")).exits(0);
+    let has_row =
+        |table: &str, row: &str| table.lines().any(|line| line.split_whitespace().join(" ").starts_with(row));
+    for overlap in ["none", "backward (none)", "chunked2 (none)", "chunked4 (none)"] {
+        assert!(has_row(&alone.stdout, &format!("best burst {overlap} 1 ")), "{overlap}: {alone}");
+    }
+    let shared = with_files("report", &[shared]).exits(0);
+    assert!(has_row(&shared.stdout, "best burst mpi chunked4 2 "), "{shared}");
+    assert!(series.stdout.contains(", burst, mpi, kernel best, overlap backward"), "{series}");
+}
+
+#[test]
 fn a_rank_that_fills_no_group_sits_out() {
     let report = quick_cpu("tp --tokens 5 --hidden 7 --ffn 10 --ranks 3").on_ranks(4).passes();
     check_layers(&report, 3, &[10]);

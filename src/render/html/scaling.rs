@@ -51,7 +51,7 @@ impl<'a> Study<'a> {
     fn of(series: &[&'a Series]) -> Self {
         let words = |Series { layer, .. }: &&Series| {
             let overlap = format!("overlap {}", layer.overlap_name());
-            [layer.kernel.to_string(), overlap]
+            [layer.regime.to_string(), layer.kernel.to_string(), overlap]
                 .into_iter()
                 .chain(layer.comm.map(|comm| comm.to_string()))
                 .collect()

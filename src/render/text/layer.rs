@@ -52,9 +52,11 @@ pub fn series_title(series: &Series) -> String {
     let each = if *mode == ScalingMode::Weak { " per rank" } else { "" };
     let base =
         if *base_rank_count > 1 { format!(", against {base_rank_count} ranks") } else { String::new() };
+    let library = layer.comm.map(|comm| format!(", {comm}")).unwrap_or_default();
     format!(
-        "{mode} scaling: {}{each}, kernel {}, overlap {}{base}",
+        "{mode} scaling: {}{each}, {}{library}, kernel {}, overlap {}{base}",
         layer.title(),
+        layer.regime,
         layer.kernel,
         layer.overlap_name()
     )

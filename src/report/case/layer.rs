@@ -153,12 +153,16 @@ impl Definition for LayerCase {
     fn columns(&self, figures: &Figures) -> Vec<Cell> {
         let Figures { metrics, resolved, .. } = figures;
         let shared = figures.scope.ranks > 1;
-        let overlap = resolved.overlap.filter(|_| shared).map(|overlap| {
+        // What was asked for, then what ran if that differs. A lone rank has no choice for `best` to make.
+        let overlap = resolved.overlap.filter(|_| shared || self.overlap != Overlap::Best).map(|overlap| {
             let ran = overlap_name(overlap, resolved.chunks, resolved.comm_sms);
-            if self.overlap == Overlap::Best { format!("best ({ran})") } else { ran }
+            if overlap == self.overlap { ran } else { format!("{} ({ran})", self.overlap_name()) }
         });
+        let library = self.comm.filter(|_| shared).map(|comm| comm.to_string());
         vec![
             Cell::words("kernel", self.kernel),
+            Cell::words("regime", self.regime),
+            Cell::words("library", library.unwrap_or_default()),
             Cell::words("overlap", overlap.unwrap_or_default()),
             Cell::figure("ranks", Some(figures.scope.ranks)),
             figures.time("step"),
