@@ -69,6 +69,8 @@ struct Shortfall<'a> {
     rate: f64,
     reference: f64,
     source: &'a str,
+    /// How often the rank or link was measured again in this case.
+    repeats: usize,
     confidence: Confidence,
 }
 
@@ -125,6 +127,7 @@ fn shortfalls_in<'a>(report: &'a Report, index: usize, table: &'a Expected) -> V
             rate,
             reference,
             source,
+            repeats: again.len(),
             confidence,
         })
     };
@@ -150,7 +153,10 @@ pub fn next_repeat(report: &Report, table: &Expected, can_repeat: impl Fn(usize)
             && can_repeat(short.index)
             && short.subject.is_some_and(|subject| !confirmed.contains(&subject))
     });
-    let index = open.clone().min_by(|a, b| a.share().total_cmp(&b.share()))?.index;
+    // A repeat can only raise a case's rate. To turn to the next worst each time would spend the time and settle none.
+    let begun_then_worst =
+        |a: &&Shortfall, b: &&Shortfall| b.repeats.cmp(&a.repeats).then(a.share().total_cmp(&b.share()));
+    let index = open.clone().min_by(begun_then_worst)?.index;
     let suspects = open.filter(|short| short.index == index).filter_map(|short| short.subject);
     Some(Repeat::for_expected_rate(index, suspects.collect()))
 }
@@ -248,6 +254,11 @@ mod tests {
         assert_eq!(repeats, 3);
         assert!(charges.iter().all(|charge| charge.status == HostStatus::Faulty));
         assert_eq!(charges.iter().filter(|charge| charge.finding.message.contains("it repeated")).count(), 1);
+    }
+
+    #[test]
+    fn a_case_is_repeated_until_it_is_settled_even_if_another_becomes_the_worst() {
+        assert_eq!(repeated([1.33, 1.32, 1.31]).0, 3);
     }
 
     #[test]
