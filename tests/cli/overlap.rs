@@ -176,20 +176,22 @@ fn a_result_explains_its_step() {
     );
 }
 
-/// Each figure is the best of three runs, since the machine's other work can only lower it.
+/// The machine's other work can only lower a healthy figure, so that is the best run's. It can also hold up the fast rank
+/// and so even out a faulty run, so that figure is the median.
 #[test]
 fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
-    let best = |factor: &str, case: &str| {
+    let ascending = |factor: &str, case: &str| {
         let arguments = format!("tp --device cpu --overlap none --iterations 15 {case}");
-        let runs =
-            [(); 3].map(|()| tpbench(&arguments).on_ranks(2).passes()["results"][0]["pop"]["host"].clone());
-        runs.iter().map(|tree| number(&tree[factor])).fold(0.0, f64::max)
+        let run = |()| number(&tpbench(&arguments).on_ranks(2).passes()["results"][0]["pop"]["host"][factor]);
+        let mut figures = [(); 7].map(run);
+        figures.sort_by(f64::total_cmp);
+        figures
     };
     let long = "--tokens 256 --hidden 256 --ffn 2048";
     let short = "--tokens 64 --hidden 128 --ffn 256";
     for (factor, layer, fault) in [("load_balance", long, "slow"), ("communication", short, "slow-link")] {
-        let healthy = best(factor, layer);
-        let faulty = best(factor, &format!("{layer} --inject {fault}:1"));
+        let [.., healthy] = ascending(factor, layer);
+        let [_, _, _, faulty, ..] = ascending(factor, &format!("{layer} --inject {fault}:1"));
         assert!(faulty < 0.9 * healthy, "{fault}: {faulty} beside {healthy}");
     }
 }
