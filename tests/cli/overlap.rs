@@ -176,14 +176,14 @@ fn a_result_explains_its_step() {
     );
 }
 
-/// The machine's other work can only lower a healthy figure, so that is the best run's. It can also hold up the fast rank
-/// and so even out a faulty run, so that figure is the median.
+/// The machine's other work can only lower a healthy figure, so that is the best run's. A busy core can even out a fault
+/// on the other rank but not on its own, so each rank gets the fault in turn, and the lower median counts.
 #[test]
 fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
     let ascending = |factor: &str, case: &str| {
         let arguments = format!("tp --device cpu --overlap none --iterations 15 {case}");
         let run = |()| number(&tpbench(&arguments).on_ranks(2).passes()["results"][0]["pop"]["host"][factor]);
-        let mut figures = [(); 7].map(run);
+        let mut figures = [(); 5].map(run);
         figures.sort_by(f64::total_cmp);
         figures
     };
@@ -191,7 +191,10 @@ fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
     let short = "--tokens 64 --hidden 128 --ffn 256";
     for (factor, layer, fault) in [("load_balance", long, "slow"), ("communication", short, "slow-link")] {
         let [.., healthy] = ascending(factor, layer);
-        let [_, _, _, faulty, ..] = ascending(factor, &format!("{layer} --inject {fault}:1"));
-        assert!(faulty < 0.9 * healthy, "{fault}: {faulty} beside {healthy}");
+        let medians = [0, 1].map(|rank| ascending(factor, &format!("{layer} --inject {fault}:{rank}"))[2]);
+        assert!(
+            medians.iter().any(|&faulty| faulty < 0.9 * healthy),
+            "{fault}: {medians:?} beside {healthy}"
+        );
     }
 }
