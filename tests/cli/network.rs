@@ -32,7 +32,9 @@ fn slow_link_names_the_host_with_the_slow_cable_once() {
     let ran = launch.exits(1);
     let report = ran.report();
     assert_eq!((hosts(&report), ran.stdout.as_str()), (vec!["n0", "n1", "n2", "n3"], "n2\n"), "{ran}");
-    let [finding] = list(&report["findings"]) else { panic!("{report:#}") };
+    // A link that was disturbed once, and that the repeats cleared, is information.
+    let accusations = list(&report["findings"]).iter().filter(|finding| finding["severity"] != "info");
+    let [finding] = accusations.collect_vec()[..] else { panic!("{report:#}") };
     assert!(
         finding["code"] == "slow_link" && text(&finding["message"]).contains("3 of its 3 inter-node"),
         "{finding}"
