@@ -8,6 +8,8 @@ use std::{collections::BTreeMap, mem::take};
 
 /// Bytes that an SM reads from shared memory per cycle.
 const SHARED_BYTES_PER_CYCLE: f64 = 128.0;
+/// A kernel this near its compute roof is compute-bound whatever its traffic, since less traffic could not speed it up.
+const AT_COMPUTE_ROOF: f64 = 0.95;
 
 /// Computes a run's roofs, and places each kernel under them.
 pub fn complete(report: &mut Report) {
@@ -91,9 +93,11 @@ fn place(work: &mut Counts, seconds: f64, roofs: &Roofs) {
         return;
     };
     let computing = flops / roof.rate;
-    work.level = (moving > computing).then_some(level);
-    work.bound = Some(if moving > computing { Bound::Memory } else { Bound::Compute });
-    work.share_of_roof = Some(moving.max(computing) / seconds).filter(|share| share.is_finite());
+    let is_memory_bound = moving > computing && computing < AT_COMPUTE_ROOF * seconds;
+    let least_seconds = if is_memory_bound { moving } else { computing };
+    work.level = is_memory_bound.then_some(level);
+    work.bound = Some(if is_memory_bound { Bound::Memory } else { Bound::Compute });
+    work.share_of_roof = Some(least_seconds / seconds).filter(|share| share.is_finite());
 }
 
 /// One kernel, with all its launches summed.
@@ -194,5 +198,25 @@ mod tests {
         assert_eq!(placed(40.0, 40.0), (Bound::Memory, Some(Level::Dram), 0.5, Some(2.5)));
         assert_eq!(placed(5.0, 40.0), (Bound::Memory, Some(Level::L2), 0.25, Some(20.0)));
         assert_eq!(placed(0.0, 10.0), (Bound::Compute, None, 0.125, None));
+    }
+
+    /// An H200's `wgmma` on a square of 4096, whose requests come to 101% of L2's roof.
+    #[test]
+    fn a_kernel_at_its_compute_roof_is_not_memory_bound() {
+        let roofs = Roofs {
+            compute: [(Precision::TensorBf16, 849.6e12.into())].into(),
+            memory: [(Level::L2, 8310e9.into())].into(),
+        };
+        let placed = |seconds: f64| {
+            let mut work = Counts {
+                flops: [(Precision::TensorBf16, 137.44e9)].into(),
+                bytes: [(Level::L2, 1375.7e6)].into(),
+                ..Counts::default()
+            };
+            place(&mut work, seconds, &roofs);
+            (work.bound.unwrap(), work.level, (100.0 * work.share_of_roof.unwrap()).round())
+        };
+        assert_eq!(placed(164.45e-6), (Bound::Compute, None, 98.0));
+        assert_eq!(placed(175e-6), (Bound::Memory, Some(Level::L2), 95.0));
     }
 }

@@ -58,7 +58,7 @@ pub struct Counts {
     pub bound: Option<Bound>,
     /// The level of memory that bounds it, if one does.
     pub level: Option<Level>,
-    /// Its rate over that of the lowest roof above it.
+    /// Its rate over that of the roof that bounds it.
     pub share_of_roof: Option<f64>,
 }
 
