@@ -6,7 +6,7 @@ use itertools::iproduct;
 
 use super::{
     Schedule, StepConfig,
-    graph::{Graph, Stage},
+    graph::{Graph, Stage, TensorCollective},
     list::{MAIN, OperationList},
     messages::{Route, routes},
 };
@@ -28,18 +28,18 @@ pub fn schedule(graph: Graph) -> Schedule {
     for mut stages in graph.stages.chunk_by(|a, b| a.phase == b.phase) {
         list.begin(stages[0].phase);
         while let [stage, rest @ ..] = stages {
+            if config.overlap == Overlap::Fused
+                && let Some((relay, rest)) = Relay::at_start_of(stages)
+            {
+                relay.schedule(&mut list);
+                stages = rest;
+                continue;
+            }
             stages = rest;
-            match rest {
-                [between, next, rest @ ..]
-                    if config.overlap == Overlap::Fused && is_relay(stage, between, next) =>
-                {
-                    relay(&mut list, stage, between, next);
-                    stages = rest;
-                }
-                _ if stage.on_own_tokens && divides_tokens => {
-                    (0..config.rounds).for_each(|round| list.own_tokens(stage, round));
-                }
-                _ => strategy(&mut list, stage),
+            if stage.on_own_tokens && divides_tokens {
+                (0..config.rounds).for_each(|round| list.own_tokens(stage, round));
+            } else {
+                strategy(&mut list, stage);
             }
             let queue = if config.overlap == Overlap::None { MAIN } else { SIDE };
             stage.shared_gradients.iter().for_each(|all_reduce| list.all_rounds(all_reduce, queue));
@@ -123,7 +123,7 @@ fn fused(list: &mut OperationList, stage: &Stage) {
     let blocks = TokenBlocks(list.config);
     let mut block_order = vec![0];
     if let Some(gather) = &stage.before {
-        (0..rounds).for_each(|round| list.copies(gather, gather.copy_phases[0], round, chunks, SIDE));
+        (0..rounds).for_each(|round| send_round(list, gather, round));
         block_order = blocks.as_they_arrive();
     }
     stage.prefetch.iter().for_each(|gather| list.all_rounds(gather, SIDE));
@@ -155,27 +155,73 @@ fn fused(list: &mut OperationList, stage: &Stage) {
     }
 }
 
-fn is_relay(first: &Stage, between: &Stage, second: &Stage) -> bool {
-    first.after.is_some() && between.on_own_tokens && second.before.is_some()
+/// The stages of a sequence-parallel block from the output projection to the end of the MLP, which `fused` runs as a
+/// software pipeline over the rounds.
+///
+/// The projection is too short to hide its reduce-scatter, so the rounds of all three collectives take turns on the link.
+/// The down GEMM of one round hides the all-gather of the next, and only the last round's output is left to send.
+struct Relay<'a> {
+    projection: &'a Stage,
+    norm: &'a Stage,
+    up: &'a Stage,
+    down: &'a Stage,
+    reduce_projection: &'a TensorCollective,
+    gather_norm: &'a TensorCollective,
+    reduce_down: &'a TensorCollective,
 }
 
-/// Fuses a reduce-scatter, a stage `between` on the rank's own tokens, and the all-gather of its result.
-///
-/// The first GEMM is too short to hide its reduce-scatter. So the rounds of the two collectives take turns on the link,
-/// and the second GEMM starts on one round while the next is still being reduced.
-fn relay(list: &mut OperationList, first: &Stage, between: &Stage, second: &Stage) {
-    let StepConfig { rounds, chunks, .. } = list.config;
-    let (Some(reduction), Some(gather)) = (&first.after, &second.before) else {
-        unreachable!("a relay has both")
-    };
-    list.blocks(first, &first.compute, &TokenBlocks(list.config).as_they_leave());
-    let within_round = TokenBlocks(StepConfig { rounds: 1, ..list.config }).as_they_arrive();
-    for round in 0..rounds {
-        let scatter = reduction.copy_phases[0];
-        list.copies(reduction, scatter, round, chunks, SIDE);
-        list.sums(reduction, scatter, round, MAIN).into_iter().for_each(|sum| list.push(sum));
-        list.own_tokens(between, round);
-        list.copies(gather, gather.copy_phases[0], round, chunks, SIDE);
-        list.blocks(second, &second.compute.block(round, rounds), &within_round);
+impl<'a> Relay<'a> {
+    /// Also returns the stages that follow it.
+    fn at_start_of(stages: &'a [Stage]) -> Option<(Self, &'a [Stage])> {
+        let [projection, norm, up, down, rest @ ..] = stages else { return None };
+        let relay = Self {
+            projection,
+            norm,
+            up,
+            down,
+            reduce_projection: projection.after.as_ref()?,
+            gather_norm: up.before.as_ref()?,
+            reduce_down: down.after.as_ref()?,
+        };
+        norm.on_own_tokens.then_some((relay, rest))
     }
+
+    fn schedule(&self, list: &mut OperationList) {
+        let Self { projection, up, down, reduce_projection, reduce_down, .. } = self;
+        let rounds = list.config.rounds;
+        let within_round = TokenBlocks(StepConfig { rounds: 1, ..list.config });
+        list.blocks(projection, &projection.compute, &TokenBlocks(list.config).as_they_leave());
+        send_round(list, reduce_projection, 0);
+        self.feed_mlp(list, 0);
+        for round in 0..rounds {
+            list.blocks(up, &up.compute.block(round, rounds), &within_round.as_they_arrive());
+            let compute = down.compute.block(round, rounds);
+            if round + 1 < rounds {
+                self.feed_mlp(list, round + 1);
+                list.compute(down, compute);
+            } else {
+                list.blocks(down, &compute, &within_round.as_they_leave());
+            }
+            send_round(list, reduce_down, round);
+            list.postpone(list.sums(reduce_down, reduce_down.copy_phases[0], round, MAIN));
+        }
+    }
+
+    /// Sums, normalises and gathers one round of the projection's output, then starts to reduce the next.
+    fn feed_mlp(&self, list: &mut OperationList, round: usize) {
+        let reduction = self.reduce_projection;
+        for sum in list.sums(reduction, reduction.copy_phases[0], round, MAIN) {
+            list.push(sum);
+        }
+        list.own_tokens(self.norm, round);
+        send_round(list, self.gather_norm, round);
+        if round + 1 < list.config.rounds {
+            send_round(list, reduction, round + 1);
+        }
+    }
+}
+
+/// The copies of one round of an all-gather or a reduce-scatter.
+fn send_round(list: &mut OperationList, collective: &TensorCollective, round: usize) {
+    list.copies(collective, collective.copy_phases[0], round, list.config.chunks, SIDE);
 }

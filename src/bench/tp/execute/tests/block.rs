@@ -122,7 +122,7 @@ proptest! {
         (like, sequence_parallel) in (select(&[LLAMA_LIKE, GPT_LIKE]), any::<bool>()),
         (seq_len, hidden, ffn) in (1..7_usize, 4..9_usize, 1..9_usize),
         (ranks, kv_heads) in select(&[(1, 2), (2, 1), (2, 4), (3, 1), (3, 3), (4, 1), (4, 2), (4, 4)]),
-        (chunks, emulated) in (1..3_usize, prop::bool::weighted(0.25)),
+        (chunks, emulated) in (1..4_usize, prop::bool::weighted(0.25)),
         (overlap, seed) in (select(&OVERLAPS), any::<u64>()),
     ) {
         let heads = if ranks % 3 == 0 { 6 } else { 4 };
@@ -135,6 +135,30 @@ proptest! {
 #[test]
 fn its_lists_run_strictly_in_order() {
     block_jobs(4, false).for_each(assert_runs_in_order);
+}
+
+/// Three rounds, so that one is neither the first nor the last.
+fn pipelined_job(emulated: bool) -> Job {
+    Job { layer: small(LLAMA_LIKE, true), ranks: 2, overlap: Overlap::Fused, chunks: 3, emulated }
+}
+
+#[test]
+fn a_pipeline_of_three_rounds_is_right_in_any_order() {
+    assert_runs_in_order(pipelined_job(false));
+    for (emulated, seed) in iproduct!([false, true], 0..4) {
+        assert!(is_right(pipelined_job(emulated), Sabotage::None, at_random(seed)), "{emulated} {seed}");
+    }
+}
+
+#[test]
+fn a_down_gemm_hides_each_later_all_gather_of_the_mlps_input() {
+    let schedule = pipelined_job(true).steps().swap_remove(0).schedule;
+    let names = schedule.launches().map(|blocks| blocks[0].name.as_str());
+    let [gather, up, down, reduce] = ["all-gather N2", "MLP up", "MLP down", "reduce-scatter M"];
+    assert_eq!(
+        names.filter(|name| [gather, up, down, reduce].contains(name)).collect_vec(),
+        [gather, up, gather, down, reduce, up, gather, down, reduce, up, down, reduce]
+    );
 }
 
 #[test]
