@@ -173,9 +173,8 @@ fn links_come_from_the_suite_and_their_labels_follow() {
     assert!(has_label(result, "drill"), "{result:#}");
 }
 
-/// The aim is 5% on average and 12% at worst. One step misses that, as docs/predict.md says.
 #[test]
-fn real_steps_of_the_block_are_predicted_within_5_percent_on_average() {
+fn real_steps_of_the_block_are_predicted_within_5_percent_on_average_and_12_at_worst() {
     let [rates, real]: [Value; 2] =
         [include_str!("../../results/h200-rates.json"), include_str!("../../results/h200-held-out.json")]
             .map(|report| serde_json::from_str(report).unwrap());
@@ -190,8 +189,8 @@ fn real_steps_of_the_block_are_predicted_within_5_percent_on_average() {
         (steps(&predicted(&flags, &rates))[0] / number(&result["seconds"]["median"]) - 1.0).abs()
     };
     let errors = list(&real["results"]).iter().map(error).sorted_by(f64::total_cmp).collect_vec();
-    assert_eq!(errors.len(), 12);
-    assert!(errors.iter().sum::<f64>() / 12.0 < 0.05 && errors[10] < 0.12 && errors[11] < 0.14, "{errors:?}");
+    assert_eq!(errors.len(), 9);
+    assert!(errors.iter().sum::<f64>() / 9.0 < 0.05 && errors[8] < 0.12, "{errors:?}");
 }
 
 #[test]

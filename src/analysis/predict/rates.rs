@@ -28,8 +28,9 @@ const THICK: f64 = 1024.0;
 const UNLIKE: f64 = 2.0;
 /// The spread of copies and of memory-bound kernels, as in `Estimate::new`.
 const COPY_SPREAD: f64 = 0.1;
-/// The seconds that a GPU takes to start two copies on two streams and to join them, from an H200's timelines.
-const COPY_STARTUP: f64 = 15e-6;
+/// The seconds that a GPU takes to start two copies on two streams and to join them. It is the intercept of copies of
+/// 1 to 16 MiB in the steps of two H200s.
+const COPY_STARTUP: f64 = 10e-6;
 /// Attention's rate is held as a share of this GEMM's, so that it follows the GPU's clock.
 const LARGE_GEMM: usize = 8192;
 
