@@ -23,21 +23,29 @@
 mod cli;
 mod error;
 mod files;
+mod flags;
 mod layer;
-mod math;
+mod reference;
 pub mod report;
+mod statistics;
 pub mod types;
 
 // The half that reads reports.
-mod analysis;
+mod figures;
 mod import;
+mod planner;
 mod render;
+mod verdict;
 
 // The half that measures.
 #[cfg(feature = "run")]
 mod bench;
 #[cfg(feature = "run")]
-mod platform;
+mod cluster;
+#[cfg(feature = "run")]
+mod device;
+#[cfg(feature = "run")]
+mod profiling;
 #[cfg(feature = "run")]
 mod runner;
 

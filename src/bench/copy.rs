@@ -1,25 +1,24 @@
 //! Copies between host and GPU and between the GPUs of a node.
 
+use anyhow::Result;
+use clap::ValueEnum;
+use itertools::{Itertools, iproduct};
+
+use super::{Benchmark, Experiment, Experiments, harness::Session};
 use crate::{
     bench::harness::{Candidate, Conditions, Expected, Input, Output, Workload, measure::Sampling},
-    error::{Skipped, catch_skipped, skip, usage},
-    platform::{
+    cluster::{
         comm::{Peers, allocate_for_peers},
-        device::{Device, Matrix, Work},
         world::World,
     },
+    device::{Device, Matrix, Work},
+    error::{Skipped, catch_skipped, skip, usage},
     report::{
         Case, Label, PairTime, Record,
         case::{CopyCase, Scope},
     },
     types::{Concurrency, CopyTest, DeviceKind, Dtype, Engine, Link, Regime, Sizes, StreamTest, or_default},
 };
-
-use anyhow::Result;
-use clap::ValueEnum;
-use itertools::{Itertools, iproduct};
-
-use super::{Benchmark, Experiment, Experiments, harness::Session};
 
 /// The bytes are seeded numbers of this type, so that the usual check applies.
 const DTYPE: Dtype = Dtype::Fp32;

@@ -1,9 +1,5 @@
-//! The layer on groups of growing width. `analysis` turns the results into scaling series.
+//! The layer on groups of growing width. `figures` turns the results into scaling series.
 
-use crate::{
-    layer::LayerOptions,
-    types::{Overlap, ScalingMode, Sizes, or_default},
-};
 use anyhow::Result;
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
@@ -12,6 +8,10 @@ use super::{
     Benchmark, Experiments,
     harness::Session,
     tp::{WIDEST_IN_SUITE, job_info},
+};
+use crate::{
+    flags::LayerOptions,
+    types::{Overlap, ScalingMode, Sizes, or_default},
 };
 
 #[derive(Clone, Debug, Default, clap::Args)]

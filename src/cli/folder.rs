@@ -9,11 +9,11 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::{
-    analysis::merge,
     error::{Usage, usage},
     files::say,
     report::{Finding, FindingCode, Report, Roster, Severity},
     types::HostList,
+    verdict::merge,
 };
 
 /// The file in which `slurm/acceptance` lists the hosts that it sent a job to.

@@ -4,15 +4,16 @@ use anyhow::Result;
 
 use super::{print, shared::Shared};
 use crate::{
-    analysis::diagnose,
     error::{Exit, usage},
     files::say,
-    render::{self, Format},
+    render,
+    render::Format,
     report::Store,
     runner::{
-        Job,
-        health::{self, Examination, Options},
+        Job, health,
+        health::{Examination, Options},
     },
+    verdict::diagnose,
 };
 
 pub fn run(options: &Options, job: Job, shared: &Shared) -> Result<Exit> {

@@ -6,14 +6,12 @@ use anyhow::Result;
 
 use super::{output::deliver, shared::Shared};
 use crate::{
-    analysis::{
-        analyse,
-        predict::{LaunchOverhead, LinkFlags, PerLink},
-    },
     error::{Exit, usage},
     layer::JobInfo,
+    planner::predict::{LaunchOverhead, LinkFlags, PerLink},
     report::{Finding, Outcome, Report, Run},
     types::{DeviceKind, SizeClass, Topology, Transport, parse_count, parse_latency, parse_rate},
+    verdict::analyse,
 };
 
 pub const MOST_RANKS: usize = 1 << 16;

@@ -13,14 +13,17 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::analyse_placement,
     bench::harness::{DryRun, Settings},
+    cluster::world::launcher,
     error::{Exit, Usage, usage},
-    platform::{trace::profiler, world::launcher},
-    render::{self, Format},
+    profiling::profiler,
+    render,
+    render::Format,
     report::{BenchmarkName, Libraries, Outcome, PlannedCase, Report, Store},
-    runner::{self, BindingOptions, Finished, Item, Job, Task},
+    runner,
+    runner::{BindingOptions, Finished, Item, Job, Task},
     types::Fault,
+    verdict::analyse_placement,
 };
 
 /// Makes a panic on one rank end the whole job, with one line of message.

@@ -9,14 +9,14 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::{
+    error::{Exit, Skip, Usage, usage},
+    files::say,
+    flags, import,
+    layer::JobInfo,
+    planner::{
         plan::{Choices, Planner, Ranking, Training},
         predict::{LaunchOverhead, Predictor},
     },
-    error::{Exit, Skip, Usage, usage},
-    files::say,
-    import,
-    layer::{self, JobInfo},
     report::{AttentionForm, Case, ParallelLayout, Recompute, Report, Status},
     types::{DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, parse_count_up_to},
 };
@@ -68,7 +68,7 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", value_parser = parse_count_up_to::<LARGEST_MEMORY>)]
     gpu_memory: Option<usize>,
     /// The type of the weights and activations [default: bf16 on a GPU, fp32 on the CPU]
-    #[arg(long, value_parser = layer::dtypes())]
+    #[arg(long, value_parser = flags::dtypes())]
     dtype: Option<Dtype>,
     /// How the framework computes attention [default: fused for heads of 64 or 128]
     #[arg(long, value_name = "FORM")]

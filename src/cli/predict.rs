@@ -8,9 +8,10 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::predict::{LaunchOverhead, Predictor},
     error::{Exit, usage},
-    layer::{JobInfo, LayerOptions},
+    flags::LayerOptions,
+    layer::JobInfo,
+    planner::predict::{LaunchOverhead, Predictor},
     report::{Record, Report, Status, case::CollectiveCase},
     types::{Collective, Dtype, Overlap, ScalingMode, Sizes, or_default},
 };

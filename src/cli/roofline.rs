@@ -15,13 +15,13 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::analyse,
     error::{Exit, usage},
     files::{is_stream, say, write_atomically},
     import::ncu,
     render,
     report::{Finding, FindingCode, Libraries, Outcome, Report, Roof, Roofs, Run, Severity, Store},
     types::{Level, Precision, parse_rate},
+    verdict::analyse,
 };
 
 #[derive(Debug, clap::Args)]

@@ -12,14 +12,11 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    analysis::{
-        analyse,
-        compare::{self, Change},
-        history::Collector,
-    },
     error::{Exit, usage},
-    render::{self, Format},
+    render,
+    render::Format,
     report::Report,
+    verdict::{analyse, compare, compare::Change, history::Collector},
 };
 
 pub fn report(paths: &[PathBuf], shared: &Shared) -> Result<Exit> {

@@ -1,15 +1,16 @@
 //! The flags that all commands accept. `relevance` says which commands use each.
 
+use std::path::PathBuf;
+
+use clap::{ArgAction, Args, builder::BoolishValueParser};
+
 use crate::{
-    analysis::Criteria,
     import::expected::Expected,
     render::Format,
     report::{Libraries, Roster, Run},
     types::{DeviceChoice, FaultInjection, HostList, JobSize, parse_count, parse_seconds, parse_tag},
+    verdict::Criteria,
 };
-use std::path::PathBuf;
-
-use clap::{ArgAction, Args, builder::BoolishValueParser};
 
 const OUTPUT: &str = "Output";
 const SAMPLING: &str = "Sampling";

@@ -13,7 +13,7 @@ use super::{
     reference::Reference,
     sharding::{Shard, Tensor},
 };
-use crate::math::{Formula, Random};
+use crate::reference::{Formula, Random};
 
 const SENT: Tensor = Tensor("what a peer was sent");
 

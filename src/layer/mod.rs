@@ -6,22 +6,19 @@
 //!
 //! From the graph, `overlap` makes a [`Schedule`]: operations on queues, each of them compute or communication, and
 //! each naming the typed slices that it reads and writes. Where no library runs a collective, `messages` turns it
-//! into copies between peers. `bench::tp` executes a schedule, and `analysis::predict` simulates it.
+//! into copies between peers. `bench::tp` executes a schedule, and `planner::predict` simulates it.
 //!
-//! From the graph and the reference, `expectations` makes the `data`: the inputs to write and the results to expect.
-//! It uses `sharding` to find a rank's part of each tensor, and `emulation` for what emulated peers send. `flags`, `run`
-//! and `metrics` lead from the command line to a case and its figures.
+//! From the graph and the reference, `data` derives the inputs to write and the results to expect.
+//! It uses `sharding` to find a rank's part of each tensor, and `emulation` for what emulated peers send. `run`
+//! leads from a layer to its case and its figures.
 
 mod block;
 mod config;
 mod data;
 mod emulation;
-mod expectations;
-mod flags;
 mod graph;
 mod list;
 mod messages;
-mod metrics;
 mod operation;
 mod overlap;
 mod reference;
@@ -33,12 +30,11 @@ mod stages;
 
 pub use config::{GroupPosition, OverlapChoice, StepConfig};
 pub use data::{Expected, Input, StepData};
-pub use flags::{JobInfo, LayerOptions, NCCL_SMS, dtypes};
-pub use metrics::StepSeconds;
+
 pub use operation::{
     Action, AttentionOp, AttentionOpGradients, Communication, Compute, GemmOp, Message, Operation, SliceCopy,
 };
-pub use run::LayerRun;
+pub use run::{JobInfo, LayerRun, NCCL_SMS, StepSeconds};
 pub use schedule::Schedule;
 pub use sharding::Shard;
 pub use slice::{Buffer, Location, Slice};

@@ -2,7 +2,7 @@
 
 use super::Slice;
 use crate::{
-    math::{Epilogue, PerToken},
+    reference::{Epilogue, PerToken},
     report::Interval,
     types::{AttentionShape, Collective, Layout, Phase, Shape},
 };
@@ -26,7 +26,7 @@ pub enum Action {
     Communication(Communication),
 }
 
-/// A kernel with its operands. A new kind also needs a launch in `bench::tp` and a cost in `analysis::predict`.
+/// A kernel with its operands. A new kind also needs a launch in `bench::tp` and a cost in `planner::predict`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Compute {
     Gemm(GemmOp),

@@ -8,7 +8,7 @@ use super::{
     sharding::{MlpNames, Tensor},
 };
 use crate::{
-    math::{Formula, Node, Pointwise, Random, mix},
+    reference::{Formula, Node, Pointwise, Random, mix},
     types::{Activation, Dtype, Layer, LayerKind, Layout},
 };
 

@@ -1,4 +1,4 @@
-//! One layer at one width, with the ways of overlapping that it may use.
+//! One layer at one width: the ways of overlapping that it may use, its case and its figures.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -7,11 +7,26 @@ use super::{GroupPosition, OverlapChoice, Schedule, StepConfig};
 use crate::{
     error::skip,
     report::{
-        Case, Label, Record,
+        Case, DeviceInfo, Label, Metrics, Record,
         case::{LayerCase, Scope},
     },
-    types::{Block, DeviceKind, Kernel, Layer, ModelConfig, Overlap, Regime, ScalingMode, Transport},
+    types::{
+        Block, DeviceKind, Kernel, Layer, ModelConfig, Overlap, Regime, ScalingMode, SizeClass, Transport,
+    },
 };
+
+/// The SMs that Transformer Engine leaves to its reduce-scatter.
+pub const NCCL_SMS: usize = 16;
+
+/// What the cases of a layer depend on, besides the flags.
+pub struct JobInfo {
+    pub device: DeviceKind,
+    pub size_class: SizeClass,
+    pub sms: Option<usize>,
+    pub ranks: usize,
+    /// The library for collectives, unless the flags name one.
+    pub library: Transport,
+}
 
 #[derive(Clone, Debug)]
 pub struct LayerRun {
@@ -119,5 +134,40 @@ impl LayerRun {
         let comm = case.comm.map(|_| Transport::Mpi);
         let alone = LayerCase { overlap: Overlap::None, chunks: None, comm_sms: None, comm, ..case };
         self.record_of(if self.width == 1 { alone } else { case })
+    }
+}
+
+/// A step and its two baselines, in seconds.
+pub struct StepSeconds {
+    pub step: f64,
+    /// The parts of the step during which compute ran, and during which communication ran.
+    pub compute: f64,
+    pub communication: f64,
+    /// The step without any overlap.
+    pub serial: f64,
+    /// The step without any communication.
+    pub compute_only: f64,
+    /// The part of `compute_only` during which compute ran.
+    pub compute_alone: f64,
+}
+
+impl LayerRun {
+    /// Sets the metrics of a record that already has its `seconds`.
+    pub fn set_metrics(&self, record: &mut Record, seconds: &StepSeconds, device: &DeviceInfo) {
+        let StepSeconds { step, compute, communication, serial, compute_only, compute_alone } = *seconds;
+        let ratio = |part: f64, whole: f64| (whole > 0.0).then(|| part / whole);
+        record.metrics = Metrics {
+            tokens_per_second: record.per_second(self.layer.tokens as f64 / self.width as f64),
+            compute_seconds: Some(compute),
+            communication_seconds: Some(communication),
+            communication_to_compute: ratio(communication, compute),
+            compute_only_seconds: Some(compute_only),
+            serial_seconds: Some(serial),
+            exposed_communication_seconds: Some(step - compute_only),
+            hidden_share: ratio(serial - step, serial - compute_only),
+            gemm_slowdown: ratio(compute, compute_alone),
+            ..Metrics::default()
+        };
+        record.set_rate(device);
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Slice, StepConfig};
-use crate::{math::Span, types::Layer};
+use crate::{reference::Span, types::Layer};
 
 /// An unsharded matrix, by the name that messages and timelines give it. A layer's stages say where it is stored, and
 /// its reference says what it is.

@@ -16,7 +16,7 @@ use super::{
     sharding::{MlpNames, Tensor},
 };
 use crate::{
-    math::Epilogue,
+    reference::Epilogue,
     types::{Collective, Layer, LayerKind, Layout, Phase},
 };
 

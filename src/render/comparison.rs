@@ -5,11 +5,11 @@ use jiff::Timestamp;
 
 use super::table::{Column, left, right, table};
 use crate::{
-    analysis::{
+    types::units::{percent, seconds},
+    verdict::{
         compare::{Case, Change, Comparison, Difference},
         history::{History, Offender, Pattern, Point, Track},
     },
-    types::units::{percent, seconds},
 };
 
 /// Longer tables are cut. The JSON has every row.

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use itertools::Itertools;
 
 use crate::{
-    analysis::speed::{middle, observations},
     report::{HostStatus, Label, Rank, RankVerdict, Record, Report, Status, Telemetry, case::Judged},
+    verdict::speed::{middle, observations},
 };
 
 /// A rank's GPU or cores, or a NIC.

@@ -7,13 +7,13 @@ use glob::Pattern;
 use itertools::Itertools;
 
 use crate::{
-    analysis::{
-        expected::is_comparable,
-        speed::{middle, observations},
-    },
     error::usage,
     report::{HostStatus, Label, Report},
     types::DeviceKind,
+    verdict::{
+        expected::is_comparable,
+        speed::{middle, observations},
+    },
 };
 
 /// No floor is higher than this, so that a small or very even fleet does not set a table that a healthy node fails.

@@ -3,9 +3,9 @@
 use itertools::Itertools;
 
 use crate::{
-    analysis::Diagnosis,
     report::{Health, Rank, Report, Status},
     types::{DeviceKind, units::seconds},
+    verdict::Diagnosis,
 };
 
 const MOST_CHARACTERS: usize = 200;

@@ -2,7 +2,7 @@
 //!
 //! Each format is a file with a function from a report to text, and a line in `formats!` below. `text` and `html` are
 //! for people, and take each benchmark's columns from its case type; `table` and `chart` draw for them. The others are exports, or copy another tool's
-//! output so that existing scripts can parse it. Nothing here prints or judges: `analysis` has already added the findings.
+//! output so that existing scripts can parse it. Nothing here prints or judges: `verdict` has already added the findings.
 
 mod babelstream;
 mod bencher;

@@ -7,8 +7,8 @@ use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use super::devices::{self, Device};
 use crate::{
-    analysis::speed::standings,
     report::{FindingCode, Outcome, Record, Report, Status},
+    verdict::speed::standings,
 };
 
 /// A gauge with a series for each case.

@@ -8,7 +8,7 @@ use super::{
     labelled, short_name,
 };
 use crate::{
-    analysis::roofline::{Point, Summed, kernels},
+    figures::roofline::{Point, Summed, kernels},
     report::{Record, Report, Roof, Roofs, Status, case::GemmCase},
     types::{
         Bound, Level, Precision, Role,

@@ -95,9 +95,9 @@ mod tests {
 
     use super::*;
     use crate::{
-        analysis::{Criteria, analyse},
         import::expected::Expected,
         render::Format,
+        verdict::{Criteria, analyse},
     };
 
     fn fixture() -> Value {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    math::median,
+    statistics::median,
     types::{Meter, named_enum},
 };
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::math::sorted;
+use crate::statistics::sorted;
 
 /// The chance that the true median lies outside an interval, where there are enough pairs.
 const RISK: f64 = 0.05;

@@ -1,4 +1,4 @@
-//! What holds in every report that tpbench writes, so that `analysis` and `render` can rely on it.
+//! What holds in every report that tpbench writes, so that `verdict` and `render` can rely on it.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;

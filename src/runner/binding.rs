@@ -12,15 +12,16 @@ use itertools::Itertools;
 use super::state::StateWatch;
 use crate::{
     bench::harness::Devices,
-    platform::{
-        cache, comm,
-        device::{
-            Device,
-            cpu::Cpu,
-            cuda::{self, Cuda, Visible, sensors},
-        },
+    cluster::{
+        comm,
         placement::{Binding, Gpu, Host, Machine, Offer, Placement, RankView, place, place_alone},
         world::{Group, World, launcher},
+    },
+    device::{
+        Device, cache,
+        cpu::Cpu,
+        cuda,
+        cuda::{Cuda, Visible, sensors},
     },
     report::{DeviceInfo, Excluded, Occupancy, Rank},
     types::{DeviceChoice, DeviceKind, IdSet},

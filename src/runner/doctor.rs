@@ -6,12 +6,12 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::{
-    platform::{
+    cluster::{
         comm,
-        device::cuda,
         placement::Host,
         world::{World, launcher},
     },
+    device::cuda,
     report::Libraries,
 };
 

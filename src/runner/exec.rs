@@ -9,11 +9,11 @@ use anyhow::{Result, bail};
 
 use super::binding::{BindingOptions, own_view, visible_gpus};
 use crate::{
-    error::{Exit, usage},
-    platform::{
+    cluster::{
         placement::{Host, Placement, place_alone},
         world::launcher,
     },
+    error::{Exit, usage},
     types::parse_tag,
 };
 

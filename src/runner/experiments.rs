@@ -14,17 +14,18 @@ use super::{
     writer::{ReportWriter, guard_report},
 };
 use crate::{
+    bench,
     bench::{
-        self, Experiment, Experiments,
+        Experiment, Experiments,
         harness::{Devices, Session, measure::accounting},
     },
-    error::{Exit, catch_skipped},
-    platform::{
+    cluster::{
         comm,
-        device::Sensors,
-        trace::{progress, span},
         world::{Watchdog, World},
     },
+    device::Sensors,
+    error::{Exit, catch_skipped},
+    profiling::{progress, span},
     report::{Excluded, Label, Libraries, PlannedCase, Rank, Record, Report, Run, Status},
     types::DeviceKind,
 };

@@ -6,10 +6,11 @@ use anyhow::Result;
 
 use super::{binding::BindingOptions, doctor::Item};
 use crate::{
-    analysis::Criteria,
-    bench::{self, harness::Settings},
-    platform::trace::profiler,
+    bench,
+    bench::harness::Settings,
+    profiling::profiler,
     report::{BenchmarkName, PlannedCase, Report},
+    verdict::Criteria,
 };
 
 /// Everything that the flags say about a job. It is the same on all ranks.

@@ -4,7 +4,7 @@ use std::{env, thread, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::platform::world::{World, launcher};
+use crate::cluster::world::{World, launcher};
 
 /// Under an srun with no MPI plugin, Open MPI would abort as it starts, without naming the fix.
 pub fn require_a_plugin() -> Result<(), Option<String>> {

@@ -30,15 +30,15 @@ pub use self::{
     doctor::Item,
     job::{Finished, Job, Print, Task},
 };
-pub use crate::platform::world::fail as abort;
+pub use crate::cluster::world::fail as abort;
 use crate::{
-    error::{Agreed, Exit, usage},
-    platform::{
+    cluster::{
         comm,
         placement::Host,
-        trace::{self, profiler, progress, span},
         world::{Watchdog, World, launcher},
     },
+    error::{Agreed, Exit, usage},
+    profiling::{self, profiler, progress, span},
     report::BenchmarkName,
 };
 
@@ -114,12 +114,12 @@ fn run_in(
 ) -> Result<Exit> {
     let started = Instant::now();
     profiler::set(job.profiler);
-    trace::start(job.log_level);
+    profiling::start(job.log_level);
     let _span = span!(Run, "tpbench");
     // The report's folder is the likeliest to be shared by all nodes.
     let folder = job.output.as_deref().and_then(Path::parent).filter(|folder| !folder.starts_with("/dev"));
     let begin = |world: &World| {
-        trace::speak(world.all.is_root());
+        profiling::speak(world.all.is_root());
         watchdog.join(&world.all, folder.unwrap_or(Path::new(".")));
         watchdog.expect("start-up", timeout::for_start_up(job));
     };

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::job::{Job, Task};
 use crate::{
-    analysis::{
-        expected,
-        speed::recheck::{self, Repeat},
-    },
     bench::{Experiment, Experiments, harness::Session},
     report::{Record, Report, Status},
     types::DeviceKind,
+    verdict::{
+        expected,
+        speed::{recheck, recheck::Repeat},
+    },
 };
 
 /// A case that took longer than this, such as a burn-in, has already shown that its result lasts.

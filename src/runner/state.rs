@@ -3,10 +3,8 @@
 use std::time::Instant;
 
 use crate::{
-    platform::{
-        device::Sensors,
-        sysfs::{self, PortWatch},
-    },
+    cluster::{sysfs, sysfs::PortWatch},
+    device::Sensors,
     report::{Health, HostEcc, Occupancy, Probe},
     types::DeviceKind,
 };

@@ -1,17 +1,17 @@
 //! `tpbench topo --topology`: where each rank would be bound on another machine.
 
-use crate::{
-    error::{Usage, usage},
-    platform::placement::{Machine, Offer, place},
-    report::{DeviceInfo, Rank},
-    types::{DeviceChoice, DeviceKind},
-};
 use std::path::Path;
 
 use anyhow::Result;
 use itertools::Itertools;
 
 use super::binding::{BindingOptions, describe};
+use crate::{
+    cluster::placement::{Machine, Offer, place},
+    error::{Usage, usage},
+    report::{DeviceInfo, Rank},
+    types::{DeviceChoice, DeviceKind},
+};
 
 /// Places ranks on the machine in an hwloc file, as if each could use all its CPUs and GPUs.
 pub fn plan_for(path: &Path, ranks: Option<usize>, options: &BindingOptions) -> Result<Vec<Rank>> {

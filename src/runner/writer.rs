@@ -12,10 +12,10 @@ use anyhow::Result;
 
 use super::job::{Finished, Job, Print};
 use crate::{
-    analysis::{Criteria, analyse},
+    cluster::world::{Group, Interruption, Watchdog},
     error::Exit,
-    platform::world::{Group, Interruption, Watchdog},
     report::{Health, Record, Report, Spent, Store},
+    verdict::{Criteria, analyse},
 };
 
 /// The share of a run's time that saves between cases may take. All ranks wait while rank 0 saves.

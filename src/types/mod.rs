@@ -1,7 +1,7 @@
 //! The plain types that flags, devices and reports share.
 //!
 //! Most are enums made with `named_enum!`, which gives each variant one spelling for the command line, the JSON
-//! report and case names. `sizes` parses what users type, and `units` formats numbers for them. Nothing here depends
+//! report and case names. `parse` parses what users type, and `units` formats numbers for them. Nothing here depends
 //! on another module of tpbench.
 
 mod attention;
@@ -10,16 +10,15 @@ mod fault;
 mod gemm;
 mod host_list;
 mod id_set;
-mod job_size;
 mod layer;
 mod links;
 mod memory;
 mod model;
 mod named_enum;
+mod parse;
 mod roofline;
 mod run;
 mod shape;
-mod sizes;
 pub(crate) mod units;
 
 pub use attention::{AttentionKernel, AttentionShape};
@@ -29,17 +28,16 @@ pub(crate) use fault::{Fault, FaultInjection};
 pub use gemm::*;
 pub(crate) use host_list::HostList;
 pub use id_set::IdSet;
-pub(crate) use job_size::JobSize;
 pub use layer::*;
 pub use links::*;
 pub use memory::*;
 pub use model::{Model, ModelConfig, ModelName, Norm, Positions};
 pub(crate) use named_enum::named_enum;
-pub use roofline::*;
-pub(crate) use run::{DeviceChoice, SizeClass};
-pub use run::{DeviceKind, Regime};
-pub use shape::{Cluster, Shape};
-pub(crate) use sizes::{
+pub(crate) use parse::{
     MOST_COMBINATIONS, SLOWEST_BARE_RATE, Sizes, format_bytes, or_default, parse_count, parse_count_up_to,
     parse_latency, parse_rate, parse_seconds, parse_tag, rate_in, split_unit,
 };
+pub use roofline::*;
+pub(crate) use run::{DeviceChoice, JobSize, SizeClass};
+pub use run::{DeviceKind, Regime};
+pub use shape::{Cluster, Shape};

@@ -10,10 +10,8 @@ use crate::{
         check::{Checked, compounded_limit, gemm_limit},
         check_outputs,
     },
-    platform::{
-        device::{Attention, AttentionGradients, Device, Matrix, Work},
-        trace::{progress, span},
-    },
+    device::{Attention, AttentionGradients, Device, Matrix, Work},
+    profiling::{progress, span},
     types::Dtype,
 };
 

@@ -1,11 +1,10 @@
 //! Causal attention, forward and backward. The kernels of one problem share their inputs and are timed in turn.
 //!
-//! `flags` turns the command line into problems, `problem` makes their data, `check` their references, and `passes`
-//! times them.
+//! `flags` turns the command line into problems, `problem` makes their data and times them, and `check` holds
+//! their references.
 
 pub mod check;
 mod flags;
-mod passes;
 mod problem;
 #[cfg(test)]
 mod tests;
@@ -14,7 +13,7 @@ use anyhow::Result;
 use itertools::{Itertools, izip};
 
 pub use self::flags::Options;
-use self::{passes::TimedPasses, problem::AttentionProblem};
+use self::problem::{AttentionProblem, TimedPasses};
 use super::{
     Benchmark, Experiment, Experiments,
     harness::{
@@ -24,7 +23,7 @@ use super::{
 };
 use crate::{
     error::catch_skipped,
-    platform::trace::span,
+    profiling::span,
     report::{
         Case, Record,
         case::{AttentionCase, Scope},

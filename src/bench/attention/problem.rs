@@ -1,4 +1,4 @@
-//! Attention as a pair of workloads, with its data.
+//! Attention as a pair of workloads with their data, timed together and each by itself.
 //!
 //! On plain random data the softmax is nearly uniform, so a late row hardly notices one key more or less. Here the
 //! scores have a standard deviation of about 2, and each query also leans toward its own key and the next one. A mask
@@ -9,9 +9,14 @@ use itertools::Itertools;
 
 use super::check::Reference;
 use crate::{
-    bench::harness::{BufferSet, Operands, Workload},
-    math::{Pointwise, Random},
-    platform::device::{Attention, AttentionGradients, Device, Matrix, Work},
+    bench::harness::{
+        BufferSet, Injector, Operands, Output, Workload,
+        measure::{Measurable, Rotation},
+    },
+    device::{Attention, AttentionGradients, Device, Matrix, Sensors, Work},
+    reference::{Pointwise, Random},
+    report::Resolved,
+    statistics::median,
     types::{AttentionKernel, AttentionShape, Dtype},
 };
 
@@ -160,5 +165,55 @@ impl Inputs {
                 sets: attentions.iter().map(backward).try_collect()?,
             },
         })
+    }
+}
+
+/// A sample runs its forward passes and then as many backward passes, which visit the same buffer sets.
+pub struct TimedPasses<'a> {
+    forward: Rotation<'a>,
+    backward: Rotation<'a>,
+    /// The forward pass's share of each sample's time.
+    forward_shares: Vec<f64>,
+}
+
+impl<'a> TimedPasses<'a> {
+    pub fn new(device: &'a dyn Device, passes: Passes, injector: &Injector) -> Result<Self> {
+        Ok(Self {
+            forward: Rotation::new(device, passes.forward, injector.clone())?,
+            backward: Rotation::new(device, passes.backward, injector.clone())?,
+            forward_shares: Vec::new(),
+        })
+    }
+
+    pub fn written(&self) -> Result<Vec<Output>> {
+        Ok([self.forward.written()?, self.backward.written()?].concat())
+    }
+
+    pub fn forward_share(&self) -> f64 {
+        median(&self.forward_shares)
+    }
+
+    /// What was chosen for the forward pass.
+    pub fn resolved(&self) -> Resolved {
+        self.forward.resolved()
+    }
+}
+
+impl Measurable for TimedPasses<'_> {
+    fn run(&mut self, operations: usize) -> Result<f64> {
+        let forward = self.forward.run(operations)?;
+        let both = forward + self.backward.run(operations)?;
+        self.forward_shares.push(forward / both);
+        Ok(both)
+    }
+
+    fn reset_outputs(&mut self) -> Result<()> {
+        self.forward_shares.clear();
+        self.forward.reset_outputs()?;
+        self.backward.reset_outputs()
+    }
+
+    fn sensors(&self) -> Option<&dyn Sensors> {
+        self.forward.sensors()
     }
 }

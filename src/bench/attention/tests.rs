@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     bench::harness::{Injector, Operands, check_outputs},
-    error::Skip,
-    math::{Pointwise, Random},
-    platform::device::{
+    device::{
         Attention, AttentionGradients, Device, Matrix, Queue, Work,
         testing::{cpu, on_each_device, values},
     },
+    error::Skip,
+    reference::{Pointwise, Random},
     types::{AttentionKernel, AttentionShape, DeviceKind, Dtype},
 };
 

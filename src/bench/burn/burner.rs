@@ -18,11 +18,8 @@ use crate::{
         check_outputs,
         measure::{Measurable, accounting},
     },
-    platform::{
-        cache::fingerprint,
-        device::{Device, Launch, Matrix, Queue, Sensors, Work},
-        trace::span,
-    },
+    device::{Device, Launch, Matrix, Queue, Sensors, Work, cache::fingerprint},
+    profiling::span,
     report::Resolved,
     types::{Checking, format_bytes},
 };

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use crate::{
-    platform::device::{
+    device::{
         CustomKernel, Device, Launch, Matrix, Queue, Work,
         cpu::{Cpu, Threads, row_mut},
         cuda::{Cuda, Source},
@@ -182,7 +182,7 @@ fn hash(words: &[u32]) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::platform::device::cuda::tests::assert_compile_without_spills;
+    use crate::device::cuda::tests::assert_compile_without_spills;
 
     #[test]
     #[ignore = "needs NVRTC"]

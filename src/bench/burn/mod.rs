@@ -25,8 +25,9 @@ use super::{
     stream,
 };
 use crate::{
+    cluster::world::Group,
+    device::Device,
     error::{catch_skipped, usage},
-    platform::{device::Device, world::Group},
     report::{Burn, Record, case::BurnCase},
     types::{
         Checking, DeviceKind, Dtype, Kernel, Load, Memory, Regime, Shape, SizeClass, Sizes, or_default,

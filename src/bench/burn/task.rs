@@ -16,10 +16,7 @@ use crate::{
         },
         stream::{Buffers, Stores},
     },
-    platform::{
-        cache::fingerprint,
-        device::{Device, Matrix},
-    },
+    device::{Device, Matrix, cache::fingerprint},
     report::{
         Burn, Case, Checksum, Libraries, Moment, Record, Resolved,
         case::{Amount, BurnCase, Scope},

@@ -1,24 +1,8 @@
 //! Collectives over MPI and NCCL, timed in turn, with sizes and bandwidths as nccl-tests defines them.
 
-mod buffers;
 mod data;
 mod timed;
 
-use crate::{
-    bench::harness::{
-        Collected, Measured, RankGroups,
-        check::Checked,
-        measure::{Measurable, Sampling, Timing, is_cache_resident, measure},
-    },
-    error::{Skipped, catch_skipped, usage},
-    platform::comm,
-    report::{
-        Case, Label, Record, Resolved,
-        case::{CollectiveCase, Scope},
-        summarise,
-    },
-    types::{Collective, DeviceKind, Dtype, Method, Regime, SizeClass, Sizes, Transport, or_default},
-};
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -27,11 +11,25 @@ use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Serialize};
 
 use self::{
-    buffers::Placement,
-    data::{Problem, SCRATCH_BYTES},
+    data::{Placement, Problem, SCRATCH_BYTES},
     timed::{Timed, Variant, is_staged},
 };
 use super::{Benchmark, Experiment, Experiments, NEEDS_TWO_RANKS, harness::Session};
+use crate::{
+    bench::harness::{
+        Collected, Measured, RankGroups,
+        check::Checked,
+        measure::{Measurable, Sampling, Timing, is_cache_resident, measure},
+    },
+    cluster::comm,
+    error::{Skipped, catch_skipped, usage},
+    report::{
+        Case, Label, Record, Resolved,
+        case::{CollectiveCase, Scope},
+        summarise,
+    },
+    types::{Collective, DeviceKind, Dtype, Method, Regime, SizeClass, Sizes, Transport, or_default},
+};
 
 /// nccl-tests rounds a rank's block down to a multiple of this many bytes.
 const BLOCK_GRAIN: usize = 16;

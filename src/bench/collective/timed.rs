@@ -1,28 +1,26 @@
 //! One library's collective as something to time.
 
+use std::{rc::Rc, time::Instant};
+
+use anyhow::Result;
+
+use super::data::{Buffers, Placement, Problem};
 use crate::{
     bench::harness::{
         Injector, RankGroups, Session,
         check::Checked,
         measure::{Measurable, accounting},
     },
-    error::{Skip, catch_skipped},
-    math::Random,
-    platform::{
-        comm::{self, StreamWaiter},
-        device::{Launch, Matrix, Queue, Work},
-        trace::span,
+    cluster::{
+        comm,
+        comm::StreamWaiter,
         world::{Group, waiting},
     },
+    device::{Launch, Matrix, Queue, Work},
+    error::{Skip, catch_skipped},
+    profiling::span,
+    reference::Random,
     types::{Collective, DeviceKind, Method, Transport},
-};
-use std::{rc::Rc, time::Instant};
-
-use anyhow::Result;
-
-use super::{
-    buffers::{Buffers, Placement},
-    data::Problem,
 };
 
 /// Whether a GPU's buffers reach MPI through the host. tpbench adds 16-bit floats itself, on the host.

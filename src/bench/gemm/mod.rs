@@ -2,21 +2,22 @@
 
 mod problem;
 
+use anyhow::Result;
+use itertools::{Itertools, iproduct};
+
+pub use self::problem::GemmProblem;
+use super::{Benchmark, Experiment, Experiments, harness::Session};
 use crate::{
     bench::harness::{Compared, Conditions, measure::buffer_sets},
+    device::ladder,
     error::catch_skipped,
-    platform::{device::ladder, trace::span},
+    profiling::span,
     report::{
         Case, Record, Status,
         case::{GemmCase, Scope},
     },
     types::{Concurrency, DeviceKind, Dtype, Kernel, Layout, Regime, Shape, SizeClass, Sizes, or_default},
 };
-use anyhow::Result;
-use itertools::{Itertools, iproduct};
-
-pub use self::problem::GemmProblem;
-use super::{Benchmark, Experiment, Experiments, harness::Session};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
@@ -100,7 +101,8 @@ impl Benchmark for Options {
 
 /// The top rung in each type. On a GPU: beside cuBLAS, in the layer's three layouts, and sustained.
 pub fn suite(session: &Session) -> Result<Experiments> {
-    use {Dtype::*, Kernel::*};
+    use Dtype::*;
+    use Kernel::*;
     let square = |side: usize, kernels: &[Kernel], dtypes: &[Dtype]| Options {
         kernel: kernels.to_vec(),
         dtype: dtypes.to_vec(),

@@ -9,8 +9,8 @@ use crate::{
     bench::harness::{
         BufferSet, Candidate, Expected, Operands, Output, Session, Workload, check::gemm_limit,
     },
-    math::Formula,
-    platform::device::{Device, Gemm, Matrix, Work},
+    device::{Device, Gemm, Matrix, Work},
+    reference::Formula,
     report::Record,
     types::{Dtype, Kernel, Layout, Regime, Shape},
 };

@@ -11,7 +11,7 @@ use crate::{
         check::Checked,
         measure::{Draw, Timing},
     },
-    platform::world::Group,
+    cluster::world::Group,
     report::{
         Check, Energy, Label, PerRank, Record, Resolved, Seconds, Spread, Status, Telemetry, Worst, summarise,
     },

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    platform::device::{Device, Matrix, Queue, Work},
+    device::{Device, Matrix, Queue, Work},
     types::Fault,
 };
 

@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::Devices;
 use crate::{
+    cluster::world::Group,
+    device::pages,
     error::skip,
-    platform::{device::pages, world::Group},
     report::Rank,
     types::{DeviceKind, IdSet, format_bytes},
 };

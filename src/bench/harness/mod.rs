@@ -12,7 +12,6 @@ mod groups;
 mod inject;
 pub mod measure;
 mod memory;
-mod nodes;
 mod session;
 mod single_device;
 mod workload;

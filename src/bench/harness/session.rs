@@ -1,12 +1,5 @@
 //! What every case of a run has to work with.
 
-use crate::{
-    bench::harness::measure::{Batch, Choices, Sampling, Tuner},
-    error::{Skipped, catch_skipped},
-    platform::{comm, device::Device, trace::profiler, world::World},
-    report::{Label, Rank},
-    types::{DeviceKind, Fault, FaultInjection, IdSet, JobSize, Method, Regime, SizeClass},
-};
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +8,16 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Injector, Operands, RankGroups, memory::MemorySharers, nodes::NodeOrder};
+use super::{Injector, Operands, RankGroups, groups::NodeOrder, memory::MemorySharers};
+use crate::{
+    bench::harness::measure::{Batch, Choices, Sampling, Tuner},
+    cluster::{comm, world::World},
+    device::Device,
+    error::{Skipped, catch_skipped},
+    profiling::profiler,
+    report::{Label, Rank},
+    types::{DeviceKind, Fault, FaultInjection, IdSet, JobSize, Method, Regime, SizeClass},
+};
 
 /// What the watchdog takes to end a job.
 const WATCHDOG_SECONDS: f64 = 30.0;

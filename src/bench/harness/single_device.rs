@@ -8,7 +8,7 @@ use super::{
     measure::{Measurable, Rotation, Sampling, is_cache_resident, measure, measure_alone},
 };
 use crate::{
-    platform::device::Device,
+    device::Device,
     report::{RatioInterval, Record, Resolved},
     types::Concurrency,
 };

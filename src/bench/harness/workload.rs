@@ -1,9 +1,8 @@
 //! How a single-device benchmark declares its buffers, its work and its expected result.
 
-use anyhow::Context;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::{
@@ -11,8 +10,8 @@ use super::{
     check::{Checked, Expectation},
 };
 use crate::{
-    math::{Formula, Random},
-    platform::device::{Device, Launch, Matrix, STRIP, Work},
+    device::{Device, Launch, Matrix, STRIP, Work},
+    reference::{Formula, Random},
     types::Dtype,
 };
 

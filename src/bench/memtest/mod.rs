@@ -21,9 +21,9 @@ use super::{
     },
 };
 use crate::{
+    device::{CustomKernel, Device, Launch, Matrix, Queue, Sensors},
     error::usage,
-    math::mix,
-    platform::device::{CustomKernel, Device, Launch, Matrix, Queue, Sensors},
+    reference::mix,
     report::{
         Case, Record, Resolved,
         case::{MemtestCase, Scope, TestedMemory},

@@ -9,12 +9,12 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    math::mix,
-    platform::device::{
+    device::{
         CustomKernel, Device, Launch, Matrix, Queue, Work,
         cpu::{Cpu, Threads, row_mut},
         cuda::{Cuda, Source},
     },
+    reference::mix,
     report::case::MemoryFault,
     types::{Dtype, Pattern},
 };
@@ -197,7 +197,7 @@ mod tests {
     use itertools::iproduct;
 
     use super::*;
-    use crate::platform::device::cuda::tests::assert_compile_without_spills;
+    use crate::device::cuda::tests::assert_compile_without_spills;
 
     #[test]
     #[ignore = "needs NVRTC"]

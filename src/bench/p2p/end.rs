@@ -1,25 +1,27 @@
 //! One rank's end of an exchange: its buffers, its timed loop and its check.
 
+use std::{rc::Rc, time::Instant};
+
+use anyhow::Result;
+use memmap2::{MmapMut, MmapRaw};
+
 use crate::{
     bench::harness::{
         Injector, Session,
         check::Checked,
         measure::{Measurable, accounting},
     },
-    error::Skip,
-    math::mix,
-    platform::{
-        comm::{self, Communicator, Route, StreamWaiter},
-        device::{Device, Launch, Matrix, Queue, Work},
-        trace::span,
+    cluster::{
+        comm,
+        comm::{Communicator, Route, StreamWaiter},
         world::{Group, waiting},
     },
+    device::{Device, Launch, Matrix, Queue, Work},
+    error::Skip,
+    profiling::span,
+    reference::mix,
     types::{Buffers, Dtype, PairTest, format_bytes},
 };
-use std::{rc::Rc, time::Instant};
-
-use anyhow::Result;
-use memmap2::{MmapMut, MmapRaw};
 
 const WORD: usize = size_of::<u64>();
 /// A message is written and checked in pieces of this many bytes.

@@ -3,19 +3,20 @@
 //! Rows are pixels and columns are channels, and the images lie one after another with their borders. Each of the
 //! nine taps is then a GEMM of rows that are shifted by a constant, and a pass is their sum.
 
+use std::rc::Rc;
+
+use anyhow::Result;
+use itertools::{Itertools, iproduct};
+
 use crate::{
     bench::harness::{
         Expected, Input, Operands, Output, Workload,
         check::{compounded_limit, gemm_limit},
     },
-    math::{Formula, Pointwise, Random},
-    platform::device::{Gemm, Matrix, STREAM_SCALAR, Work, in_order},
+    device::{Gemm, Matrix, STREAM_SCALAR, Work, in_order},
+    reference::{Formula, Pointwise, Random},
     types::{Dtype, Kernel, Layout, StreamTest},
 };
-use std::rc::Rc;
-
-use anyhow::Result;
-use itertools::{Itertools, iproduct};
 
 /// The side of an image, border included.
 const SIDE: usize = 32;

@@ -7,12 +7,12 @@ use pulp::{Simd, WithSimd};
 
 use crate::{
     bench::harness::{Expected, Operands, Output, Workload},
-    math::{Formula, Pointwise, Random},
-    platform::device::{
+    device::{
         CustomKernel, Launch, Matrix, Queue,
         cpu::{Cpu, Lane, Threads, row, row_mut},
         cuda::{Cuda, Source},
     },
+    reference::{Formula, Pointwise, Random},
     types::Dtype,
 };
 
@@ -166,7 +166,7 @@ mod tests {
     use itertools::iproduct;
 
     use super::*;
-    use crate::platform::device::cuda::tests::assert_compile_without_spills;
+    use crate::device::cuda::tests::assert_compile_without_spills;
 
     #[test]
     #[ignore = "needs NVRTC"]

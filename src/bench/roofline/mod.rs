@@ -11,7 +11,7 @@ use self::{
 };
 use super::{Experiments, harness::Session, stream};
 use crate::{
-    platform::device::ladder::{self, Rung},
+    device::ladder::{self, Rung},
     types::{DeviceKind, Dtype, Kernel, Level, Memory, Role, SizeClass, StreamTest},
 };
 
@@ -94,7 +94,8 @@ impl Target {
 
     /// A tensor roof is the faster of tpbench's GEMM and cuBLAS's.
     fn compute_roofs(&self) -> Vec<Probe> {
-        use {Dtype::*, Kernel::*};
+        use Dtype::*;
+        use Kernel::*;
         let side = match self.size_class {
             SizeClass::QuickCpu => 256,
             SizeClass::SmallCpu => 1024,

@@ -1,5 +1,8 @@
 //! One kernel on the roofline: its workload and its analytic counts.
 
+use anyhow::Result;
+
+use super::{convolution::Convolution, fma_chain::FmaChain};
 use crate::{
     bench::{
         Experiment,
@@ -7,7 +10,7 @@ use crate::{
         harness::{Candidate, Conditions, Session, Workload},
         stream::{Buffers, Stores},
     },
-    platform::device::Matrix,
+    device::Matrix,
     report::{
         Case, Counts, Record, Resolved,
         case::{ProbeCase, RooflineCase, Scope},
@@ -16,9 +19,6 @@ use crate::{
         Cluster, Concurrency, DeviceKind, Dtype, Kernel, Level, Precision, Regime, Role, Shape, StreamTest,
     },
 };
-use anyhow::Result;
-
-use super::{convolution::Convolution, fma_chain::FmaChain};
 
 #[derive(Clone, Copy)]
 pub enum Kind {

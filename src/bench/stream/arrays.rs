@@ -1,5 +1,11 @@
 //! The kernels on one set of three arrays.
 
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+
+use super::buffers::{Buffers, Stores};
 use crate::{
     bench::{
         Experiment,
@@ -9,21 +15,15 @@ use crate::{
             require_room,
         },
     },
+    device::{Device, Matrix, pages},
     error::skip,
-    math::median,
-    platform::device::{Device, Matrix, pages},
     report::{
         Case, Label, Record,
         case::{Scope, StreamCase},
     },
+    statistics::median,
     types::{Concurrency, DeviceKind, Dtype, Memory, Regime, StreamTest},
 };
-use std::rc::Rc;
-
-use anyhow::{Context, Result};
-use itertools::Itertools;
-
-use super::buffers::{Buffers, Stores};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Arrays {

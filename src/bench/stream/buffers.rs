@@ -8,8 +8,8 @@ use rayon::prelude::*;
 
 use crate::{
     bench::harness::{Expected, Input, Operands, Output, Workload},
-    math::{Formula, Pointwise, Random, Span},
-    platform::device::{Device, Matrix, STREAM_SCALAR, Work},
+    device::{Device, Matrix, STREAM_SCALAR, Work},
+    reference::{Formula, Pointwise, Random, Span},
     types::{Dtype, StreamTest},
 };
 

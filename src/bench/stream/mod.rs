@@ -3,11 +3,6 @@
 mod arrays;
 mod buffers;
 
-use crate::{
-    error::usage,
-    platform::device::pages,
-    types::{Concurrency, DeviceKind, Dtype, Memory, Sizes, StreamTest, or_default},
-};
 use std::str::FromStr;
 
 use anyhow::Result;
@@ -17,6 +12,11 @@ use itertools::{Itertools, iproduct};
 
 use self::arrays::Arrays;
 use super::{Benchmark, Experiments, harness::Session};
+use crate::{
+    device::pages,
+    error::usage,
+    types::{Concurrency, DeviceKind, Dtype, Memory, Sizes, StreamTest, or_default},
+};
 
 /// Assumed where the system does not say.
 const TYPICAL_CACHE_BYTES: usize = 64 << 20;

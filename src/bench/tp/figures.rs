@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::execute::SampleTimes;
 use crate::{
     bench::harness::{Collected, Session, measure::Timing},
+    cluster::world::Group,
     layer::{LayerRun, StepSeconds},
-    math::{median, sorted},
-    platform::world::Group,
     report::{GpuTimes, Interval, Label, Record, Timeline, Times},
+    statistics::{median, sorted},
     types::{DeviceKind, Overlap, Transport},
 };
 

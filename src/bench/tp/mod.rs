@@ -1,21 +1,23 @@
 //! A tensor-parallel layer, forward and backward, on every disjoint group of one width at once.
 //!
 //! `layer` describes the step. `execute` runs it on a device, `trial` chooses an overlap and times it beside its
-//! baselines, and `figures` turns the samples into a record. `experiment` offers all that to the runner.
+//! baselines, and `figures` turns the samples into a record.
 
 mod execute;
-mod experiment;
 mod figures;
 mod trial;
 
-use crate::{
-    layer::{JobInfo, LayerOptions},
-    platform::comm,
-    types::{Overlap, Sizes, Transport},
-};
 use anyhow::Result;
 
-use super::{Benchmark, Experiments, harness::Session};
+use self::execute::Footprint;
+use super::{Benchmark, Experiment, Experiments, harness::Session};
+use crate::{
+    cluster::comm,
+    flags::LayerOptions,
+    layer::{JobInfo, LayerRun},
+    report::Record,
+    types::{DeviceKind, Overlap, Sizes, Transport},
+};
 
 /// The suite's widest group, so that it takes no longer on thousands of ranks.
 pub const WIDEST_IN_SUITE: usize = 16;
@@ -54,4 +56,37 @@ impl Benchmark for Options {
 pub fn suite(session: &Session) -> Result<Experiments> {
     let ranks = Some(Sizes(vec![session.nodes.ranks().min(WIDEST_IN_SUITE)]));
     Options { ranks, ..Options::default() }.experiments(session)
+}
+
+impl Experiment for LayerRun {
+    fn planned(&self) -> Vec<Record> {
+        vec![self.record()]
+    }
+
+    fn bytes(&self) -> usize {
+        if self.require_even_heads().is_err() {
+            return 0;
+        }
+        let Footprint { device, host } = Footprint::of(&self.candidate_schedules());
+        if self.device == DeviceKind::Cpu { device.saturating_add(host) } else { device }
+    }
+
+    fn work_identity(&self) -> Option<Record> {
+        Some(self.work_identity())
+    }
+
+    fn run(&self, session: &Session) -> Result<Vec<Record>> {
+        session.world.all.agree_to_run(self.require_even_heads())?;
+        let width = if self.is_emulated() { 1 } else { self.width };
+        let groups = session.groups(width);
+        let replicas = self.whole_layer().block.map_or(1, |block| block.kv_replicas(width));
+        let replicas = groups
+            .as_deref()
+            .filter(|_| 1 < replicas && replicas < width)
+            .map(|groups| groups.parts(replicas));
+        let measured = session
+            .rejoin(groups.as_deref().map(|groups| self.measure(session, groups, replicas.as_deref())))?;
+        let collected = session.collect(self.record(), measured);
+        Ok(collected.map(|collected| self.complete(session, collected)).into_iter().collect())
+    }
 }

@@ -16,11 +16,13 @@ use crate::{
             measure::{Batch, Measurable, Sampling, is_cache_resident, measure},
         },
     },
+    cluster::comm::Peers,
+    device::Queue,
     error::{Skip, Skipped, catch_skipped},
     layer::{Communication, LayerRun, Location, OverlapChoice, RankStep, Schedule},
-    math::median,
-    platform::{comm::Peers, device::Queue, trace::span},
+    profiling::span,
     report::{DroppedCandidate, Label, Resolved, Trial},
+    statistics::median,
     types::{DeviceKind, Dtype, Layer, Overlap, Regime, Transport},
 };
 

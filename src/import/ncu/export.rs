@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::{counter::Counter, launch::Counters, unit};
+use super::{counter::Counter, launch::Counters};
 use crate::import::{
     number::{self, Mark, Reading},
     table::{self, Header, Row},
@@ -224,7 +224,7 @@ impl Builder {
         let counter = &export.counters[index];
         let mut reading = Reading::of(text);
         if reading.any().is_some() {
-            let Some(scale) = unit::scale(unit) else {
+            let Some(scale) = scale(unit) else {
                 bail!(
                     "line {line} gives {name} in '{unit}', an unknown unit: export it with --print-units base"
                 )
@@ -279,4 +279,43 @@ pub fn read(source: impl Read) -> Result<Export> {
         bail!("it has no table with the columns ID and Kernel Name: save the profile with ncu --csv");
     }
     builder.export.require_one_mark()
+}
+
+/// What a value in `unit` is multiplied by to give seconds, bytes, cycles, instructions or their quotients.
+pub fn scale(unit: &str) -> Option<f64> {
+    let simple = |unit: &str| {
+        let bases =
+            ["second", "byte", "cycle", "inst", "hz", "Hz", "op", "ops", "flop", "thread", "%", "s", "B", ""];
+        let prefix = bases.into_iter().find_map(|base| unit.strip_suffix(base))?;
+        let prefixes = [
+            ("", 1.0),
+            ("n", 1e-9),
+            ("u", 1e-6),
+            ("µ", 1e-6),
+            ("m", 1e-3),
+            ("K", 1e3),
+            ("k", 1e3),
+            ("M", 1e6),
+            ("G", 1e9),
+            ("T", 1e12),
+            ("P", 1e15),
+        ];
+        prefixes.into_iter().find_map(|(name, factor)| (name == prefix).then_some(factor))
+    };
+    let (above, below) = unit.trim().split_once('/').unwrap_or((unit.trim(), ""));
+    Some(simple(above)? / simple(below)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_are_scaled_in_powers_of_a_thousand() {
+        let units = ["Gbyte/s", "cycle/usecond", "nsecond", "ms", "Mhz", "inst/cycle", "", "furlong"];
+        assert_eq!(
+            units.map(scale),
+            [Some(1e9), Some(1e6), Some(1e-9), Some(1e-3), Some(1e6), Some(1.0), Some(1.0), None]
+        );
+    }
 }

@@ -1,6 +1,6 @@
 //! Nsight Compute's profiles of any program, as records.
 //!
-//! `export` reads the CSV file into launches, with the metrics that `counter` knows and in the units that `unit` knows.
+//! `export` reads the CSV file into launches, with the metrics that `counter` knows, in base units.
 //! `launch` derives each one's time, FLOP, bytes and peaks, and `findings` reports what could not be counted.
 
 mod counter;
@@ -9,7 +9,6 @@ mod findings;
 mod launch;
 #[cfg(test)]
 mod tests;
-mod unit;
 
 use std::{
     fs::File,

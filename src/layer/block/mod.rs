@@ -13,12 +13,8 @@
 //! own tokens, so N1, N2, dY and dR are gathered, N1 and N2 are gathered again for their dW, and the gradients of the
 //! norms' parameters are sums too. The linear layers have no biases.
 //!
-//! `stages` lists what a rank runs, and `reference` what that must give. They meet in the names of `tensors`. `flags`
-//! has the options that only a block takes.
+//! `stages` lists what a rank runs, and `reference` what that must give. They meet in the names of `tensors`.
 
-mod flags;
 mod reference;
 mod stages;
 mod tensors;
-
-pub use flags::BlockOptions;

@@ -15,7 +15,7 @@ use crate::{
         reference::{Reference, product_over},
         sharding::Tensor,
     },
-    math::{Formula, NORM_EPSILON, Pointwise, Rope},
+    reference::{Formula, NORM_EPSILON, Pointwise, Rope},
     types::{Block, HeadColumns, Layer, Layout, Norm},
 };
 

@@ -14,7 +14,7 @@ use crate::{
         sharding::{Shard, Tensor},
         stages::{MlpEnds, backward, forward},
     },
-    math::{NormBackward, NormForward, PerToken, Residual, Rope},
+    reference::{NormBackward, NormForward, PerToken, Residual, Rope},
     types::{Block, Collective, HeadColumns, Layout, Norm, Phase},
 };
 

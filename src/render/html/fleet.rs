@@ -8,12 +8,12 @@ use std::{
 use itertools::Itertools;
 
 use crate::{
-    analysis::speed::{
-        Observation, Subject, middle, observations, robust_deviation, sample_noise, tolerance_for,
-    },
     render::text::{is_footnote, overview},
     report::{Finding, HostStatus, HostVerdict, Label, Rank, Record, Report, Spread, case::Judged},
     types::DeviceKind,
+    verdict::speed::{
+        Observation, Subject, middle, observations, robust_deviation, sample_noise, tolerance_for,
+    },
 };
 
 /// Fewer times than this do not show their own noise.

@@ -10,19 +10,20 @@ use super::{
     parts::{Figure, MOST_LINES, Page, Section, Verdict, figures},
 };
 use crate::{
-    analysis::{
-        compare::{Change, Comparison},
-        history::{History, Offender, Pattern, Track},
-        speed::middle,
-    },
     render::{
         chart::{Axis, Chart, Hue, Line, Mark, Pen, Quantity, Tick, heights},
-        comparison::{self as words, when},
+        comparison as words,
+        comparison::when,
         table::{html_table, left, right},
         text::plural,
     },
     report::HostStatus,
     types::units::{ratio, seconds},
+    verdict::{
+        compare::{Change, Comparison},
+        history::{History, Offender, Pattern, Track},
+        speed::middle,
+    },
 };
 
 /// Longer tables are cut. The JSON has every row.

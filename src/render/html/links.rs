@@ -11,13 +11,13 @@ use super::{
     parts::{Figure, MOST_FIGURES, Section, figures, usable},
 };
 use crate::{
-    analysis::speed::{Subject, cohorts},
     render::labelled,
     report::{FindingCode, HostStatus, Record, case::P2pCase, name_ranks},
     types::{
         Link, format_bytes,
         units::{byte_rate, ratio, seconds},
     },
+    verdict::speed::{Subject, cohorts},
 };
 
 const MOST_BANDS: usize = 64;

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::{
-    analysis::roofline::{Point, Summed, kernels},
+    figures::roofline::{Point, Summed, kernels},
     render::{
         short_name,
         table::{Column, left, right, table},

@@ -21,12 +21,12 @@ use self::{
 };
 use super::Job;
 use crate::{
-    analysis::diagnose,
     bench::harness::Settings,
+    cluster::{placement::Gpu, world::launcher},
     error::{Exit, usage},
-    platform::{placement::Gpu, world::launcher},
     report::{Health, Libraries, Lost, Rank, Report, Run},
     types::{DeviceKind, named_enum, parse_count_up_to},
+    verdict::diagnose,
 };
 
 /// Without `--timeout`: the seconds of silence after which a GPU counts as hung.

@@ -9,16 +9,16 @@ use itertools::Itertools;
 
 use super::protocol::{Commission, LastReading, Message, Step, Supervisor, Survey};
 use crate::{
-    platform::{
-        device::{
-            Sensors,
-            cuda::{
-                self, Visible,
-                sensors::{self, Census, Monitor},
-            },
-        },
+    cluster::{
         placement::{Host, Offer, place},
         world::launcher,
+    },
+    device::{
+        Sensors, cuda,
+        cuda::{
+            Visible, sensors,
+            sensors::{Census, Monitor},
+        },
     },
     report::{Health, Occupancy, Rank},
     runner::{

@@ -10,9 +10,9 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
+    cluster::{placement::Gpu, world::Exchange},
     error::Exit,
     import::expected::Expected,
-    platform::{placement::Gpu, world::Exchange},
     report::{Health, Libraries, Rank, Report},
     types::{DeviceChoice, Fault},
 };

@@ -10,20 +10,22 @@ use anyhow::Result;
 
 use super::protocol::{Assignment, Injected, Message, Step, Supervisor};
 use crate::{
-    analysis::Criteria,
     bench::{
         Experiment,
         harness::{Session, Settings},
     },
-    platform::{device::cuda, placement::Host, world::World},
+    cluster::{placement::Host, world::World},
+    device::cuda,
     report::{Libraries, Report, Run},
     runner::{
         BindingOptions, Job,
         binding::{BoundRank, EarlyBinding, bind_rank, visible_gpus},
         experiments::{list, name, run_one},
-        recheck::{self, Origin},
+        recheck,
+        recheck::Origin,
     },
     types::{DeviceChoice, Fault, FaultInjection},
+    verdict::Criteria,
 };
 
 /// How long each case is sampled. That gives about ten samples on a GPU.

@@ -6,9 +6,9 @@ use itertools::iproduct;
 
 use super::{AttentionProblem, check, on_seeded_data};
 use crate::{
+    device::{Attention, Device, Work, testing::on_each_device},
     error::Skip,
-    math::Pointwise,
-    platform::device::{Attention, Device, Work, testing::on_each_device},
+    reference::Pointwise,
     types::{AttentionKernel, AttentionShape, DeviceKind, Dtype},
 };
 

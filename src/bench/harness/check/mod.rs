@@ -9,12 +9,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::oracle::{Oracle, Stored};
 use crate::{
-    math::{Formula, Span},
-    platform::{
-        device::{Deviation, Device, Matrix, STRIP, Work},
-        trace::span,
-        world::Group,
-    },
+    cluster::world::Group,
+    device::{Deviation, Device, Matrix, STRIP, Work},
+    profiling::span,
+    reference::{Formula, Span},
     types::Dtype,
 };
 

@@ -3,11 +3,9 @@
 use anyhow::{Context, Result};
 
 use crate::{
-    math::{Formula, Node, Span},
-    platform::{
-        device::{Device, Matrix, Work},
-        trace::progress,
-    },
+    device::{Device, Matrix, Work},
+    profiling::progress,
+    reference::{Formula, Node, Span},
     types::Dtype,
 };
 

@@ -1,19 +1,19 @@
 //! The reference against plain loops, the kernels against the reference, and the checks against faults.
 
-use crate::{
-    bench::harness::Injector,
-    error::Skip,
-    math::{Epilogue, Pointwise, Random, mix},
-    platform::device::{
-        Gemm, Queue, Work,
-        testing::{on_each_device, values},
-    },
-    types::{Activation, DeviceKind, Fault, Kernel, Layout, Shape},
-};
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
 
 use super::*;
+use crate::{
+    bench::harness::Injector,
+    device::{
+        Gemm, Queue, Work,
+        testing::{on_each_device, values},
+    },
+    error::Skip,
+    reference::{Epilogue, Pointwise, Random, mix},
+    types::{Activation, DeviceKind, Fault, Kernel, Layout, Shape},
+};
 
 on_each_device!(
     the_reference_agrees_with_plain_loops,
@@ -181,7 +181,8 @@ fn kernels_are_right_on_random_shapes(device: &dyn Device) {
 
 /// The shapes have one tile, few tiles with a long K, and a last wave that is partly empty.
 fn every_variant_is_right_on_ragged_shapes(device: &dyn Device) {
-    use {Dtype::*, Layout::*};
+    use Dtype::*;
+    use Layout::*;
     let on_gpu = [
         (Bf16, Nt, Shape::new(13, 264, 331)),
         (Fp16, Nn, Shape::new(137, 1096, 1433)),

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap, fmt::Display};
 
 use crate::{
-    platform::world::Group,
+    cluster::world::Group,
     report::{Calls, Spent},
 };
 

@@ -5,28 +5,25 @@ mod energy;
 mod rotation;
 mod tune;
 
-use crate::{
-    math::median,
-    platform::{
-        device::Sensors,
-        trace::{profiler, progress, span},
-        world::{Group, launcher},
-    },
-    report::{Slowdown, Telemetry},
-    types::{Meter, Regime},
-};
 use std::{
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-
 pub use energy::Draw;
 pub use rotation::{Rotation, buffer_sets, is_cache_resident};
 pub use tune::{Choices, Tuner};
 
 use self::energy::EnergyUsed;
+use crate::{
+    cluster::world::{Group, launcher},
+    device::Sensors,
+    profiling::{profiler, progress, span},
+    report::{Slowdown, Telemetry},
+    statistics::median,
+    types::{Meter, Regime},
+};
 
 /// A GPU's clocks swing for about this long after load begins.
 const HEATING_SECONDS: f64 = 3.0;

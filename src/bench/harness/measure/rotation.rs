@@ -7,10 +7,8 @@ use anyhow::Result;
 use super::{Measurable, accounting};
 use crate::{
     bench::harness::{Injector, Output, Workload},
-    platform::{
-        device::{Device, Event, Launch, Queue, Sensors, Work},
-        trace::span,
-    },
+    device::{Device, Event, Launch, Queue, Sensors, Work},
+    profiling::span,
     report::Resolved,
 };
 

@@ -3,24 +3,21 @@
 #[cfg(test)]
 mod tests;
 
-use crate::{
-    bench::harness::{BufferSet, Injector, Workload, measure::median},
-    error::Skip,
-    platform::{
-        cache::Entry,
-        device::{Device, Gemm, Launch, Work},
-        trace::{profiler, span},
-        world::Group,
-    },
-    report::Libraries,
-    types::{Kernel, Regime},
-};
 use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
 
 use super::{Batch, Measurable, Rotation, Sampling, measure};
+use crate::{
+    bench::harness::{BufferSet, Injector, Workload, measure::median},
+    cluster::world::Group,
+    device::{Device, Gemm, Launch, Work, cache::Entry},
+    error::Skip,
+    profiling::{profiler, span},
+    report::Libraries,
+    types::{Kernel, Regime},
+};
 
 /// How many variants go on from the first round of timing to the second.
 const FINALISTS: usize = 4;

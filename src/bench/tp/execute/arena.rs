@@ -5,12 +5,10 @@ use std::{mem, rc::Rc};
 use anyhow::Result;
 
 use crate::{
+    cluster::comm::allocate_for_peers,
+    device::{Allocation, Device, Matrix},
     error::skip,
     layer::{Buffer, Location, Schedule},
-    platform::{
-        comm::allocate_for_peers,
-        device::{Allocation, Device, Matrix},
-    },
 };
 
 /// Buffers start on multiples of this, where copies and cuBLAS are at their fastest.

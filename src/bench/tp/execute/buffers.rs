@@ -8,14 +8,12 @@ use itertools::Itertools;
 use super::{Arena, arena::Placement};
 use crate::{
     bench::harness::Injector,
+    device::{Allocation, Attention, AttentionGradients, Device, Gemm, Launch, Matrix, Queue, Work},
     layer::{
         AttentionOp, AttentionOpGradients, Buffer, Compute, GemmOp, Input, Location, RankStep, Shard, Slice,
         StepData,
     },
-    math::Random,
-    platform::device::{
-        Allocation, Attention, AttentionGradients, Device, Gemm, Launch, Matrix, Queue, Work,
-    },
+    reference::Random,
     types::{AttentionKernel, Fault, Kernel},
 };
 

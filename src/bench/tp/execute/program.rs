@@ -9,12 +9,13 @@ use tracing::Span;
 use super::StepBuffers;
 use crate::{
     bench::harness::measure::Tuner,
-    layer::{Action, Communication, Compute, Message, Operation, Schedule, SliceCopy},
-    platform::{
-        comm::{self, Communicator, Peers},
-        device::{Device, Event, Gemm, Launch, Parts, Queue, SignalledGemm, Work},
-        trace::{Kind, prepared_span},
+    cluster::{
+        comm,
+        comm::{Communicator, Peers},
     },
+    device::{Device, Event, Gemm, Launch, Parts, Queue, SignalledGemm, Work},
+    layer::{Action, Communication, Compute, Message, Operation, Schedule, SliceCopy},
+    profiling::{Kind, prepared_span},
 };
 
 /// How a rank reaches the others of its group.

@@ -12,13 +12,10 @@ use super::{
 };
 use crate::{
     bench::harness::measure::{Measurable, Tuner, accounting},
+    cluster::{comm, world::waiting},
+    device::{Device, Event, Queue, Sensors},
     layer::{Communication, Schedule},
-    platform::{
-        comm,
-        device::{Device, Event, Queue, Sensors},
-        trace::{Kind, prepared_span},
-        world::waiting,
-    },
+    profiling::{Kind, prepared_span},
     report::{Interval, Resolved},
     types::Phase,
 };

@@ -9,8 +9,8 @@ use crate::{
         attention,
         harness::check::{Checked, Checker, Expectation, Oracle, Stored},
     },
+    cluster::world::Group,
     layer::{Expected, Shard},
-    platform::world::Group,
     types::Dtype,
 };
 

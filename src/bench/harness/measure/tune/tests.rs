@@ -4,12 +4,10 @@ use std::{cell::Cell, env, process::Command};
 
 use super::*;
 use crate::{
+    cluster::world::{World, launcher},
+    device::{Allocation, Deviation, Event, Matrix, testing},
     error::{catch_skipped, skip},
-    platform::{
-        device::{Allocation, Deviation, Event, Matrix, testing},
-        trace::profiler::Mode,
-        world::{World, launcher},
-    },
+    profiling::profiler::Mode,
     report::DeviceInfo,
     types::{Dtype, Layout, Memory},
 };

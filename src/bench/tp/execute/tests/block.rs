@@ -11,12 +11,12 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    layer::Shard,
-    math::{Pointwise, Random},
-    platform::device::{
-        Queue,
-        testing::{self, on_each_device, values},
+    device::{
+        Queue, testing,
+        testing::{on_each_device, values},
     },
+    layer::Shard,
+    reference::{Pointwise, Random},
     types::{Block, Norm},
 };
 

@@ -9,12 +9,12 @@ use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use self::block::Unsharded;
 use super::*;
 use crate::{
+    device::{Device, Matrix, Work, cpu::Cpu},
     layer::{
         Action, Communication, GroupPosition, Message, Operation, OverlapChoice, RankStep, Schedule,
         StepConfig,
     },
-    math::mix,
-    platform::device::{Device, Matrix, Work, cpu::Cpu},
+    reference::mix,
     report::DeviceInfo,
     types::{Activation, Collective, DeviceKind, Dtype, Kernel, Layer, LayerKind, Overlap},
 };

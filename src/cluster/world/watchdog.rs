@@ -1,0 +1,290 @@
+//! Ending a job that has stalled or crashed, with the report saved and the ranks at fault named.
+//!
+//! Each rank has one watchdog thread, from before MPI starts. It fires once: when a phase outlasts its timeout, when
+//! its rank crashes or, on rank 0, when another rank has crashed or the launcher sends SIGTERM. It then learns the
+//! ranks at fault from the [`RollCall`], and hands them to the callback that saves the report.
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Group, abort, launcher,
+    roll_call::{Answer, RollCall},
+    signals::{self, Caught},
+    wait::{is_waiting, waiting},
+};
+use crate::{
+    error::Exit,
+    profiling::progress,
+    report::{Lost, Outcome},
+};
+
+const THREAD_NAME: &str = "watchdog";
+const TICK: Duration = Duration::from_millis(100);
+/// How long a rank leaves it to a better informed one to end the job.
+const PRECEDENCE: Duration = Duration::from_secs(5);
+/// After this long the job ends even if the file system has stopped answering.
+const LONGEST_ENDING: Duration = Duration::from_secs(240);
+
+/// Why a run ended early.
+pub struct Interruption {
+    pub outcome: Outcome,
+    pub lost: Vec<Lost>,
+}
+
+type Rescue = Arc<dyn Fn(Interruption) + Send + Sync>;
+
+#[derive(Clone)]
+struct Phase {
+    /// `None` while rank 0 saves the report, when a delay is no host's fault.
+    name: Option<String>,
+    began: Instant,
+    seconds: f64,
+}
+
+impl Phase {
+    fn is_overdue(&self) -> bool {
+        self.began.elapsed().as_secs_f64() > self.seconds
+    }
+}
+
+#[derive(Clone)]
+struct State {
+    phase: Option<Phase>,
+    /// From when MPI is up.
+    roll_call: Option<Arc<RollCall>>,
+    /// While there is a report to save.
+    rescue: Option<Rescue>,
+    /// Why this rank is failing.
+    crash: Option<String>,
+}
+
+static STATE: Mutex<State> = Mutex::new(State { phase: None, roll_call: None, rescue: None, crash: None });
+static HAS_FIRED: AtomicBool = AtomicBool::new(false);
+static CRASH_IS_RECORDED: AtomicBool = AtomicBool::new(false);
+
+fn state() -> MutexGuard<'static, State> {
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The process's watchdog. Dropping it ends its timeouts.
+pub struct Watchdog(());
+
+impl Watchdog {
+    /// Call it once.
+    pub fn start() -> io::Result<Self> {
+        thread::Builder::new().name(THREAD_NAME.to_owned()).spawn(watch).map(|_| Self(()))
+    }
+
+    /// Holds any roll call of `all` under `folder`, which their hosts should share. All ranks must call it.
+    pub fn join(&self, all: &Group, folder: &Path) {
+        let roll_call = Arc::new(RollCall::new(all, folder));
+        state().roll_call = Some(roll_call);
+    }
+
+    /// Starts a phase that may take so many seconds. Call it just after the ranks have met.
+    pub fn expect(&self, name: &str, seconds: f64) {
+        self.begin(Some(name.to_owned()), seconds);
+    }
+
+    /// Starts a phase in which rank 0 saves the report. All ranks must call it.
+    pub fn expect_saving(&self, all: &Group, seconds: f64) {
+        all.idle_barrier();
+        self.begin(None, seconds);
+    }
+
+    fn begin(&self, name: Option<String>, seconds: f64) {
+        let mut state = state();
+        // Other ranks have begun the roll call, and one that went on would be missing from it.
+        if HAS_FIRED.load(Ordering::SeqCst) || state.phase.as_ref().is_some_and(Phase::is_overdue) {
+            drop(state);
+            await_the_end();
+        }
+        state.phase = Some(Phase { name, began: Instant::now(), seconds });
+    }
+
+    /// Sets how to save the report if the run ends early. Only one rank's callback runs: rank 0's, if it can.
+    pub fn on_interruption(&self, rescue: impl Fn(Interruption) + Send + Sync + 'static) {
+        let mut state = state();
+        state.rescue = Some(Arc::new(rescue));
+        signals::catch(state.roll_call.as_ref().is_some_and(|roll_call| roll_call.is_root()));
+    }
+
+    /// Withdraws the callback, once the report is complete.
+    pub fn forget_report(&self) {
+        state().rescue = None;
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        let mut state = state();
+        state.phase = None;
+        state.rescue = None;
+    }
+}
+
+fn await_the_end() -> ! {
+    let _waiting = waiting();
+    loop {
+        thread::park();
+    }
+}
+
+/// Writes one line of error in one piece, so that other ranks' output cannot split it.
+fn say(message: &str) {
+    progress::end();
+    let _ = io::stderr().write_all(format!("tpbench: {message}\n").as_bytes());
+}
+
+/// Says something about this rank, and names it if the job has others.
+fn say_of_this_rank(message: &str) {
+    let rank = launcher::rank().filter(|_| launcher::ranks() > Some(1));
+    let who = rank.map(|rank| format!("rank {rank} on {}: ", launcher::host())).unwrap_or_default();
+    say(&format!("{who}{message}"));
+}
+
+/// Ends the whole job for a failure of this rank, once the report names it.
+pub fn fail(exit: Exit, cause: &str) -> ! {
+    let is_watchdog = thread::current().name() == Some(THREAD_NAME);
+    if !is_watchdog && HAS_FIRED.load(Ordering::SeqCst) {
+        // This failure most likely follows from the one that the watchdog is recording.
+        await_the_end();
+    }
+    say_of_this_rank(cause);
+    let mut state = state();
+    let is_watched = !is_watchdog && state.rescue.is_some();
+    state.crash.get_or_insert_with(|| cause.to_owned());
+    drop(state);
+    while is_watched && !CRASH_IS_RECORDED.load(Ordering::SeqCst) {
+        thread::sleep(TICK / 10);
+    }
+    abort(exit as u8)
+}
+
+enum Trigger {
+    Timeout(Phase),
+    OwnCrash(String),
+    OtherRanksCrash,
+    Termination,
+}
+
+impl State {
+    fn trigger(&self) -> Option<Trigger> {
+        let hears_crash = || {
+            let roll_call = self.roll_call.as_ref().filter(|_| self.rescue.is_some());
+            roll_call.is_some_and(|roll_call| roll_call.is_root() && roll_call.has_crashes())
+        };
+        match (signals::caught(), &self.crash, &self.phase) {
+            (Some(Caught::Crash(signal)), ..) => Some(Trigger::OwnCrash(format!("it received {signal}"))),
+            (_, Some(cause), _) => Some(Trigger::OwnCrash(cause.clone())),
+            (.., Some(phase)) if phase.is_overdue() => Some(Trigger::Timeout(phase.clone())),
+            _ if hears_crash() => Some(Trigger::OtherRanksCrash),
+            (Some(Caught::Termination), ..) => Some(Trigger::Termination),
+            _ => None,
+        }
+    }
+
+    fn is_root(&self) -> bool {
+        self.roll_call
+            .as_ref()
+            .map_or_else(|| launcher::rank().unwrap_or(0) == 0, |roll_call| roll_call.is_root())
+    }
+
+    fn save(&self, outcome: Outcome, lost: Vec<Lost>) {
+        progress::end();
+        if let Some(rescue) = &self.rescue {
+            rescue(Interruption { outcome, lost });
+        }
+    }
+
+    fn time_out(&self, phase: &Phase) {
+        let answer = if is_waiting() { Answer::Waiting } else { Answer::Working };
+        let name = phase.name.as_deref().unwrap_or("saving the report");
+        let what = format!("{name} has not finished in {}", crate::types::units::duration(phase.seconds));
+        let confess = || say_of_this_rank(&format!("{what}. Check this node"));
+        let Some(roll_call) = self.roll_call.as_ref().filter(|_| phase.name.is_some()) else {
+            let is_root = self.is_root();
+            match (&phase.name, answer) {
+                (None, _) if is_root => {
+                    say(&format!("{what}: check its file system, or choose another --output"))
+                }
+                (Some(_), Answer::Working) => confess(),
+                (Some(_), Answer::Waiting) if is_root => {
+                    thread::sleep(PRECEDENCE);
+                    say(&format!(
+                        "{what}: check the network and that all ranks started, or raise --start-timeout"
+                    ));
+                }
+                _ => thread::sleep(3 * PRECEDENCE),
+            }
+            return;
+        };
+        if let Some(absence) = roll_call.call(answer, &what, confess) {
+            let flag = if self.rescue.is_some() { "--timeout" } else { "--start-timeout" };
+            // The message comes first, since all that follows needs the file system.
+            say(&format!("{what}: {}, or raise {flag}", absence.message));
+            self.save(Outcome::TimedOut, absence.lost);
+            roll_call.close();
+        }
+    }
+
+    /// Has rank 0 save the report with the ranks that crashed. `own` is this rank's reason, if it is one of them.
+    fn record_crashes(&self, own: Option<String>) {
+        let Some(roll_call) = self.roll_call.as_ref().filter(|_| self.rescue.is_some()) else { return };
+        let own = own.map(|cause| format!("crashed: {cause}"));
+        if !roll_call.is_root() {
+            // Rank 0 cannot be told without the folder, and the job ends either way.
+            let _ = roll_call.tell_crash(&own.unwrap_or_default());
+            return;
+        }
+        // The answer keeps the ranks that crashed from ending the job, and the pause lets more of them tell.
+        let _ = roll_call.answer(Answer::Working);
+        thread::sleep(2 * TICK);
+        self.save(Outcome::Incomplete, roll_call.crashes(own));
+        roll_call.close();
+    }
+}
+
+fn watch() {
+    let (state, trigger) = loop {
+        thread::sleep(TICK);
+        // A copy, so that the main thread never waits for a look at the file system.
+        let state = state().clone();
+        if let Some(trigger) = state.trigger() {
+            break (state, trigger);
+        }
+    };
+    HAS_FIRED.store(true, Ordering::SeqCst);
+    let exit = if matches!(trigger, Trigger::Timeout(_)) { Exit::Timeout } else { Exit::Broken };
+    let is_root = state.is_root();
+    thread::spawn(move || {
+        thread::sleep(LONGEST_ENDING);
+        if is_root {
+            say("the job has stalled or crashed, and the report cannot be saved: check its file system");
+        }
+        abort(exit as u8)
+    });
+    match trigger {
+        Trigger::Timeout(phase) => {
+            state.time_out(&phase);
+            abort(exit as u8);
+        }
+        Trigger::OwnCrash(cause) => state.record_crashes(Some(cause)),
+        Trigger::OtherRanksCrash => state.record_crashes(None),
+        Trigger::Termination => state.save(Outcome::Incomplete, Vec::new()),
+    }
+    // The rank that failed ends the job, with its own status or signal.
+    CRASH_IS_RECORDED.store(true, Ordering::SeqCst);
+    signals::release();
+    thread::sleep(PRECEDENCE);
+    abort(exit as u8)
+}

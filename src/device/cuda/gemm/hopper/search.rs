@@ -1,0 +1,257 @@
+//! Which variants are worth timing for a problem: of thousands, `cost` keeps the few likeliest.
+
+use std::collections::HashMap;
+
+use itertools::{Itertools, iproduct};
+
+use super::{
+    config::Config,
+    cost,
+    one_tile::{BK, OneTile},
+    tile::{LARGEST_CLUSTER, Tile, resident_clusters},
+};
+use crate::{
+    device::cuda::{
+        architecture::GpuSpec,
+        gemm::{EpilogueKind, GemmSpec, Variant, Variants},
+    },
+    types::{Cluster, Shape},
+};
+
+// A kernel takes about a second to compile, and a shape's kernels compile side by side.
+const PERSISTENT_KERNELS: usize = 8;
+const ONE_TILE_KERNELS: usize = 7;
+/// No tile fills the list with its own variations.
+const VARIANTS_PER_TILE: usize = 4;
+/// A variant whose estimate is this many times the best is not timed.
+const TOO_SLOW: f64 = 1.25;
+/// Beyond so many waves, the persistent kernel wins by hiding each tile's start and end.
+const MOST_ONE_TILE_WAVES: usize = 3;
+const MOST_SPLITS: usize = 32;
+/// Stages that a one-tile kernel prefetches. More would delay the loads of a GEMM that is not brief.
+const PREFETCH: usize = 3;
+/// Below so many clocks, about 7 us, much of a GEMM's time is the wait for its first operands.
+const BRIEF: f64 = 13_000.0;
+
+const PERSISTENT_TILES: [Tile; 18] = [
+    Tile::new(128, 256),
+    Tile::new(256, 128),
+    Tile::new(256, 192),
+    Tile::new(256, 160),
+    Tile::new(192, 192),
+    Tile::new(192, 160),
+    Tile::new(192, 128),
+    Tile::new(128, 224),
+    Tile::new(128, 192),
+    Tile::new(128, 160),
+    Tile::new(128, 128),
+    Tile::new(128, 96),
+    Tile::new(128, 64),
+    Tile::new(64, 256),
+    Tile::new(64, 128),
+    Tile::new(64, 96),
+    Tile::new(64, 64),
+    Tile::new(64, 32),
+];
+
+/// A variant with its estimated clocks.
+#[derive(Clone, Copy)]
+struct Ranked<T> {
+    variant: T,
+    clocks: f64,
+}
+
+fn rank<T>(variants: impl Iterator<Item = T>, clocks: impl Fn(&T) -> f64) -> Vec<Ranked<T>> {
+    let estimated = variants.map(|variant| Ranked { clocks: clocks(&variant), variant });
+    estimated.sorted_by(|a, b| a.clocks.total_cmp(&b.clocks)).collect()
+}
+
+/// With half the shared memory, the next launch's block is resident and waiting when this one ends.
+fn half_shared_bytes(spec: GpuSpec) -> usize {
+    spec.shared_bytes / 2 - 1024
+}
+
+/// Whether every block of a cluster has some of C.
+fn fills(shape: Shape, tile: Tile, cluster: Cluster) -> bool {
+    cluster.m <= shape.m.div_ceil(tile.m) && cluster.n <= shape.n.div_ceil(tile.n)
+}
+
+/// Every way of dividing the work for one tile and cluster of the persistent kernel.
+fn divisions(plain: Config, spec: GpuSpec) -> Vec<Config> {
+    let clusters = plain.clusters_on(spec);
+    let shared = Config { shared_tail: true, ..plain };
+    let shared = (shared.plan(clusters).schedule.tail_tiles > 0).then_some(shared);
+    let splits = (clusters / plain.tiles().iter().product::<usize>()).min(plain.depth() / 2);
+    // A power of two often gives every split the same depth, on whole DRAM pages.
+    let splits = [splits, 1 << splits.max(1).ilog2()].into_iter().dedup();
+    // The one-tile kernel splits K without a second launch.
+    let splits = splits.filter(|&splits| splits > 1 && !OneTile::takes(plain.problem));
+    [plain].into_iter().chain(shared).chain(splits.map(|splits| Config { splits, ..plain })).collect()
+}
+
+fn persistent(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Vec<Ranked<Config>> {
+    let clusters = [(2, 1), (1, 2), (1, 1), (2, 2)].map(|(m, n)| Cluster { m, n });
+    let plain = iproduct!(PERSISTENT_TILES, clusters)
+        .filter(|&(tile, cluster)| fills(problem.shape, tile, cluster))
+        .map(|(tile, cluster)| Config { epilogue, ..Config::new(spec, problem, tile, cluster) })
+        .filter(|config| config.is_valid() && config.clusters_on(spec) > 0);
+    let all = plain.flat_map(|plain| divisions(plain, spec)).filter(Config::is_valid);
+    let mut chosen: Vec<Ranked<Config>> = Vec::new();
+    for next in rank(all, |config| cost::of_persistent(config, spec)) {
+        let alike = chosen.iter().filter(|other| other.variant.tile == next.variant.tile).count();
+        let near_best = chosen.first().is_none_or(|best| next.clocks < TOO_SLOW * best.clocks);
+        // The model knows least about split GEMMs, and they are quick to time.
+        let room = PERSISTENT_KERNELS * if next.variant.splits > 1 { 2 } else { 1 };
+        if chosen.len() < room && alike < VARIANTS_PER_TILE && near_best {
+            chosen.push(next);
+        }
+    }
+    let short = chosen.iter().filter(|ranked| ranked.clocks < 8.0 * BRIEF && ranked.variant.threads() <= 288);
+    let halved = short
+        .map(|&ranked| Ranked { variant: ranked.variant.within(half_shared_bytes(spec)), ..ranked })
+        .filter(|ranked| ranked.variant.is_valid() && ranked.variant.stages >= 4 && !OneTile::takes(problem));
+    let halved = halved.take(3).collect_vec();
+    [chosen, halved].concat()
+}
+
+/// Every way of splitting K for one tile and cluster of the one-tile kernel.
+fn splittings(whole: OneTile, spec: GpuSpec) -> impl Iterator<Item = OneTile> {
+    let most = (whole.problem.shape.k.div_ceil(BK) / 2).min(MOST_SPLITS);
+    let in_cluster =
+        (2..=most.min(LARGEST_CLUSTER / whole.cluster_size())).map(move |splits| OneTile { splits, ..whole });
+    let filling =
+        most.min(resident_clusters(spec, whole.cluster_size()) * whole.cluster_size() / whole.blocks());
+    let through_l2 = (filling > 1).then_some(OneTile { splits: filling, through_l2: true, ..whole });
+    [whole].into_iter().chain(in_cluster).chain(through_l2)
+}
+
+/// Every way in which the one-tile kernel can run a problem.
+fn all_one_tile(spec: GpuSpec, problem: GemmSpec) -> impl Iterator<Item = OneTile> {
+    // The registers hold a tile of 192 or 256 rows only up to a width of 200.
+    let tiles = iproduct!([64, 128, 192, 256], (8..=256).step_by(8)).filter(|&(m, n)| m <= 128 || n <= 200);
+    let clusters = iproduct!([1, 2, 3, 4, 8], [1, 2, 3, 4, 8]).filter(|(m, n)| m * n <= LARGEST_CLUSTER);
+    let whole = iproduct!(
+        tiles.map(|(m, n)| Tile::new(m, n)),
+        [false, true],
+        clusters.map(|(m, n)| Cluster { m, n })
+    )
+    .map(move |(tile, swapped, cluster)| OneTile {
+        problem,
+        swapped,
+        tile,
+        cluster,
+        splits: 1,
+        through_l2: false,
+        stages: 0,
+        prefetch: PREFETCH,
+    });
+    let is_snug = |variant: &OneTile| {
+        let shape = variant.shape();
+        variant.tile.m < shape.m + 64
+            && variant.tile.n < shape.n + 8
+            && fills(shape, variant.tile, variant.cluster)
+    };
+    whole
+        .filter(is_snug)
+        .flat_map(move |whole| splittings(whole, spec))
+        .filter(move |variant| {
+            resident_clusters(spec, variant.cluster_size()) > 0 && variant.waves(spec) <= MOST_ONE_TILE_WAVES
+        })
+        .filter_map(move |variant| variant.within(spec.shared_bytes))
+}
+
+fn one_tile(spec: GpuSpec, problem: GemmSpec) -> Vec<Ranked<OneTile>> {
+    let mut per_kernel: HashMap<(Tile, bool), usize> = HashMap::new();
+    let mut chosen = rank(all_one_tile(spec, problem), |variant| cost::of_one_tile(variant, spec));
+    chosen.retain(|ranked| {
+        let kernel = (ranked.variant.tile, ranked.variant.swapped);
+        (per_kernel.contains_key(&kernel) || per_kernel.len() < ONE_TILE_KERNELS)
+            && *per_kernel.entry(kernel).and_modify(|count| *count += 1).or_insert(1) <= VARIANTS_PER_TILE
+    });
+    // A brief GEMM may gain by fetching all its operands during the launch before it.
+    let eager = chosen.iter().filter(|ranked| ranked.clocks < BRIEF).take(8).flat_map(
+        |&Ranked { variant, clocks }| {
+            let eager = OneTile { prefetch: variant.depth(), ..variant };
+            let halved = eager.within(half_shared_bytes(spec)).filter(OneTile::can_pair);
+            [Some(eager), halved].into_iter().flatten().map(move |variant| Ranked { variant, clocks })
+        },
+    );
+    let eager = eager.collect_vec();
+    [chosen, eager].concat()
+}
+
+/// The variants of the `wgmma` rung to time, likeliest first.
+pub fn wgmma(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Variants {
+    let persistent = persistent(spec, problem, epilogue);
+    let one_tile =
+        if epilogue.is_none() && OneTile::takes(problem) { one_tile(spec, problem) } else { Vec::new() };
+    let estimates =
+        persistent.iter().map(|ranked| ranked.clocks).chain(one_tile.iter().map(|ranked| ranked.clocks));
+    let limit = TOO_SLOW * estimates.fold(f64::INFINITY, f64::min);
+    // One persistent variant always stays, since only that kernel can be signalled.
+    let persistent =
+        persistent.into_iter().enumerate().filter(|(index, ranked)| *index == 0 || ranked.clocks < limit);
+    let one_tile = one_tile.into_iter().filter(|ranked| ranked.clocks < limit);
+    let boxed = persistent
+        .map(|(_, ranked)| (ranked.clocks, Box::new(ranked.variant) as Box<dyn Variant>))
+        .chain(one_tile.map(|ranked| (ranked.clocks, Box::new(ranked.variant) as _)));
+    boxed
+        .sorted_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, variant)| variant)
+        .unique_by(|variant| variant.name())
+        .collect()
+}
+
+/// The variants of `dmma.cu` to time. There are none where its tiles would leave most SMs idle.
+pub fn dmma(spec: GpuSpec, problem: GemmSpec) -> Variants {
+    let tile = Tile::new(128, 128);
+    let cluster = if problem.shape.m > tile.m { Cluster { m: 2, n: 1 } } else { Cluster { m: 1, n: 2 } };
+    let plain = Config::new(spec, problem, tile, cluster);
+    let clusters = plain.clusters_on(spec);
+    if !plain.is_valid() || clusters == 0 || 2 * plain.tiles().iter().product::<usize>() < clusters {
+        return Vec::new();
+    }
+    let unsplit = divisions(plain, spec).into_iter().filter(|config| config.splits == 1);
+    unsplit.rev().map(|config| Box::new(config) as _).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+    use crate::{
+        reference::mix,
+        types::{Dtype, Layout},
+    };
+
+    #[test]
+    fn any_shape_gets_a_short_list_that_the_gpu_can_hold() {
+        for case in 0..90 {
+            let [m, n, k] =
+                [0, 1, 2].map(|axis| 1 + mix(case, axis) as usize % (2 << (mix(case, axis + 3) % 15)));
+            let shape = Shape::new(m, n.next_multiple_of(8), k);
+            let layout = Layout::value_variants()[case as usize % 3];
+            let problem = GemmSpec { dtype: Dtype::Bf16, layout, shape, reserved_sms: 0 };
+            // MPS and MIG show a process only some of the SMs.
+            let spec = GpuSpec { sms: if case % 5 == 0 { 6 } else { 132 }, ..GpuSpec::H100 };
+            let variants = wgmma(spec, problem, None);
+            let kernels = variants.iter().flat_map(|variant| variant.sources()).unique().count();
+            assert!(kernels <= PERSISTENT_KERNELS + ONE_TILE_KERNELS, "{shape}: {kernels} kernels");
+            assert!(
+                variants.iter().any(|variant| variant.signalled_source().is_some()) || layout == Layout::Tn,
+                "{shape}"
+            );
+            for Ranked { variant, .. } in one_tile(spec, problem) {
+                assert!(
+                    variant.shared_bytes() <= spec.shared_bytes && variant.splits <= k.div_ceil(BK),
+                    "{variant:?}"
+                );
+                assert!(
+                    !variant.through_l2 || variant.waves(spec) == 1,
+                    "{variant:?} would wait for blocks that have not started"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A GEMM with its operands, as every device takes it.
+
+use std::ops::Range;
+
+use super::Matrix;
+use crate::{
+    reference::Epilogue,
+    types::{Dtype, Kernel, Layout, Shape},
+};
+
+/// C = A B.
+#[derive(Clone)]
+pub struct Gemm {
+    pub kernel: Kernel,
+    /// An index into `Device::variants`.
+    pub variant: usize,
+    pub layout: Layout,
+    pub a: Matrix,
+    pub b: Matrix,
+    pub c: Matrix,
+    pub epilogue: Option<Epilogue<Matrix>>,
+    /// SMs to leave to communication.
+    pub reserved_sms: usize,
+}
+
+impl Gemm {
+    /// A GEMM on the kernel's first variant. Panics if the matrices do not fit each other.
+    pub fn new(kernel: Kernel, layout: Layout, [a, b, c]: [&Matrix; 3]) -> Self {
+        let gemm = Self {
+            kernel,
+            variant: 0,
+            layout,
+            a: a.clone(),
+            b: b.clone(),
+            c: c.clone(),
+            epilogue: None,
+            reserved_sms: 0,
+        };
+        let Shape { m, n, k } = gemm.shape();
+        assert_eq!(layout.operands(m, n, k), [[a.rows(), a.cols()], [b.rows(), b.cols()]]);
+        assert_eq!([b.dtype(), c.dtype()], [a.dtype(), a.dtype().output()]);
+        gemm
+    }
+
+    pub fn shape(&self) -> Shape {
+        let k = if self.layout.k_major()[0] { self.a.cols() } else { self.a.rows() };
+        Shape::new(self.c.rows(), self.c.cols(), k)
+    }
+
+    /// The GEMM for some rows and columns of C, without an epilogue.
+    pub fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        let ends = [rows.clone(), cols.clone(), 0..self.shape().k].map(|range| (range.start, range.end));
+        let [a, b] =
+            self.layout.operands(ends[0], ends[1], ends[2]).map(|sides| sides.map(|(first, end)| first..end));
+        let part = |matrix: &Matrix, [rows, cols]: [Range<usize>; 2]| matrix.part(rows, cols);
+        Self {
+            a: part(&self.a, a),
+            b: part(&self.b, b),
+            c: self.c.part(rows, cols),
+            epilogue: None,
+            ..self.clone()
+        }
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.a.dtype()
+    }
+}
+
+/// A GEMM's rows cut into equal parts, for [`Device::signalled`](super::Device::signalled).
+#[derive(Clone, Debug)]
+pub struct Parts {
+    /// Each part's position among the rows, in the order to compute them.
+    pub order: Vec<usize>,
+    /// The parts that must be opened before each launch.
+    pub gated: Vec<usize>,
+    /// Whether anything will wait for single parts of C.
+    pub awaited: bool,
+    /// Seconds after which a shut gate is a fault.
+    pub timeout: f64,
+}
