@@ -11,7 +11,8 @@ template <class Function>
 INLINE void map(const T* a, const T* b, T* c, u64 count, Function function) {
   const u64 first = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * Lanes::SIZE;
   if (first + Lanes::SIZE <= count) {
-    const Lanes x = *reinterpret_cast<const Lanes*>(a + first), y = *reinterpret_cast<const Lanes*>(b + first);
+    const Lanes x = *reinterpret_cast<const Lanes*>(a + first);
+    const Lanes y = *reinterpret_cast<const Lanes*>(b + first);
     Lanes result;
     for (int i = 0; i < Lanes::SIZE; ++i) result.at[i] = function(x.at[i], y.at[i]);
     *reinterpret_cast<Lanes*>(c + first) = result;
@@ -32,7 +33,8 @@ MAP(stream_scale, s* x)
 MAP(stream_add, x + y)
 MAP(stream_triad, x + s * y)
 
-constexpr int DOT_THREADS = 512, DOT_VECTORS = 4;
+constexpr int DOT_THREADS = 512;
+constexpr int DOT_VECTORS = 4;
 
 // The sum over the block, in thread 0.
 INLINE double block_sum(double value) {

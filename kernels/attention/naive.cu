@@ -41,7 +41,9 @@ struct Token {
 
   INLINE Token(const Operands& p, int heads) {
     const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-    position = warp % p.seq_len, head = warp / p.seq_len % heads, sequence = warp / p.seq_len / heads;
+    position = warp % p.seq_len;
+    head = warp / p.seq_len % heads;
+    sequence = warp / p.seq_len / heads;
   }
 };
 
@@ -51,15 +53,19 @@ extern "C" __global__ void attention_naive_forward(const Operands p) {
   const int kv_head = head / p.group();
   const Row q(p.at(p.q, sequence, query, head));
   Row o;
-  Sum largest = -1e30f, sum = 0;
+  Sum largest = -1e30f;
+  Sum sum = 0;
   for (int key = 0; key <= query; ++key) {
     const Sum score = SCALE * q.dot(p.at(p.k, sequence, key, kv_head));
     if (score > largest) {
       const Sum shrink = exp(largest - score);
-      o.scale(shrink), sum *= shrink, largest = score;
+      o.scale(shrink);
+      sum *= shrink;
+      largest = score;
     }
     const Sum weight = exp(score - largest);
-    o.add(weight, p.at(p.v, sequence, key, kv_head)), sum += weight;
+    o.add(weight, p.at(p.v, sequence, key, kv_head));
+    sum += weight;
   }
   o.store(p.at(p.o, sequence, query, head), 1 / sum);
   if (threadIdx.x % 32 == 0) *p.of_query(p.log_sum_exp, sequence, query, head) = largest + log(sum);
@@ -70,7 +76,8 @@ extern "C" __global__ void attention_naive_dq(const Operands p, const Matrix del
   const auto [sequence, query, head] = Token(p, p.heads);
   if (sequence >= p.sequences) return;
   const int kv_head = head / p.group();
-  const Row q(p.at(p.q, sequence, query, head)), d_o(p.at(p.d_o, sequence, query, head));
+  const Row q(p.at(p.q, sequence, query, head));
+  const Row d_o(p.at(p.d_o, sequence, query, head));
   const Sum log_sum_exp = *p.of_query(p.log_sum_exp, sequence, query, head);
   const Sum delta = d_o.dot(p.at(p.o, sequence, query, head));
   Row dq;
@@ -86,11 +93,13 @@ extern "C" __global__ void attention_naive_dq(const Operands p, const Matrix del
 extern "C" __global__ void attention_naive_dk_dv(const Operands p, const Matrix deltas) {
   const auto [sequence, key, kv_head] = Token(p, p.kv_heads);
   if (sequence >= p.sequences) return;
-  const Row k(p.at(p.k, sequence, key, kv_head)), v(p.at(p.v, sequence, key, kv_head));
+  const Row k(p.at(p.k, sequence, key, kv_head));
+  const Row v(p.at(p.v, sequence, key, kv_head));
   Row dk, dv;
   for (int head = kv_head * p.group(); head < (kv_head + 1) * p.group(); ++head) {
     for (int query = key; query < p.seq_len; ++query) {
-      const Row q(p.at(p.q, sequence, query, head)), d_o(p.at(p.d_o, sequence, query, head));
+      const Row q(p.at(p.q, sequence, query, head));
+      const Row d_o(p.at(p.d_o, sequence, query, head));
       const Sum probability = exp(SCALE * q.dot(k) - *p.of_query(p.log_sum_exp, sequence, query, head));
       dv.add(probability, d_o);
       dk.add(probability * (d_o.dot(v) - *p.of_query(deltas, sequence, query, head)), q);

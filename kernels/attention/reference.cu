@@ -4,7 +4,11 @@
 // products of all pairs, turns them into weights, and adds up the other side's rows with those weights.
 #include "check/values.cuh"
 
-constexpr int SIDE = 64, DEPTH = 8, ACROSS = 16, THREADS = ACROSS * ACROSS, WIDEST = 128;
+constexpr int SIDE = 64;
+constexpr int DEPTH = 8;
+constexpr int ACROSS = 16;
+constexpr int THREADS = ACROSS * ACROSS;
+constexpr int WIDEST = 128;
 // A thread has rows y, y + ACROSS and so on, and columns x, x + ACROSS and so on.
 constexpr int EACH = SIDE / ACROSS;
 using Pairs = double[EACH][EACH];
@@ -24,7 +28,8 @@ struct Tokens {
 
   // The block's own tokens, in a tensor of so many heads.
   static INLINE Tokens of_block(const Shape& shape, int heads) {
-    const int tiles = (shape.seq_len + SIDE - 1) / SIDE, index = blockIdx.x;
+    const int tiles = (shape.seq_len + SIDE - 1) / SIDE;
+    const int index = blockIdx.x;
     return {shape, index / tiles / heads, index / tiles % heads, index % tiles * SIDE};
   }
 
@@ -38,7 +43,8 @@ struct Tokens {
   INLINE void store(const Values& tensor, const Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < EACH * WIDEST / ACROSS; ++i) {
-      const int row = threadIdx.x / ACROSS + i % EACH * ACROSS, col = threadIdx.x % ACROSS + i / EACH * ACROSS;
+      const int row = threadIdx.x / ACROSS + i % EACH * ACROSS;
+      const int col = threadIdx.x % ACROSS + i / EACH * ACROSS;
       if (has(row, col)) tensor.store(token(row), head * shape.head_dim + col, sums[i % EACH][i / EACH]);
     }
   }
@@ -57,7 +63,8 @@ __shared__ double panel[DEPTH][WIDEST + 1], weights[SIDE][SIDE + 1];
 
 // The dot product of each own token's row of `a` with each other token's row of `b`.
 INLINE void dot_pairs(Pairs& dots, const Tokens& own, const Values& a, const Tokens& other, const Values& b) {
-  const int y = threadIdx.x / ACROSS, x = threadIdx.x % ACROSS;
+  const int y = threadIdx.x / ACROSS;
+  const int x = threadIdx.x % ACROSS;
   for (int i = 0; i < EACH * EACH; ++i) dots[i / EACH][i % EACH] = 0;
   for (int col = 0; col < own.shape.head_dim; col += DEPTH) {
     __syncthreads();
@@ -87,7 +94,8 @@ INLINE void for_each_pair(Visit visit) {
 
 // Adds the other tokens' rows of `tensor` to the own tokens' sums, each times its pair's factor.
 INLINE void add_weighted(Sums& sums, const Pairs& factors, const Tokens& other, const Values& tensor) {
-  const int y = threadIdx.x / ACROSS, x = threadIdx.x % ACROSS;
+  const int y = threadIdx.x / ACROSS;
+  const int x = threadIdx.x % ACROSS;
   __syncthreads();
   for_each_pair([&](int i, int j, int row, int col) { weights[row][col] = factors[i][j]; });
   for (int row = 0; row < SIDE; row += DEPTH) {
@@ -124,7 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const auto sees = [&](int query, int key) { return keys.first + key <= queries.first + query; };
   const double scale = shape.scale();
   Pairs dots;
-  double largest[EACH], totals[EACH] = {};
+  double largest[EACH];
+  double totals[EACH] = {};
   for (double& most : largest) most = -1e300;
   for (keys.first = 0; keys.first <= queries.first; keys.first += SIDE) {
     dot_pairs(dots, queries, q, keys, k);
@@ -144,7 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
-    const double total = row_sum(totals[i]), share = 1 / total;
+    const double total = row_sum(totals[i]);
+    const double share = 1 / total;
     for (double& sum : sums[i]) sum *= share;
     queries.store_of_query(log_sum_exp, threadIdx.x / ACROSS + i * ACROSS, largest[i] + log(total));
   }
@@ -158,14 +168,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Tokens queries = Tokens::of_block(shape, shape.heads);
   Tokens keys = {shape, queries.sequence, queries.head / shape.group()};
   const double scale = shape.scale();
-  double delta[EACH] = {}, offset[EACH];
+  double delta[EACH] = {};
+  double offset[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
     const int row = threadIdx.x / ACROSS + i * ACROSS;
 #pragma unroll 1
     for (int col = threadIdx.x % ACROSS; col < shape.head_dim; col += ACROSS)
       delta[i] += queries.load(d_o, row, col) * queries.load(o, row, col);
-    delta[i] = row_sum(delta[i]), offset[i] = queries.load_of_query(log_sum_exp, row);
+    delta[i] = row_sum(delta[i]);
+    offset[i] = queries.load_of_query(log_sum_exp, row);
     queries.store_of_query(deltas, row, delta[i]);
   }
   Sums sums = {};

@@ -7,7 +7,9 @@
 // the SMs which that leaves idle. One block waits all the same, so that the next kernel comes after both.
 #include "common/ptx.cuh"
 
-constexpr int THREADS = 256, VECTORS = 8, SPOILT_SECTOR_STEP = 61;
+constexpr int THREADS = 256;
+constexpr int VECTORS = 8;
+constexpr int SPOILT_SECTOR_STEP = 61;
 
 // Laid out as the host's `Tally`.
 struct Tally {

@@ -7,8 +7,9 @@
 using T = Element<DTYPE>::Stored;
 using Lanes = Vector<T>;
 enum { REGISTERS, SHARED, CACHE };
+constexpr int THREADS = 256;
 // Each thread has this many vectors, so that its multiply-adds do not wait for each other.
-constexpr int THREADS = 256, EACH = 2;
+constexpr int EACH = 2;
 
 // Reads past L1, however often it is asked for the same address.
 INLINE Lanes read_l2(const Lanes* from) {
@@ -38,7 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fma_chain(const Lanes* a, 
   Lanes x[EACH], term[EACH];
 #pragma unroll
   for (int v = 0; v < EACH; ++v) {
-    x[v] = a[first + v * THREADS], term[v] = b[first + v * THREADS];
+    x[v] = a[first + v * THREADS];
+    term[v] = b[first + v * THREADS];
     if constexpr (SOURCE == SHARED) staged[threadIdx.x + v * THREADS] = term[v];
   }
 #pragma unroll(SOURCE == REGISTERS ? 64 : 4)

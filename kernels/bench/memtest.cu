@@ -8,7 +8,9 @@
 
 enum { ADDRESS, INVERSIONS, RANDOM };
 enum { WRITE, INVERT, VERIFY };
-constexpr int THREADS = 128, VECTORS = 4, MOST_FAULTS = 8;
+constexpr int THREADS = 128;
+constexpr int VECTORS = 4;
+constexpr int MOST_FAULTS = 8;
 
 // Laid out as the host's `FaultLog`.
 struct FaultLog {
@@ -50,7 +52,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 12)
   for (int v = 0; v < VECTORS; ++v) {
     if (first + v * THREADS >= vectors) return;
     ulonglong2* const at = memory + first + v * THREADS;
-    const ulonglong2 plain = pattern(at, seed), expected = {plain.x ^ mask, plain.y ^ mask};
+    const ulonglong2 plain = pattern(at, seed);
+    const ulonglong2 expected = {plain.x ^ mask, plain.y ^ mask};
     if constexpr (ACCESS != WRITE) {
       verify(&at->x, expected.x, found[v].x, log);
       verify(&at->y, expected.y, found[v].y, log);

@@ -11,7 +11,8 @@
 using Type = Element<DTYPE>;
 using Sum = Type::Sum;
 
-constexpr int SIZE = Vector<Type::Stored>::SIZE, VECTORS = (HIDDEN + THREADS * SIZE - 1) / (THREADS * SIZE);
+constexpr int SIZE = Vector<Type::Stored>::SIZE;
+constexpr int VECTORS = (HIDDEN + THREADS * SIZE - 1) / (THREADS * SIZE);
 // The elements of a row that one thread has.
 constexpr int OWN = VECTORS * SIZE;
 
@@ -29,7 +30,10 @@ struct Row {
       if (!inside(vector * SIZE)) continue;
       const uint4 four = *reinterpret_cast<const uint4*>(from.at<Type::Stored>(row, column(vector * SIZE)));
       u32* to = &words[4 * vector];
-      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+      to[0] = four.x;
+      to[1] = four.y;
+      to[2] = four.z;
+      to[3] = four.w;
     }
   }
 
@@ -145,27 +149,36 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     norm_backward(Matrix input, Matrix gain, Matrix d_output, Matrix d_residual, Matrix d_input, Matrix partials,
                   double epsilon) {
   await_previous_kernel(false);
-  Sum d_gain[OWN] = {}, d_bias[OWN] = {};
+  Sum d_gain[OWN] = {};
+  Sum d_bias[OWN] = {};
 #pragma unroll 1
   for (u32 row = blockIdx.x; row < input.rows; row += gridDim.x) {
     Row x, dy, dx, gains;
-    x.load(input, row), dy.load(d_output, row), dx.load(d_residual, row), gains.load(gain, 0);
+    x.load(input, row);
+    dy.load(d_output, row);
+    dx.load(d_residual, row);
+    gains.load(gain, 0);
 
     const Centre centre(x);
     enum { SQUARE, CROSS, PLAIN };
     Sum means[CENTRED ? 3 : 2] = {};
 #pragma unroll
     for (int own = 0; own < OWN; ++own) {
-      const Sum centred = centre.from(x, own), d_unit = dy[own] * gains[own];
-      means[SQUARE] += centred * centred, means[CROSS] += d_unit * centred;
+      const Sum centred = centre.from(x, own);
+      const Sum d_unit = dy[own] * gains[own];
+      means[SQUARE] += centred * centred;
+      means[CROSS] += d_unit * centred;
       if constexpr (CENTRED) means[PLAIN * CENTRED] += d_unit;
     }
     take_means(means);
 
-    const Sum scale = rsqrt(means[SQUARE] + Sum(epsilon)), slope = means[CROSS] * scale;
+    const Sum scale = rsqrt(means[SQUARE] + Sum(epsilon));
+    const Sum slope = means[CROSS] * scale;
     const Sum offset = CENTRED ? means[PLAIN * CENTRED] : 0;
     // These come from L1. Kept from the first pass, their widened values would take twice the registers.
-    x.load(input, row), dy.load(d_output, row), gains.load(gain, 0);
+    x.load(input, row);
+    dy.load(d_output, row);
+    gains.load(gain, 0);
     dx.assign([&](int own) {
       const Sum unit = centre.from(x, own) * scale;
       d_gain[own] += dy[own] * unit;
@@ -181,7 +194,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 // Sums the rows of `partials` into the one column of `gradient`. A block of 32 warps takes 32 columns.
 extern "C" __global__ void __launch_bounds__(1024) sum_partials(Matrix partials, Matrix gradient, u32 accumulates) {
   __shared__ Sum of_warp[32][33];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first = blockIdx.x * 32;
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int first = blockIdx.x * 32;
   await_previous_kernel();
   Sum sum = 0;
   if (first + lane < HIDDEN) {

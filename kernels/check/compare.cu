@@ -6,11 +6,14 @@ struct Deviation {
 };
 
 extern "C" __global__ void compare(Values actual, Values expected, double floor, Deviation* of_warp) {
-  const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32, warps = u64(gridDim.x) * blockDim.x / 32;
-  const u64 lane = threadIdx.x % 32, across = (actual.matrix.cols + 31) / 32;
+  const u64 warp = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
+  const u64 warps = u64(gridDim.x) * blockDim.x / 32;
+  const u64 lane = threadIdx.x % 32;
+  const u64 across = (actual.matrix.cols + 31) / 32;
   Deviation worst = {};
   for (u64 strip = warp; strip < actual.matrix.rows * across; strip += warps) {
-    const u64 row = strip / across, col = strip % across * 32;
+    const u64 row = strip / across;
+    const u64 col = strip % across * 32;
     const bool inside = col + lane < actual.matrix.cols;
     const double want = inside ? expected.load(row, col + lane) : 0.0;
     const double miss = inside ? actual.load(row, col + lane) - want : 0.0;

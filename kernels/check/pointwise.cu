@@ -16,7 +16,9 @@ enum Function : u32 {
 
 extern "C" __global__ void pointwise(Values target, Function function, double s, Values xs, Values ys, Values zs) {
   target.store_all([&](u64 row, u64 col) {
-    const double x = xs.load(row, col), y = ys.load(row, col), z = zs.load(row, col);
+    const double x = xs.load(row, col);
+    const double y = ys.load(row, col);
+    const double z = zs.load(row, col);
     constexpr double ROOT = 0.7978845608028654;  // of 2 / pi
     const auto bend = [&] { return tanh(ROOT * (x + 0.044715 * x * x * x)); };
     switch (function) {

@@ -38,7 +38,8 @@ struct Values {
   INLINE void store_all(Value value) const {
     const u64 threads = u64(gridDim.x) * blockDim.x;
     for (u64 i = u64(blockIdx.x) * blockDim.x + threadIdx.x; i < matrix.rows * matrix.cols; i += threads) {
-      const u64 row = i / matrix.cols, col = i % matrix.cols;
+      const u64 row = i / matrix.cols;
+      const u64 col = i % matrix.cols;
       store(row, col, value(row, col));
     }
   }

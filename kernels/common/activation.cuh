@@ -27,7 +27,8 @@ INLINE Sum sigmoid(Sum x) {
   }
 }
 
-constexpr Sum LINEAR = 1.5957691216057308, CUBIC = 0.044715 * 1.5957691216057308;
+constexpr Sum LINEAR = 1.5957691216057308;
+constexpr Sum CUBIC = 0.044715 * 1.5957691216057308;
 
 INLINE Narrow activate(const Wide& z) {
   Narrow h;
@@ -44,8 +45,10 @@ INLINE Wide gradient(const Wide& z, const Narrow& dh) {
   Wide dz;
 #pragma unroll
   for (int i = 0; i < Wide::SIZE / FOLD; ++i) {
-    const Sum x = Output::widen(z.at[FOLD * i]), outer = Output::widen(dh.at[i]);
-    const Sum gate = sigmoid(GATED ? x : x * (LINEAR + CUBIC * x * x)), open = outer * gate;
+    const Sum x = Output::widen(z.at[FOLD * i]);
+    const Sum outer = Output::widen(dh.at[i]);
+    const Sum gate = sigmoid(GATED ? x : x * (LINEAR + CUBIC * x * x));
+    const Sum open = outer * gate;
     if constexpr (GATED) {
       dz.at[FOLD * i] = Output::narrow(open * Output::widen(z.at[FOLD * i + GATED]) * (1 + x - x * gate));
       dz.at[FOLD * i + GATED] = Output::narrow(open * x);

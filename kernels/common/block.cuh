@@ -22,18 +22,26 @@ struct Block {
 
   INLINE Block(const Operands& p, const Signals& signals = {}) {
     const u32 group = SIGNALLED ? signals.band : 2048 / BM;
-    const u32 tiles_m = (p.c.rows + BM - 1) / BM, tiles_n = (p.c.cols + BN - 1) / BN;
+    const u32 tiles_m = (p.c.rows + BM - 1) / BM;
+    const u32 tiles_n = (p.c.cols + BN - 1) / BN;
     const u32 index = u32(p.first_block) + blockIdx.x;
     const Tile tile = signals.reorder(nth_tile(index % (tiles_m * tiles_n), tiles_m, tiles_n, group));
-    row = tile.m * BM, col = tile.n * BN, split = index / (tiles_m * tiles_n);
-    const u32 all = (p.depth() + BK - 1) / BK, splits = p.splits, each = all / splits, extra = all % splits;
-    k = (split * each + min(u32(split), extra)) * BK, steps = each + (split < extra);
+    row = tile.m * BM;
+    col = tile.n * BN;
+    split = index / (tiles_m * tiles_n);
+    const u32 all = (p.depth() + BK - 1) / BK;
+    const u32 splits = p.splits;
+    const u32 each = all / splits;
+    const u32 extra = all % splits;
+    k = (split * each + min(u32(split), extra)) * BK;
+    steps = each + (split < extra);
   }
 
   // Stores `COUNT` neighbouring sums, at a row and column counted from the tile's first.
   template <int COUNT>
   INLINE void store(const Operands& p, int down, int across, const Sum* sums) const {
-    const int r = row + down, c = col + across;
+    const int r = row + down;
+    const int c = col + across;
     if (r >= int(p.c.rows)) return;
     if (p.splits > 1)
       write<COUNT>(p.partials.at<Sum>(split * p.c.rows + r, c), int(p.c.cols) - c, sums, [](Sum x) { return x; });

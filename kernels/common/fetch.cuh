@@ -8,7 +8,8 @@
 
 template <bool K_MAJOR, int SIDE>
 struct Fetcher {
-  static constexpr int WIDTH = Vector<In>::SIZE, ACROSS = (K_MAJOR ? BK : SIDE) / WIDTH;
+  static constexpr int WIDTH = Vector<In>::SIZE;
+  static constexpr int ACROSS = (K_MAJOR ? BK : SIDE) / WIDTH;
   static constexpr int COUNT = SIDE * BK / WIDTH / THREADS;
   static_assert(COUNT > 0 && THREADS % ACROSS == 0);
 
@@ -40,6 +41,9 @@ struct Fetcher {
   // Fetches the other steps, one per call.
   INLINE void fetch() {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) held[i] = load_read_only(from[i]), from[i] += advance;
+    for (int i = 0; i < COUNT; ++i) {
+      held[i] = load_read_only(from[i]);
+      from[i] += advance;
+    }
   }
 };

@@ -20,7 +20,9 @@ struct Tile {
 // Tiles that run at the same time then form a compact block, which shares its operands in L2.
 // Every other band runs backwards, so it starts on the columns of B that the last one ended on.
 INLINE Tile nth_tile(u32 index, u32 tiles_m, u32 tiles_n, u32 group) {
-  const u32 band = index / (group * tiles_n), within = index % (group * tiles_n);
-  const u32 height = min(group, tiles_m - band * group), across = within / height;
+  const u32 band = index / (group * tiles_n);
+  const u32 within = index % (group * tiles_n);
+  const u32 height = min(group, tiles_m - band * group);
+  const u32 across = within / height;
   return {int(band * group + within % height), int(band % 2 ? tiles_n - 1 - across : across)};
 }

@@ -16,7 +16,10 @@ INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-INLINE void cluster_sync() { cluster_arrive(), cluster_wait(); }
+INLINE void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
 
 // Reads the shared memory of a block of the cluster.
 INLINE float4 read_shared_of(u32 block, u32 from) {

@@ -5,8 +5,10 @@
 
 // GRADIENT: target = dZ, from Z and c = dH. Otherwise: target = H, from Z.
 extern "C" __global__ void activation(Matrix z, Matrix c, Matrix target) {
-  const u64 across = (z.cols + Wide::SIZE - 1) / Wide::SIZE, index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const u64 row = index / across, col = index % across * Wide::SIZE;
+  const u64 across = (z.cols + Wide::SIZE - 1) / Wide::SIZE;
+  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 row = index / across;
+  const u64 col = index % across * Wide::SIZE;
   await_previous_kernel();
   if (row >= z.rows) return;
   const Wide wide = load_once<Wide>(z.at<Out>(row, col));

@@ -7,8 +7,10 @@
 #include "gemm/tma/handover.cuh"
 
 static_assert(DTYPE == FP64);
+constexpr int WARPS_N = 4;
 // A warp has DOWN x ACROSS fragments of 16 x 8, and each thread four sums of each.
-constexpr int WARPS_N = 4, DOWN = BM / CONSUMERS / 16, ACROSS = BN / WARPS_N / 8;
+constexpr int DOWN = BM / CONSUMERS / 16;
+constexpr int ACROSS = BN / WARPS_N / 8;
 using Accumulators = double[DOWN * ACROSS][4];
 
 // Multiplies 16 terms: four per thread, of rows g and g + 8 of A alternately, and of column g of B.
@@ -21,7 +23,8 @@ INLINE void dmma(double (&c)[4], const double (&a)[8], const double (&b)[4]) {
 // Where an operand's stage holds a term of a row of A or a column of B, under TMA's swizzle.
 template <bool K_MAJOR>
 INLINE u32 offset(u32 side, u32 term) {
-  const u32 row = K_MAJOR ? side : side / BK * BK + term, col = K_MAJOR ? term : side % BK;
+  const u32 row = K_MAJOR ? side : side / BK * BK + term;
+  const u32 col = K_MAJOR ? term : side % BK;
   return row * 128 + (col * 8 ^ row % 8 * 16);
 }
 
@@ -34,7 +37,8 @@ struct Reader {
 
   // `side` is the warp's first row of A or column of B in the tile.
   INLINE Reader(u32 side) {
-    const u32 lane = threadIdx.x % 32, t = lane % 4;
+    const u32 lane = threadIdx.x % 32;
+    const u32 t = lane % 4;
     start = offset<K_MAJOR>(side + lane / 4, t % 2 + t / 2 * 8 + 2 * t);
   }
 
@@ -65,7 +69,8 @@ INLINE void multiply(Accumulators& sums, Ring& ring, const Reader<A_K_MAJOR>& of
   // The loads must have completed before TMA may overwrite what they read.
   fence_for_tma();
   __syncwarp();
-  ring.advance(), ring.release_previous(CLUSTER);
+  ring.advance();
+  ring.release_previous(CLUSTER);
 }
 
 // Stores a warp's sums, from a row and column of C.
@@ -74,7 +79,8 @@ INLINE void store(const Accumulators& sums, const Matrix& c, int row, int col) {
 #pragma unroll
   for (int i = 0; i < DOWN * ACROSS * 2; ++i) {
     const double* two = &sums[i / 2][i % 2 * 2];
-    const int r = row + i / 2 / ACROSS * 16 + i % 2 * 8 + lane / 4, first = col + i / 2 % ACROSS * 8 + lane % 4 * 2;
+    const int r = row + i / 2 / ACROSS * 16 + i % 2 * 8 + lane / 4;
+    const int first = col + i / 2 % ACROSS * 8 + lane % 4 * 2;
     if (r < int(c.rows) && first + 1 < int(c.cols))
       *reinterpret_cast<double2*>(c.at<double>(r, first)) = {two[0], two[1]};
     else if (r < int(c.rows) && first < int(c.cols)) *c.at<double>(r, first) = two[0];
@@ -83,7 +89,8 @@ INLINE void store(const Accumulators& sums, const Matrix& c, int row, int col) {
 
 // A consumer warp: multiplies and stores its part of each tile, from `task` to the block's last.
 INLINE void consume(Ring& ring, const Matrix& c, void* workspace, u32* flags, int warp, const Tasks& tasks) {
-  const int down = warp / WARPS_N * DOWN * 16, across = warp % WARPS_N * ACROSS * 8;
+  const int down = warp / WARPS_N * DOWN * 16;
+  const int across = warp % WARPS_N * ACROSS * 8;
   const Reader<A_K_MAJOR> of_a(down);
   const Reader<B_K_MAJOR> of_b(across);
   for (u32 turn = 0; tasks.nth(turn).role != DONE; ++turn) {

@@ -13,7 +13,9 @@
 
 using PanelA = Panel<true, A_K_MAJOR, BM>;
 using PanelB = Panel<false, B_K_MAJOR, BN>;
-constexpr int DOWN = BM / WARPS_M / 16, ACROSS = BN / WARPS_N / 16, SLICES = BK / SLICE;
+constexpr int DOWN = BM / WARPS_M / 16;
+constexpr int ACROSS = BN / WARPS_N / 16;
+constexpr int SLICES = BK / SLICE;
 constexpr u32 STAGE_BYTES = PanelA::BYTES + PanelB::BYTES;
 
 struct Fragments {
@@ -27,7 +29,9 @@ struct MainLoop {
   const Operands& p;
   PanelA a;
   PanelB b;
-  u32 ring, filling = ring, reading = ring;
+  u32 ring;
+  u32 filling = ring;
+  u32 reading = ring;
   Fragments fragments[2];
   Sum sums[DOWN][2 * ACROSS][4] = {};
 
@@ -35,10 +39,14 @@ struct MainLoop {
 
   template <bool INSIDE>
   INLINE void copy(int part) {
-    a.copy<INSIDE, PARTS>(filling, p.a, part), b.copy<INSIDE, PARTS>(filling + PanelA::BYTES, p.b, part);
+    a.copy<INSIDE, PARTS>(filling, p.a, part);
+    b.copy<INSIDE, PARTS>(filling + PanelA::BYTES, p.b, part);
   }
 
-  INLINE void commit() { commit_copies(), filling = after(filling); }
+  INLINE void commit() {
+    commit_copies();
+    filling = after(filling);
+  }
 
   // Copies a step with bounds tests, if there is one `more`. Even an empty group is committed, so the waits can count.
   INLINE void copy_at_edge(bool more) {
@@ -96,7 +104,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const O
   extern __shared__ __align__(128) u8 shared[];
   const Block block(p, signals);
   const int warp = threadIdx.x / 32;
-  const int down = warp / WARPS_N * DOWN * 16, across = warp % WARPS_N * ACROSS * 16;
+  const int down = warp / WARPS_N * DOWN * 16;
+  const int across = warp % WARPS_N * ACROSS * 16;
   await_previous_kernel();
   if constexpr (SIGNALLED) {
     if (threadIdx.x == 0) signals.await(block.row);

@@ -6,19 +6,24 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_naive(const Operands p) {
   const Block block(p);
-  const int down = threadIdx.x / BN, across = threadIdx.x % BN, row = block.row + down, col = block.col + across;
+  const int down = threadIdx.x / BN;
+  const int across = threadIdx.x % BN;
+  const int row = block.row + down;
+  const int col = block.col + across;
   await_previous_kernel();
   if (row >= p.c.rows || col >= p.c.cols) return;
 
   const In* a = A_K_MAJOR ? p.a.at<In>(row, 0) : p.a.at<In>(0, row);
   const In* b = B_K_MAJOR ? p.b.at<In>(col, 0) : p.b.at<In>(0, col);
-  const u64 step_a = A_K_MAJOR ? 1 : p.a.pitch, step_b = B_K_MAJOR ? 1 : p.b.pitch;
+  const u64 step_a = A_K_MAJOR ? 1 : p.a.pitch;
+  const u64 step_b = B_K_MAJOR ? 1 : p.b.pitch;
   Sum sum = 0;
   int k = 0;
   if constexpr (B_K_MAJOR) {
     // Here a column of B is a row in memory, so a thread coalesces its own loads, 16 bytes at a time.
     for (; k + Vector<In>::SIZE <= p.depth(); k += Vector<In>::SIZE) {
-      const auto x = *reinterpret_cast<const Vector<In>*>(a + k), y = *reinterpret_cast<const Vector<In>*>(b + k);
+      const auto x = *reinterpret_cast<const Vector<In>*>(a + k);
+      const auto y = *reinterpret_cast<const Vector<In>*>(b + k);
       for (int i = 0; i < Vector<In>::SIZE; ++i) sum += Input::widen(x.at[i]) * Input::widen(y.at[i]);
     }
   }

@@ -40,13 +40,16 @@ struct Piece {
 
   INLINE Piece(const Grid& grid, const Matrix& c) : sharers(grid.cluster_m * grid.cluster_n) {
     const u32 rank = blockIdx.x % (sharers * grid.splits);
-    split = rank / sharers, m = rank % grid.cluster_m, n = rank % sharers / grid.cluster_m;
+    split = rank / sharers;
+    m = rank % grid.cluster_m;
+    n = rank % sharers / grid.cluster_m;
     first_rank = grid.through_l2 ? 0 : split * sharers;
     const Tile of_cluster = nth_tile(blockIdx.x / (sharers * grid.splits), grid.tiles_m, grid.tiles_n, grid.group);
     tile = {int(of_cluster.m * grid.cluster_m + m), int(of_cluster.n * grid.cluster_n + n)};
     rows = {tile.m * BM, int(SWAPPED ? c.cols : c.rows)};
     cols = {tile.n * BN, int(SWAPPED ? c.rows : c.cols)};
-    first = grid.depth * split / grid.splits, depth = grid.depth * (split + 1) / grid.splits - first;
+    first = grid.depth * split / grid.splits;
+    depth = grid.depth * (split + 1) / grid.splits - first;
   }
 };
 
@@ -96,7 +99,8 @@ INLINE void produce(Ring& ring, const TensorMap& map_a, const TensorMap& map_b, 
     const int k = (piece.first + stage) * BK;
     if (stage >= ring.stages) ring.wait_until_empty();
     barrier_expect(full, (grid.a_rows + B_ROWS) * 128);
-    a.load(ring.a(), k, full), b.load(ring.b(), k, full);
+    a.load(ring.a(), k, full);
+    b.load(ring.b(), k, full);
   }
 }
 
@@ -152,8 +156,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Ring ring{shared_address(shared) + 1024, shared_address(shared), grid.stages};
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp == CONSUMER_WARPS && elect_one())
-    prefetch_map(a), prefetch_map(b), ring.init(grid.cluster_m * grid.cluster_n);
+  if (warp == CONSUMER_WARPS && elect_one()) {
+    prefetch_map(a);
+    prefetch_map(b);
+    ring.init(grid.cluster_m * grid.cluster_n);
+  }
   const Piece piece(grid, c);
   if (warp == 0 && elect_one())
     prefetch<A_K_MAJOR, BM>(a, piece.rows, grid, piece, piece.tile.n, grid.tiles_n * grid.cluster_n);

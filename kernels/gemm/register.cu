@@ -10,8 +10,11 @@
 #include "common/fetch.cuh"
 
 using Lanes = Vector<Sum>;
-constexpr int WIDTH = Lanes::SIZE, LANES_M = 8, LANES_N = 4;
-constexpr int TM = BM / WARPS_M / LANES_M, TN = BN / WARPS_N / LANES_N;
+constexpr int WIDTH = Lanes::SIZE;
+constexpr int LANES_M = 8;
+constexpr int LANES_N = 4;
+constexpr int TM = BM / WARPS_M / LANES_M;
+constexpr int TN = BN / WARPS_N / LANES_N;
 
 // One step of an operand, term by term. The padding spreads the transposing stores over the banks.
 template <int SIDE>
@@ -48,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_register(co
   Stage* other = stage + 1;
   const Block block(p);
   // Pairs of lanes read the same address of A or of B, which halves the passes of a 16-byte load.
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
   const int down = warp / WARPS_N * (BM / WARPS_M) + lane / 2 % LANES_M * WIDTH;
   const int across = warp % WARPS_N * (BN / WARPS_N) + (lane / 16 * 2 + lane % 2) * WIDTH;
   await_previous_kernel();
@@ -58,14 +62,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_register(co
   Lanes a[2][TM / WIDTH], b[2][TN / WIDTH];
   // Fetching as soon as the registers are free gives the loads a whole step to arrive.
   const auto turn_over = [&](bool more) {
-    stash(other->a, next_a), stash(other->b, next_b);
+    stash(other->a, next_a);
+    stash(other->b, next_b);
     __syncthreads();
-    if (more) next_a.fetch(), next_b.fetch();
+    if (more) {
+      next_a.fetch();
+      next_b.fetch();
+    }
     Stage* const filled = other;
-    other = stage, stage = filled;
+    other = stage;
+    stage = filled;
   };
   const auto read_term = [&](int term) {
-    read<LANES_M>(a[term % 2], &stage->a[term][down]), read<LANES_N>(b[term % 2], &stage->b[term][across]);
+    read<LANES_M>(a[term % 2], &stage->a[term][down]);
+    read<LANES_N>(b[term % 2], &stage->b[term][across]);
   };
   turn_over(block.steps > 1);
   read_term(0);

@@ -9,9 +9,12 @@ using Part = Vector<Sum>;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) sum_splits(Matrix partials, Matrix c, u32 splits) {
   __shared__ Part of_warp[WARPS][32];
-  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const u64 across = (c.cols + Part::SIZE - 1) / Part::SIZE, index = u64(blockIdx.x) * 32 + lane;
-  const u64 row = index / across, col = index % across * Part::SIZE;
+  const u32 lane = threadIdx.x % 32;
+  const u32 warp = threadIdx.x / 32;
+  const u64 across = (c.cols + Part::SIZE - 1) / Part::SIZE;
+  const u64 index = u64(blockIdx.x) * 32 + lane;
+  const u64 row = index / across;
+  const u64 col = index % across * Part::SIZE;
   await_previous_kernel();
 
   Part sum = {};

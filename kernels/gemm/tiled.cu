@@ -8,15 +8,18 @@ static_assert(BM == BK && BN == BK && THREADS == BK * BK);
 
 // The element of `matrix` at this thread's place in the square at `row`, `col`; zero past the edge.
 INLINE Sum element(const Matrix& matrix, int row, int col) {
-  row += threadIdx.x / BK, col += threadIdx.x % BK;
+  row += threadIdx.x / BK;
+  col += threadIdx.x % BK;
   return row < int(matrix.rows) && col < int(matrix.cols) ? Input::widen(*matrix.at<In>(row, col)) : 0;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemm_tiled(const Operands p) {
   // A's rows are read along K, several terms per load. B's padding spreads a column over all banks.
-  __shared__ __align__(16) Sum a[BM][BK + Vector<Sum>::SIZE], b[BK][BN + 1];
+  __shared__ __align__(16) Sum a[BM][BK + Vector<Sum>::SIZE];
+  __shared__ __align__(16) Sum b[BK][BN + 1];
   const Block block(p);
-  const int y = threadIdx.x / BK, x = threadIdx.x % BK;
+  const int y = threadIdx.x / BK;
+  const int x = threadIdx.x % BK;
   await_previous_kernel();
 
   Sum sum = 0;

@@ -3,12 +3,14 @@
 // A tile passes through shared memory, so both the reads and the writes are coalesced.
 #include "common/gemm.cuh"
 
-constexpr int SIDE = 64, THREADS = 256;
+constexpr int SIDE = 64;
+constexpr int THREADS = 256;
 
 extern "C" __global__ void __launch_bounds__(THREADS) transpose(Matrix from, Matrix to) {
   __shared__ In tile[SIDE][SIDE + 4 / sizeof(In)];  // one bank of padding
   const u64 across = (from.cols + SIDE - 1) / SIDE;
-  const u64 row = blockIdx.x / across * SIDE, col = blockIdx.x % across * SIDE;
+  const u64 row = blockIdx.x / across * SIDE;
+  const u64 col = blockIdx.x % across * SIDE;
   const int x = threadIdx.x % SIDE;
   await_previous_kernel();
 #pragma unroll

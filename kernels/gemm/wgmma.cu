@@ -27,7 +27,10 @@ INLINE void multiply(Accumulators& sums, Ring& ring, u32 row, bool first) {
     wgmma_commit();
     wgmma_wait<0>();
     settle(part);
-    if (fragment == FRAGMENTS - 1) ring.advance(), ring.release_previous(CLUSTER);
+    if (fragment == FRAGMENTS - 1) {
+      ring.advance();
+      ring.release_previous(CLUSTER);
+    }
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) sums[fragment][i] += part[i];
   }
@@ -64,7 +67,10 @@ INLINE void main_loop(Accumulators& sums, Ring& ring, u32 row, int depth, TileEp
     // All blocks finish their tiles together, so an activation's traffic is spread over the whole task.
     const int stride = FUSED ? depth / EPILOGUE_STEPS : 1;
     const auto stages = [&](bool first) {
-      if (first) multiply(sums, ring, row, true), ++k;
+      if (first) {
+        multiply(sums, ring, row, true);
+        ++k;
+      }
 #pragma unroll 1
       for (int left = first ? 0 : stride; left > 0; --left, ++k) multiply(sums, ring, row, false);
     };
@@ -90,12 +96,14 @@ INLINE void consume(Ring& ring, TileEpilogue& epilogue, const Matrix& partials, 
     task = tasks.nth(++turn);
     end_task(sums, ring);
 
-    const int row = tasks.row_of(done) + consumer_row + warp % 4 * 16, col = tasks.col_of(done);
+    const int row = tasks.row_of(done) + consumer_row + warp % 4 * 16;
+    const int col = tasks.col_of(done);
     if constexpr (SPLIT_K) {
       store_split(sums, partials, done.slot, row, col);
     } else {
       share_sums(sums, tasks, done, partials.data, flags);
-      finished.row = row, finished.col = col;
+      finished.row = row;
+      finished.col = col;
       waiting = LATE_STORE && done.role != HELPER && task.role != DONE;
       if (done.role != HELPER && !waiting)
         epilogue.run(true, [](bool) {}, [&](int chunk) { finished.take(sums, chunk); });

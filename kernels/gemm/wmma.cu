@@ -7,7 +7,9 @@
 // WARPS_M, WARPS_N   the grid of warps
 #include "common/fetch.cuh"
 
-constexpr int SIDE = 16, DOWN = BM / WARPS_M / SIDE, ACROSS = BN / WARPS_N / SIDE;
+constexpr int SIDE = 16;
+constexpr int DOWN = BM / WARPS_M / SIDE;
+constexpr int ACROSS = BN / WARPS_N / SIDE;
 
 #define FOUR(kind, x, i) kind(x[i]), kind(x[i + 1]), kind(x[i + 2]), kind(x[i + 3])
 #define EIGHT(kind, x) FOUR(kind, x, 0), FOUR(kind, x, 4)
@@ -65,17 +67,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const 
   __shared__ __align__(32) Panel<B_K_MAJOR, BN> panel_b;
   __shared__ __align__(32) float finished[THREADS / 32][SIDE * SIDE];
   const Block block(p);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int down = warp / WARPS_N * DOWN * SIDE, across = warp % WARPS_N * ACROSS * SIDE;
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const int down = warp / WARPS_N * DOWN * SIDE;
+  const int across = warp % WARPS_N * ACROSS * SIDE;
   await_previous_kernel();
 
   Fetcher<A_K_MAJOR, BM> next_a(p.a, block.row, block);
   Fetcher<B_K_MAJOR, BN> next_b(p.b, block.col, block);
   float sums[DOWN][ACROSS][8] = {};
   for (int left = block.steps; left > 0; --left) {
-    panel_a.stash(next_a), panel_b.stash(next_b);
+    panel_a.stash(next_a);
+    panel_b.stash(next_b);
     __syncthreads();
-    if (left > 1) next_a.fetch(), next_b.fetch();
+    if (left > 1) {
+      next_a.fetch();
+      next_b.fetch();
+    }
 #pragma unroll
     for (int term = 0; term < BK; term += SIDE) {
       Fragment a[DOWN], b;
@@ -93,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const 
 
 #pragma unroll
   for (int fragment = 0; fragment < DOWN * ACROSS; ++fragment) {
-    const int i = fragment / ACROSS, j = fragment % ACROSS;
+    const int i = fragment / ACROSS;
+    const int j = fragment % ACROSS;
     asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.f32 [%8], " SUMS ", 16;"
                  :
                  : EIGHT("f", sums[i][j]), "r"(shared_address(finished[warp]))

@@ -67,7 +67,8 @@ INLINE void find_probabilities(Weights& weights, Sums<QUERIES>& scores, Exchange
   scores.for_each([](float& score, int, int, int) { score = exp2_approx(EXPONENT * score); });
 #pragma unroll
   for (int n = 0; n < QUERIES / 8; ++n) {
-    const int slice = n / 2, i = n % 2;
+    const int slice = n / 2;
+    const int i = n % 2;
     scores.round(weights[slice][i], i, slice);
     exchange.from(16 * i, 16 * slice).write(weights[slice][i]);
   }
@@ -80,12 +81,14 @@ INLINE void find_score_gradients(Weights& weights, Sums<QUERIES>& dp, Exchange e
   __syncwarp();
 #pragma unroll
   for (int n = 0; n < QUERIES / 8; ++n) {
-    const int slice = n / 2, i = n % 2;
+    const int slice = n / 2;
+    const int i = n % 2;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const u32 probabilities = weights[slice][i][word];
       float* pair = &dp.at[i][2 * slice + word / 2][word % 2 * 2];
-      pair[0] *= Input::widen(probabilities), pair[1] *= Input::widen(probabilities >> 16);
+      pair[0] *= Input::widen(probabilities);
+      pair[1] *= Input::widen(probabilities >> 16);
     }
     dp.round(weights[slice][i], i, slice);
     exchange.from(16 * i, 16 * slice).write(weights[slice][i]);
@@ -111,26 +114,38 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention_mma_backward(const Operands p, QueryTile* scratch, const Matrix dk_parts, const Matrix dv_parts,
                            int splits, int section) {
   extern __shared__ __align__(128) u8 shared[];
-  const Tile k{shared_address(shared)}, v = k.below(KEYS);
-  const int tiles = (p.seq_len + QUERIES - 1) / QUERIES, per_sequence = p.kv_heads * splits;
+  const Tile k{shared_address(shared)};
+  const Tile v = k.below(KEYS);
+  const int tiles = (p.seq_len + QUERIES - 1) / QUERIES;
+  const int per_sequence = p.kv_heads * splits;
   const Turn turn((p.seq_len + KEYS - 1) / KEYS, p.sequences * per_sequence, section);
-  const int sequence = turn.head / per_sequence, kv_head = turn.head % per_sequence / splits;
-  const int heads = p.group() / splits, first_head = turn.head % per_sequence * heads, first = turn.place * KEYS;
-  const int lane_zero = __shfl_sync(~0u, threadIdx.x, 0), own = lane_zero % KEYS;
+  const int sequence = turn.head / per_sequence;
+  const int kv_head = turn.head % per_sequence / splits;
+  const int heads = p.group() / splits;
+  const int first_head = turn.head % per_sequence * heads;
+  const int first = turn.place * KEYS;
+  const int lane_zero = __shfl_sync(~0u, threadIdx.x, 0);
+  const int own = lane_zero % KEYS;
   // The barrier at which the warp meets its partner. Barrier 0 is the whole block's.
   const u32 pair = 1 + own / 32;
   const bool holds_dk = lane_zero >= KEYS;
 
   // The queries that are fetched next, and those that were fetched last.
-  int head = first_head, tile = first / QUERIES;
+  int head = first_head;
+  int tile = first / QUERIES;
   QueryTile* fetched;
   int fetched_query;
   const auto fetch = [&](Stage stage) {
-    fetched = scratch + ((sequence * p.heads + head) * tiles + tile), fetched_query = tile * QUERIES;
+    fetched = scratch + ((sequence * p.heads + head) * tiles + tile);
+    fetched_query = tile * QUERIES;
     stage.fill(p, {sequence, head, fetched_query}, *fetched);
-    if (++head == first_head + heads) head = first_head, ++tile;
+    if (++head == first_head + heads) {
+      head = first_head;
+      ++tile;
+    }
   };
-  Stage stage{v.below(KEYS).address}, other{stage.address + Stage::BYTES};
+  Stage stage{v.below(KEYS).address};
+  Stage other{stage.address + Stage::BYTES};
   await_previous_kernel();
   k.fill<KEYS>(p.at(p.k, sequence, first, kv_head), p.k.pitch, p.seq_len - first);
   v.fill<KEYS>(p.at(p.v, sequence, first, kv_head), p.v.pitch, p.seq_len - first);
@@ -142,7 +157,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   for (int steps = (tiles - first / QUERIES) * heads; steps > 0; --steps) {
     QueryTile* const current = fetched;
     const int diagonal = first + own - fetched_query;
-    await_copies<0>(), __syncthreads();
+    await_copies<0>();
+    __syncthreads();
     if (steps > 1) fetch(other);
     if (holds_dk && previous) add_dq(*previous, other.exchange(), k);
 
@@ -164,7 +180,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 
     if (!holds_dk && previous) add_dq(*previous, other.exchange(), k);
     const Stage used = stage;
-    stage = other, other = used, previous = current;
+    stage = other;
+    other = used;
+    previous = current;
   }
   __syncthreads();
   add_dq(*previous, other.exchange(), k);

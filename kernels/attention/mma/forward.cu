@@ -79,14 +79,18 @@ INLINE void store(const Operands& p, Queries queries, Softmax& softmax, Sums<HEA
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_mma_forward(const Operands p, int section) {
   extern __shared__ __align__(128) u8 shared[];
-  const Tile q{shared_address(shared)}, k = q.below(QUERIES), v = k.below(KEYS);
+  const Tile q{shared_address(shared)};
+  const Tile k = q.below(QUERIES);
+  const Tile v = k.below(KEYS);
   const auto [sequence, head, first] = queries_of_block(p, section);
   const int own = __shfl_sync(~0u, threadIdx.x, 0);
   // Rows and columns, where pointers would take more registers than there are.
-  const u32 start = sequence * p.seq_len, col = head / p.group() * HEAD_DIM;
+  const u32 start = sequence * p.seq_len;
+  const u32 col = head / p.group() * HEAD_DIM;
   const auto fetch = [&](Tile tile, const Matrix& tensor, int key) {
     const u64 offset = u64(start + key) * u32(tensor.pitch) + col;
-    tile.fill<KEYS>(static_cast<In*>(tensor.data) + offset, tensor.pitch, p.seq_len - key), commit_copies();
+    tile.fill<KEYS>(static_cast<In*>(tensor.data) + offset, tensor.pitch, p.seq_len - key);
+    commit_copies();
   };
   int key = (min(first + QUERIES, p.seq_len) - 1) / KEYS * KEYS;
   await_previous_kernel();
@@ -99,11 +103,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_mma_forward(c
   for (; key >= 0; key -= KEYS) {
     // The warp's first query sees the tile's keys up to this one.
     const int diagonal = first + own - key;
-    await_copies<0>(), __syncthreads();
+    await_copies<0>();
+    __syncthreads();
     fetch(v, p.v, key);
     Sums<KEYS> scores;
     if (diagonal >= 0) add_dots(scores, q.below(own), k);
-    await_copies<0>(), __syncthreads();
+    await_copies<0>();
+    __syncthreads();
     if (key > 0) fetch(k, p.k, key - KEYS);
     if (diagonal < 0) continue;
     if (diagonal < KEYS) {
@@ -115,7 +121,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_mma_forward(c
 #pragma unroll
     for (int slice = 0; slice < KEYS / 16; ++slice) {
       u32 weights[2][4];
-      scores.round(weights[0], 0, slice), scores.round(weights[1], 1, slice);
+      scores.round(weights[0], 0, slice);
+      scores.round(weights[1], 1, slice);
       add_weighted(o, weights, v, slice);
     }
   }

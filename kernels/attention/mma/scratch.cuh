@@ -44,7 +44,8 @@ struct QueryTile {
 
 // The block's queries, in a grid that has a block for each tile in the order of the scratch.
 INLINE Queries queries_of_block(const Operands& p) {
-  const int tiles = (p.seq_len + QUERIES - 1) / QUERIES, index = blockIdx.x;
+  const int tiles = (p.seq_len + QUERIES - 1) / QUERIES;
+  const int index = blockIdx.x;
   return {index / tiles / p.heads, index / tiles % p.heads, index % tiles * QUERIES};
 }
 
@@ -55,8 +56,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_mma_begin(const 
   await_previous_kernel();
 #pragma unroll
   for (int down = 0; down < QUERIES; down += THREADS / UNITS) {
-    const int row = down + threadIdx.x / UNITS, col = threadIdx.x % UNITS * Vector<In>::SIZE;
-    float delta = 0, log_sum_exp = 0;
+    const int row = down + threadIdx.x / UNITS;
+    const int col = threadIdx.x % UNITS * Vector<In>::SIZE;
+    float delta = 0;
+    float log_sum_exp = 0;
     if (first + row < p.seq_len) {
       const auto o = load_read_only(p.at(p.o, sequence, first + row, head) + col);
       const auto d_o = load_read_only(p.at(p.d_o, sequence, first + row, head) + col);
@@ -64,7 +67,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_mma_begin(const 
       log_sum_exp = *p.of_query(p.log_sum_exp, sequence, first + row, head);
     }
     for (int lane = 1; lane < UNITS; lane *= 2) delta += __shfl_xor_sync(~0u, delta, lane);
-    if (col == 0) tile.starts[0][row] = log_sum_exp * (-1 / SCALE), tile.starts[1][row] = -delta;
+    if (col == 0) {
+      tile.starts[0][row] = log_sum_exp * (-1 / SCALE);
+      tile.starts[1][row] = -delta;
+    }
   }
 #pragma unroll
   for (int i = 0; i < DQ_COLS / 4; ++i) reinterpret_cast<float4*>(tile.dq)[i * THREADS + threadIdx.x] = {};
@@ -86,8 +92,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_mma_end(const Op
 // Adds up the `splits` matrices that are stacked in each of the parts, to dK and to dV.
 extern "C" __global__ void attention_mma_sum(const Operands p, const Matrix dk_parts, const Matrix dv_parts,
                                              int splits) {
-  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x, across = p.dk.cols / Vector<In>::SIZE;
-  const u64 row = index / across, col = index % across * Vector<In>::SIZE;
+  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u64 across = p.dk.cols / Vector<In>::SIZE;
+  const u64 row = index / across;
+  const u64 col = index % across * Vector<In>::SIZE;
   await_previous_kernel();
   if (row >= p.dk.rows) return;
   const auto add_up = [&](const Matrix& parts, const Matrix& target) {
@@ -100,5 +108,6 @@ extern "C" __global__ void attention_mma_sum(const Operands p, const Matrix dk_p
     for (int i = 0; i < Vector<In>::SIZE; ++i) rounded.at[i] = Input::narrow(sums[i]);
     *reinterpret_cast<Vector<In>*>(target.at<In>(row, col)) = rounded;
   };
-  add_up(dk_parts, p.dk), add_up(dv_parts, p.dv);
+  add_up(dk_parts, p.dk);
+  add_up(dv_parts, p.dv);
 }

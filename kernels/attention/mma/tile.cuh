@@ -8,7 +8,8 @@
 #include "attention/operands.cuh"
 #include "gemm/mma/instruction.cuh"
 
-constexpr u32 ROW_BYTES = HEAD_DIM * sizeof(In), UNITS = ROW_BYTES / 16;
+constexpr u32 ROW_BYTES = HEAD_DIM * sizeof(In);
+constexpr u32 UNITS = ROW_BYTES / 16;
 // exp(SCALE x) is exp2(EXPONENT x).
 constexpr float EXPONENT = SCALE * 1.4426950408889634f;
 // The score of a key that comes after its query.
@@ -41,8 +42,10 @@ struct Sums {
 
   // Adds the product of 32 rows of A and 16 columns of B to the `index`th 16 columns.
   INLINE void add(const u32 (&a)[2][4], const u32 (&b)[4], int index) {
-    mma(at[0][2 * index], a[0], b[0], b[1]), mma(at[1][2 * index], a[1], b[0], b[1]);
-    mma(at[1][2 * index + 1], a[1], b[2], b[3]), mma(at[0][2 * index + 1], a[0], b[2], b[3]);
+    mma(at[0][2 * index], a[0], b[0], b[1]);
+    mma(at[1][2 * index], a[1], b[0], b[1]);
+    mma(at[1][2 * index + 1], a[1], b[2], b[3]);
+    mma(at[0][2 * index + 1], a[0], b[2], b[3]);
   }
 };
 
@@ -63,7 +66,8 @@ struct Tile {
   template <int ROWS>
   INLINE void fill(const In* first, u32 pitch, int present) const {
     constexpr int PASS = THREADS / UNITS;
-    const int row = threadIdx.x / UNITS, unit = threadIdx.x % UNITS;
+    const int row = threadIdx.x / UNITS;
+    const int unit = threadIdx.x % UNITS;
     const u32 to = at(row, unit);
     const In* from = first + (row * pitch + unit * Vector<In>::SIZE);
     if (present >= ROWS) {
@@ -92,7 +96,9 @@ struct Tile {
   INLINE void write(const Sums<COLS>& sums, int first = 0) const {
 #pragma unroll
     for (int n = 0; n < COLS; n += 2) {
-      const int i = n / 4 % 2, j = n / 8, e = n % 4;
+      const int i = n / 4 % 2;
+      const int j = n / 8;
+      const int e = n % 4;
       const u32 pair = Input::pack(sums.at[i][j][e], sums.at[i][j][e + 1]);
       write_shared(at(sums.row(i, e), first / 8 + j) + threadIdx.x % 4 * 4, pair);
     }
@@ -127,9 +133,13 @@ INLINE void add_dots(Sums<COLS>& sums, Tile a, Tile b) {
 #pragma unroll
   for (int slice = 0; slice < HEAD_DIM / 16; ++slice) {
     u32 of_a[2][4], of_b[4];
-    a.load_as_a(of_a[0], 0, slice), a.load_as_a(of_a[1], 1, slice);
+    a.load_as_a(of_a[0], 0, slice);
+    a.load_as_a(of_a[1], 1, slice);
 #pragma unroll
-    for (int j = 0; j < COLS / 16; ++j) b.load_rows_as_b(of_b, j, slice), sums.add(of_a, of_b, j);
+    for (int j = 0; j < COLS / 16; ++j) {
+      b.load_rows_as_b(of_b, j, slice);
+      sums.add(of_a, of_b, j);
+    }
   }
 }
 
@@ -139,6 +149,7 @@ INLINE void add_weighted(Sums<COLS>& sums, const u32 (&weights)[2][4], Tile b, i
 #pragma unroll
   for (int j = 0; j < COLS / 16; ++j) {
     u32 of_b[4];
-    b.load_cols_as_b(of_b, slice, j, first), sums.add(weights, of_b, j);
+    b.load_cols_as_b(of_b, slice, j, first);
+    sums.add(weights, of_b, j);
   }
 }

@@ -17,8 +17,10 @@ struct Turn {
     // Volatile, so that the compiler does not keep an earlier Turn in registers.
     u32 block;
     asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
-    const int first = block / (tiles * section) * section, within = block - first * tiles;
+    const int first = block / (tiles * section) * section;
+    const int within = block - first * tiles;
     const int width = min(section, heads - first);
-    place = within / width, head = first + within % width;
+    place = within / width;
+    head = first + within % width;
   }
 };

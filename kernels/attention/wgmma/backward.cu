@@ -19,7 +19,10 @@ extern "C" __global__ void __launch_bounds__(32 * (KEY_WARPS + QUERY_WARPS), 1)
   const int warp = warp_index();
   const Assignment assignment = assignments[blockIdx.x];
   if (warp == KEY_WARPS && elect_one()) {
-    prefetch_map(k), prefetch_map(q), prefetch_map(v), prefetch_map(d_o);
+    prefetch_map(k);
+    prefetch_map(q);
+    prefetch_map(v);
+    prefetch_map(d_o);
     init_barriers();
   }
   const Task task(assignment, heads_per_block, scratch);

@@ -8,7 +8,8 @@
 // SHARED_BYTES   what the host gives each block
 #include "attention/wgmma/softmax.cuh"
 
-constexpr int CONSUMER_WARPS = 8, THREADS = 32 * CONSUMER_WARPS + 128;
+constexpr int CONSUMER_WARPS = 8;
+constexpr int THREADS = 32 * CONSUMER_WARPS + 128;
 constexpr int SLOTS = 6;
 
 // Laid out as the host's `Schedule`.
@@ -223,9 +224,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                       u32* counter) {
   const int warp = warp_index();
   if (warp == CONSUMER_WARPS && elect_one()) {
-    prefetch_map(q), prefetch_map(k), prefetch_map(v), prefetch_map(o);
-    for (Ring ring; ring.parity == 0; ring.advance())
-      barrier_init(ring.full(), 1), barrier_init(ring.empty(), CONSUMER_WARPS);
+    prefetch_map(q);
+    prefetch_map(k);
+    prefetch_map(v);
+    prefetch_map(o);
+    for (Ring ring; ring.parity == 0; ring.advance()) {
+      barrier_init(ring.full(), 1);
+      barrier_init(ring.empty(), CONSUMER_WARPS);
+    }
     publish_barriers();
   }
   __syncthreads();

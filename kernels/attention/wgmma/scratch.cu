@@ -13,7 +13,9 @@ INLINE void clear(TileSums& tile) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_begin_backward(const Matrix o, const Matrix d_o, const Matrix log_sum_exp, const Scratch scratch) {
   using Piece = Vector<In>;
-  constexpr int ACROSS = HEAD_DIM / Piece::SIZE, DOWN = THREADS / ACROSS, PASSES = TOKENS / DOWN;
+  constexpr int ACROSS = HEAD_DIM / Piece::SIZE;
+  constexpr int DOWN = THREADS / ACROSS;
+  constexpr int PASSES = TOKENS / DOWN;
   const Place place = scratch.place_of(blockIdx.x);
   const int col = place.head * HEAD_DIM + threadIdx.x % ACROSS * Piece::SIZE;
   Statistics& statistics = scratch.statistics[blockIdx.x];
@@ -34,8 +36,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     statistics.log2_sum_exp[Statistics::position(threadIdx.x)] = inside ? log * LOG2_E : -minus_infinity();
   }
   clear(scratch.dq[blockIdx.x]);
-  if (scratch.dk && place.head < scratch.kv_heads)
-    clear(scratch.dk[scratch.key_tile(place)]), clear(scratch.dv[scratch.key_tile(place)]);
+  if (scratch.dk && place.head < scratch.kv_heads) {
+    clear(scratch.dk[scratch.key_tile(place)]);
+    clear(scratch.dv[scratch.key_tile(place)]);
+  }
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass) {
     float delta = 0;
@@ -55,7 +59,10 @@ INLINE void round_tile(const TileSums& tile, float scale, const TensorMap& map, 
 #pragma unroll
   for (int i = 0; i < HEAD_DIM / 2; i += 4) {
     const float4 four = load_once<float4>(&tile.warps[warp].at[i / 4][threadIdx.x % 32]);
-    sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
+    sums[i] = four.x;
+    sums[i + 1] = four.y;
+    sums[i + 2] = four.z;
+    sums[i + 3] = four.w;
   }
   place.row += 16 * warp;
   store_rows(sums, scale, scale, {shared_address(staging[warp])}, map, place);

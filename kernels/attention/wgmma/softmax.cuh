@@ -36,7 +36,8 @@ struct Softmax {
       raise_reference(scores, output);
       weigh(scores, weights, added);
     }
-    total[0] += added[0], total[1] += added[1];
+    total[0] += added[0];
+    total[1] += added[1];
   }
 
   INLINE float row_total(int half) const {
@@ -50,7 +51,10 @@ struct Softmax {
     float even = scores[2 * half];
     float odd = scores[2 * half + 1];
 #pragma unroll
-    for (int i = 4 + 2 * half; i < BLOCK / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+    for (int i = 4 + 2 * half; i < BLOCK / 2; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
     const float own = fmaxf(even, odd) * TO_LOG2;
     const float pair = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
     return fmaxf(pair, __shfl_xor_sync(~0u, pair, 2));

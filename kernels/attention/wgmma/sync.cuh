@@ -16,10 +16,14 @@ INLINE void warp_arrive(u32 barrier) {
 // A position in a ring of `SIZE` buffers, with the parity of the barrier phases that belong to this lap.
 template <int SIZE>
 struct Cursor {
-  u32 index = 0, parity = 0;
+  u32 index = 0;
+  u32 parity = 0;
 
   INLINE void advance() {
-    if (++index == SIZE) index = 0, parity ^= 1;
+    if (++index == SIZE) {
+      index = 0;
+      parity ^= 1;
+    }
   }
 };
 

@@ -15,7 +15,8 @@ struct Place {
 // A tile is one box for each 64 columns. A box has rows of 128 bytes, under the 128-byte swizzle.
 template <int ROWS, int COLS = HEAD_DIM>
 struct Tile {
-  static constexpr u32 BOX_BYTES = ROWS * 128, BYTES = COLS / 64 * BOX_BYTES;
+  static constexpr u32 BOX_BYTES = ROWS * 128;
+  static constexpr u32 BYTES = COLS / 64 * BOX_BYTES;
   u32 address;
 
   // The rows from `row` on, which is a multiple of 8.
@@ -57,7 +58,9 @@ struct Tile {
 
  private:
   INLINE u64 descriptor(u32 offset) const {
-    constexpr u32 SWIZZLE_128 = 1u << 30, GROUP_STRIDE = 1024 >> 4, BOX_STRIDE = BOX_BYTES >> 4;
+    constexpr u32 SWIZZLE_128 = 1u << 30;
+    constexpr u32 GROUP_STRIDE = 1024 >> 4;
+    constexpr u32 BOX_STRIDE = BOX_BYTES >> 4;
     return u64(SWIZZLE_128 | GROUP_STRIDE) << 32 | ((address >> 4) + (offset >> 4) + (BOX_STRIDE << 16));
   }
 };

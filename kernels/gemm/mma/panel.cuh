@@ -13,13 +13,16 @@ constexpr int SLICE = 8 * sizeof(Word) / sizeof(In);
 
 template <bool IS_A, bool K_MAJOR, int SIDE>
 struct Panel {
-  static constexpr int BYTES = SIDE * 128, ROWS = K_MAJOR ? SIDE : BK, COLS = K_MAJOR ? BK : SIDE;
+  static constexpr int BYTES = SIDE * 128;
+  static constexpr int ROWS = K_MAJOR ? SIDE : BK;
+  static constexpr int COLS = K_MAJOR ? BK : SIDE;
   // ldmatrix moves 32-bit words along a row, and can transpose only 16-bit elements.
   static constexpr bool LDMATRIX = sizeof(In) == 2 || (K_MAJOR && sizeof(In) == 4);
 
   // ldmatrix reads 16 bytes of eight rows at a time; plain loads read 32 bytes of four.
   static INLINE u32 offset(u32 row, u32 col) {
-    const u32 byte = col * sizeof(In), twist = LDMATRIX ? row % 8 : row % 4 * 2;
+    const u32 byte = col * sizeof(In);
+    const u32 twist = LDMATRIX ? row % 8 : row % 4 * 2;
     return (byte / 128 * ROWS + row) * 128 + (byte % 128 ^ twist * 16);
   }
 
@@ -28,7 +31,9 @@ struct Panel {
   static INLINE int word_term(int word) { return (IS_A ? word / 2 : word % 2) * (SLICE / 2); }
 
   // What this thread copies: 16 bytes of every `PASS`th row.
-  static constexpr int WIDTH = Vector<In>::SIZE, ACROSS = COLS / WIDTH, PASS = THREADS / ACROSS;
+  static constexpr int WIDTH = Vector<In>::SIZE;
+  static constexpr int ACROSS = COLS / WIDTH;
+  static constexpr int PASS = THREADS / ACROSS;
   const In* from;
   int rows_left, cols_left;
   u32 writing;
@@ -37,9 +42,13 @@ struct Panel {
 
   // `first` is the tile's first row of A or column of B, and `side` the warp's first within the tile.
   INLINE Panel(const Matrix& matrix, int first, int k, u32 side) {
-    const int row = threadIdx.x / ACROSS, col = threadIdx.x % ACROSS * WIDTH, lane = threadIdx.x % 32;
-    const int from_row = (K_MAJOR ? first : k) + row, from_col = (K_MAJOR ? k : first) + col;
-    from = matrix.at<In>(from_row, from_col), rows_left = int(matrix.rows) - from_row,
+    const int row = threadIdx.x / ACROSS;
+    const int col = threadIdx.x % ACROSS * WIDTH;
+    const int lane = threadIdx.x % 32;
+    const int from_row = (K_MAJOR ? first : k) + row;
+    const int from_col = (K_MAJOR ? k : first) + col;
+    from = matrix.at<In>(from_row, from_col);
+    rows_left = int(matrix.rows) - from_row;
     cols_left = int(matrix.cols) - from_col;
     writing = offset(row, col);
     const u32 along = side + (LDMATRIX ? word_side(lane / 8) + (K_MAJOR ? lane % 8 : 0) : lane / 4);
@@ -62,8 +71,12 @@ struct Panel {
       from += PASS * matrix.pitch;
     }
     if (part < PARTS - 1) return;
-    if constexpr (K_MAJOR) from += BK - ROWS * matrix.pitch, cols_left -= BK;
-    else rows_left -= BK;
+    if constexpr (K_MAJOR) {
+      from += BK - ROWS * matrix.pitch;
+      cols_left -= BK;
+    } else {
+      rows_left -= BK;
+    }
   }
 
   // The warp's `index`th 16 rows of A or columns of B.

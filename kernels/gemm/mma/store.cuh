@@ -26,7 +26,8 @@ INLINE void store_sums(const Sum (&sums)[DOWN][ACROSS][4], const Operands& p, co
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < 16 * DOWN; first += 32 / ACROSS) {
-      const int row = first + lane / ACROSS, vector = lane % ACROSS;
+      const int row = first + lane / ACROSS;
+      const int vector = lane % ACROSS;
       *reinterpret_cast<uint4*>(p.c.at<Out>(block.row + down + row, block.col + across + 8 * vector)) =
           rows[row][vector];
     }

@@ -8,7 +8,10 @@ struct ThroughCluster {
   u32 shared;
   u32 first_rank, rank_stride;
 
-  INLINE void exchange() const { cluster_publish(), cluster_wait(); }
+  INLINE void exchange() const {
+    cluster_publish();
+    cluster_wait();
+  }
   INLINE float4 read(u32 split, u32 offset) const {
     return read_shared_of(first_rank + split * rank_stride, shared + offset);
   }
@@ -49,8 +52,10 @@ struct ThroughL2 {
 // Adds up the `own` share of a tile. Each thread has eight loads in flight, from `AT_ONCE` splits.
 template <int AT_ONCE, class Route>
 INLINE void add_up(const OutputTile& tile, const Route& route, u32 own, u32 splits) {
-  constexpr int ACROSS = OutputTile::COLS / 4, BATCH = 8 / AT_ONCE;
-  const int stride = splits * CONSUMER_THREADS, end = tile.rows * ACROSS;
+  constexpr int ACROSS = OutputTile::COLS / 4;
+  constexpr int BATCH = 8 / AT_ONCE;
+  const int stride = splits * CONSUMER_THREADS;
+  const int end = tile.rows * ACROSS;
   // Neighbouring warps are in different blocks, so that all blocks share even a short tile.
   const int start = (threadIdx.x / 32 * splits + own) * 32 + threadIdx.x % 32;
 #pragma unroll 1
@@ -61,14 +66,18 @@ INLINE void add_up(const OutputTile& tile, const Route& route, u32 own, u32 spli
       float4 parts[8] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const u32 index = first + i / AT_ONCE * stride, split = done + i % AT_ONCE;
+        const u32 index = first + i / AT_ONCE * stride;
+        const u32 split = done + i % AT_ONCE;
         if (split < splits && index < end)
           parts[i] = route.read(split, index / ACROSS * OutputTile::SUMS_PITCH + index % ACROSS * 16);
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float4& total = totals[i / AT_ONCE];
-        total.x += parts[i].x, total.y += parts[i].y, total.z += parts[i].z, total.w += parts[i].w;
+        total.x += parts[i].x;
+        total.y += parts[i].y;
+        total.z += parts[i].z;
+        total.w += parts[i].w;
       }
     }
 #pragma unroll

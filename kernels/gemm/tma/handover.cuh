@@ -40,12 +40,16 @@ struct Handover {
 
   static INLINE void add_past_l1(float* x, const void* from) {
     const float4 part = __ldcg(static_cast<const float4*>(from));
-    x[0] += part.x, x[1] += part.y, x[2] += part.z, x[3] += part.w;
+    x[0] += part.x;
+    x[1] += part.y;
+    x[2] += part.z;
+    x[3] += part.w;
   }
 
   static INLINE void add_past_l1(double* x, const void* from) {
     const double2 part = __ldcg(static_cast<const double2*>(from));
-    x[0] += part.x, x[1] += part.y;
+    x[0] += part.x;
+    x[1] += part.y;
   }
 };
 

@@ -58,7 +58,11 @@ INLINE void load_stage(Ring& ring, const TensorMap& a, const TensorMap& b, Side 
 
 // All threads: sets the ring up, waits for the previous kernel, and returns the block's first task.
 INLINE Task start_block(const Ring& ring, const TensorMap& a, const TensorMap& b, const Tasks& tasks, int warp) {
-  if (warp == CONSUMER_WARPS && elect_one()) prefetch_map(a), prefetch_map(b), ring.init(CLUSTER);
+  if (warp == CONSUMER_WARPS && elect_one()) {
+    prefetch_map(a);
+    prefetch_map(b);
+    ring.init(CLUSTER);
+  }
   const Task first = tasks.nth(0);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
@@ -69,7 +73,10 @@ INLINE Task start_block(const Ring& ring, const TensorMap& a, const TensorMap& b
 // The producer thread: keeps the ring full, from `task` to the block's last.
 INLINE void produce(Ring& ring, const TensorMap& a, const TensorMap& b, const Tasks& tasks, Task task) {
   for (u32 turn = 0; task.role != DONE; task = tasks.nth(++turn)) {
-    if constexpr (SIGNALLED) tasks.signals.await(tasks.row_of(task)), fence_global_for_tma();
+    if constexpr (SIGNALLED) {
+      tasks.signals.await(tasks.row_of(task));
+      fence_global_for_tma();
+    }
     // Every other wave runs through K backwards, starting on what the last one left in L2.
     const int step = turn % 2 ? -1 : 1;
     int k = step > 0 ? task.first : task.first + task.depth - 1;

@@ -17,7 +17,8 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 32);
 // An operand that is not K-major arrives in square boxes of BK elements, so the last may reach past the tile.
 constexpr int B_ROWS = B_K_MAJOR ? BN : (BN + BK - 1) / BK * BK;
-constexpr u32 A_BYTES = BM * 128, STAGE_BYTES = (BM + B_ROWS) * 128;
+constexpr u32 A_BYTES = BM * 128;
+constexpr u32 STAGE_BYTES = (BM + B_ROWS) * 128;
 
 INLINE void take_producer_registers() {
   if constexpr (CONSUMER_REGISTERS > 0) lower_registers<(CONSUMERS > 2 ? 32 : 40)>();
@@ -50,7 +51,8 @@ INLINE void each_box(Side side, int k, int skip, Visit visit) {
 
 struct Ring {
   u32 base, barriers, stages;
-  u32 index = 0, parity = 0;
+  u32 index = 0;
+  u32 parity = 0;
 
   INLINE u32 a() const { return base + index * STAGE_BYTES; }
   INLINE u32 b() const { return a() + A_BYTES; }
@@ -68,7 +70,10 @@ struct Ring {
   }
 
   INLINE void advance() {
-    if (++index == stages) index = 0, parity ^= 1;
+    if (++index == stages) {
+      index = 0;
+      parity ^= 1;
+    }
   }
 
   // Producer: waits until the current stage can be overwritten.

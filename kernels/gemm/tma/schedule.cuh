@@ -26,18 +26,21 @@ struct Task {
 };
 
 INLINE Task nth_task(const Schedule& s, u32 worker, u32 workers, u32 turn) {
-  const u32 tiles = s.tiles_m * s.tiles_n, whole = tiles * s.splits - s.tail_tiles;
+  const u32 tiles = s.tiles_m * s.tiles_n;
+  const u32 whole = tiles * s.splits - s.tail_tiles;
   const auto tile = [&](u32 index) { return nth_tile(index, s.tiles_m, s.tiles_n, s.group); };
   const u32 index = worker + turn * workers;
   if (index < whole) {
     if (!SPLIT_K) return {WHOLE, tile(index), 0, int(s.depth), 0};
     const u32 split = index / tiles;
-    const int first = u64(s.depth) * split / s.splits, end = u64(s.depth) * (split + 1) / s.splits;
+    const int first = u64(s.depth) * split / s.splits;
+    const int end = u64(s.depth) * (split + 1) / s.splits;
     return {WHOLE, tile(index % tiles), first, end - first, int(split)};
   }
   if (SHARED_TAIL) {
     // Helpers have the lowest numbers, so they are resident before any owner can wait for them.
-    const u32 helpers = workers - s.tail_tiles, tail_turn = turn - whole / workers;
+    const u32 helpers = workers - s.tail_tiles;
+    const u32 tail_turn = turn - whole / workers;
     const int owned = s.depth - s.tail_parts * s.tail_depth;
     if (worker >= helpers) {
       if (tail_turn == 0) return {OWNER, tile(whole + worker - helpers), 0, owned, int(worker - helpers)};

@@ -11,7 +11,9 @@
 
 constexpr bool FUSED = ACTIVATE || GRADIENT;
 // A lane takes two vectors of Z per pass, and a warp whole rows of a chunk.
-constexpr int SPREAD = GRADIENT ? FOLD : 1, LANES_ACROSS = 8 * SPREAD, PASSES = FUSED ? 2 * SPREAD : 0;
+constexpr int SPREAD = GRADIENT ? FOLD : 1;
+constexpr int LANES_ACROSS = 8 * SPREAD;
+constexpr int PASSES = FUSED ? 2 * SPREAD : 0;
 static_assert(EPILOGUE_STEPS == CHUNKS * (1 + PASSES) + 2 * SIGNALLED);
 static_assert(!FUSED || (CHUNK_BYTES == 128 && sizeof(Out) == 2));
 
@@ -30,7 +32,8 @@ struct TileEpilogue {
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       between(chunk == 0);
       if (present) {
-        take(chunk), staging.fill(tile.words[chunk]);
+        take(chunk);
+        staging.fill(tile.words[chunk]);
         if (!GRADIENT && elect_one()) tma_store<EVICT_C>(c, tile.row_of(chunk), tile.col_of(chunk), staging.buffer());
       }
 #pragma unroll 1
@@ -48,8 +51,12 @@ struct TileEpilogue {
     }
     if constexpr (SIGNALLED) {
       // By then the stores have completed, so the wait costs nothing.
-      between(false), between(false);
-      if (present && elect_one()) tma_store_complete(), signals.count(tile.row / BM * BM);
+      between(false);
+      between(false);
+      if (present && elect_one()) {
+        tma_store_complete();
+        signals.count(tile.row / BM * BM);
+      }
     }
   }
 
@@ -59,7 +66,8 @@ struct TileEpilogue {
   // Visits a pass's vectors, each with its row and column of Z and the address of its part of C.
   template <class Visit>
   INLINE void each_vector(int chunk, int pass, Visit visit) const {
-    const int lane = threadIdx.x % 32, across = lane % LANES_ACROSS;
+    const int lane = threadIdx.x % 32;
+    const int across = lane % LANES_ACROSS;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int down = (2 * pass + i) * (32 / LANES_ACROSS) + lane / LANES_ACROSS;

@@ -38,7 +38,9 @@ using Accumulators = float[FRAGMENTS][SUMS];
 // 8192 bytes, and a step is 16 rows.
 template <bool K_MAJOR>
 INLINE u64 descriptor(u32 operand, int step) {
-  constexpr u32 SWIZZLE_128 = 1u << 30, GROUP_STRIDE = 1024 >> 4, BOX_STRIDE = K_MAJOR ? 1 : 8192 >> 4;
+  constexpr u32 SWIZZLE_128 = 1u << 30;
+  constexpr u32 GROUP_STRIDE = 1024 >> 4;
+  constexpr u32 BOX_STRIDE = K_MAJOR ? 1 : 8192 >> 4;
   const u32 start = ((operand & 0x3ffff) >> 4) + step * ((K_MAJOR ? 32 : 2048) >> 4);
   return u64(SWIZZLE_128 | GROUP_STRIDE) << 32 | (start + (BOX_STRIDE << 16));
 }

@@ -5,7 +5,8 @@
 // C leaves in chunks of 16 rows, through two staging buffers per warp.
 constexpr int CHUNK_BYTES = BN * sizeof(Out) % 128 == 0 ? 128 : 64;
 constexpr int CHUNK_COLS = CHUNK_BYTES / sizeof(Out);
-constexpr int CHUNKS_ACROSS = BN / CHUNK_COLS, CHUNKS = FRAGMENTS * CHUNKS_ACROSS;
+constexpr int CHUNKS_ACROSS = BN / CHUNK_COLS;
+constexpr int CHUNKS = FRAGMENTS * CHUNKS_ACROSS;
 constexpr u32 STAGING_BYTES = 2 * 16 * CHUNK_BYTES;
 
 // A finished tile in the output type.
@@ -33,7 +34,8 @@ struct Finished {
 
 // A warp's staging buffers, in the swizzle that keeps its writes free of bank conflicts.
 struct Staging {
-  u32 base, turn = 0;
+  u32 base;
+  u32 turn = 0;
 
   static INLINE u32 swizzled(u32 row, u32 byte) {
     const u32 offset = row * CHUNK_BYTES + byte;
@@ -45,7 +47,8 @@ struct Staging {
 
   // Puts a chunk in the other buffer, for TMA or for any lane to read.
   INLINE void fill(const u32 (&words)[Finished::WORDS]) {
-    const u32 lane = threadIdx.x % 32, buffer = base + (turn ^= STAGING_BYTES / 2);
+    const u32 lane = threadIdx.x % 32;
+    const u32 buffer = base + (turn ^= STAGING_BYTES / 2);
     tma_store_wait<1>();
     __syncwarp();
 #pragma unroll
@@ -74,7 +77,8 @@ INLINE void store_split(const Accumulators& sums, const Matrix& partials, int sp
 #pragma unroll
   for (int i = 0; i < FRAGMENTS * SUMS; i += 2) {
     const int within = i % SUMS;
-    const u64 r = row + i / SUMS * 64 + lane / 4 + within % 4 * 4, c = col + within / 4 * 8 + lane % 4 * 2;
+    const u64 r = row + i / SUMS * 64 + lane / 4 + within % 4 * 4;
+    const u64 c = col + within / 4 * 8 + lane % 4 * 2;
     if (r < partials.rows && c < partials.cols) {
       *reinterpret_cast<float2*>(partials.at<float>(split * partials.rows + r, c)) = {sums[i / SUMS][within],
                                                                                       sums[i / SUMS][within + 1]};

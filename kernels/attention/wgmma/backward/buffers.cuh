@@ -4,7 +4,8 @@
 #pragma once
 #include "attention/wgmma/backward/task.cuh"
 
-constexpr int KEY_WARPS = 8, QUERY_WARPS = 4;
+constexpr int KEY_WARPS = 8;
+constexpr int QUERY_WARPS = 4;
 constexpr int STAGES = 3;
 
 // dS, transposed: a row for each key.
@@ -49,7 +50,9 @@ struct Handover : Cursor<2> {
 INLINE void init_barriers() {
   barrier_init(keys_full(), 1);
   for (Stage stage; stage.parity == 0; stage.advance()) barrier_init(stage.full(), 1);
-  for (Handover handover; handover.parity == 0; handover.advance())
-    barrier_init(handover.full(), KEY_WARPS), barrier_init(handover.empty(), QUERY_WARPS);
+  for (Handover handover; handover.parity == 0; handover.advance()) {
+    barrier_init(handover.full(), KEY_WARPS);
+    barrier_init(handover.empty(), QUERY_WARPS);
+  }
   publish_barriers();
 }

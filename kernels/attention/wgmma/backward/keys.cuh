@@ -24,7 +24,10 @@ struct KeyWarp {
   Handover handover;
   Sums<HEAD_DIM> dk, dv;
 
-  INLINE KeyWarp(int warp) : warp(warp), turns(warp) { clear(dk), clear(dv); }
+  INLINE KeyWarp(int warp) : warp(warp), turns(warp) {
+    clear(dk);
+    clear(dv);
+  }
 
   INLINE void run(const Task& task) {
     // The second warpgroup's keys all come after the block's earliest tile of queries.
@@ -35,7 +38,8 @@ struct KeyWarp {
     skip(task.ascends ? unseen : 0);
 #pragma unroll 1
     for (int i = 0; i < steps; ++i, stage.advance(), handover.advance()) step(u32(i - first_diagonal) < task.heads);
-    settle(dk), settle(dv);
+    settle(dk);
+    settle(dv);
     skip(task.ascends ? 0 : unseen);
   }
 
@@ -61,7 +65,8 @@ struct KeyWarp {
   INLINE void skip(int steps) {
 #pragma unroll 1
     for (; steps > 0; --steps, stage.advance(), handover.advance()) {
-      turns.await(), turns.pass();
+      turns.await();
+      turns.pass();
       handover.wait_until_empty();
       warp_arrive(handover.full());
     }

@@ -23,7 +23,9 @@ struct Loader {
       bulk_load(shared_address(&stage.statistics()), &scratch.statistics[scratch.query_tile(queries)],
                 sizeof(Statistics), stage.full());
     }
-    --left, stage.advance(), task.advance(queries);
+    --left;
+    stage.advance();
+    task.advance(queries);
   }
 };
 

@@ -29,6 +29,9 @@ struct Task {
 
   // Moves on to the next step's queries.
   INLINE void advance(Place& queries) const {
-    if (++queries.head == first.head + heads) queries.head = first.head, queries.row += ascends ? TOKENS : -TOKENS;
+    if (++queries.head == first.head + heads) {
+      queries.head = first.head;
+      queries.row += ascends ? TOKENS : -TOKENS;
+    }
   }
 };
