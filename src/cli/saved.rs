@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::{Exit, usage},
     render,
-    render::Format,
+    render::{Format, View},
     report::Report,
     verdict::{analyse, compare, compare::Change, history::Collector},
 };
@@ -50,16 +50,11 @@ fn judged(path: &PathBuf, shared: &Shared) -> Result<Report> {
     Ok(report)
 }
 
-fn print_as<T: Serialize>(
-    format: Format,
-    found: &T,
-    as_text: fn(&T) -> String,
-    as_page: fn(&T) -> Result<String>,
-) -> Result<()> {
+fn print_as<T: Serialize>(format: Format, found: &T, show: fn(&T, View) -> Result<String>) -> Result<()> {
     print(&match format {
-        Format::Json => serde_json::to_string_pretty(found)? + "\n",
-        Format::Html => as_page(found)?,
-        _ => as_text(found),
+        Format::Json => render::json(found)?,
+        Format::Html => show(found, View::Html)?,
+        _ => show(found, View::Text)?,
     })
 }
 
@@ -72,8 +67,7 @@ fn compare_two(old: &PathBuf, new: &PathBuf, shared: &Shared) -> Result<bool> {
             new.display()
         );
     }
-    print_as(shared.format, &comparison, render::comparison, render::comparison_page)
-        .map(|()| comparison.regressed)
+    print_as(shared.format, &comparison, render::comparison).map(|()| comparison.regressed)
 }
 
 fn history(paths: &[PathBuf], skips_unreadable: bool, shared: &Shared) -> Result<bool> {
@@ -91,7 +85,7 @@ fn history(paths: &[PathBuf], skips_unreadable: bool, shared: &Shared) -> Result
             "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts"
         );
     }
-    print_as(shared.format, &history, render::history, render::history_page).map(|()| history.regressed)
+    print_as(shared.format, &history, render::history).map(|()| history.regressed)
 }
 
 pub fn schema() -> Result<Exit> {

@@ -4,40 +4,63 @@
 //! for people, and take each benchmark's columns from its case type; `table` and `chart` draw for them. The others are exports, or copy another tool's
 //! output so that existing scripts can parse it. Nothing here prints or judges: `verdict` has already added the findings.
 
-mod babelstream;
-mod bencher;
 mod chart;
 mod comparison;
-mod devices;
-mod expected;
+pub mod export;
 mod health;
-mod hostlist;
 mod html;
-mod layouts;
 mod markdown;
-mod nccl_tests;
-mod node_burn;
-mod osu;
-mod perfetto;
-mod prometheus;
 mod roofline;
-mod spreadsheet;
 mod table;
 mod text;
 
 use anyhow::Result;
-use itertools::Itertools;
+use serde::Serialize;
 
-pub use comparison::{comparison, history};
 pub use health::line as health_line;
-pub use html::history::{comparison as comparison_page, history as history_page};
 pub use roofline::{has_roofline, plots as roofline_plots};
 pub use text::{dry_run, ranks};
 
+use self::export::labelled;
 use crate::{
-    report::{BenchmarkName, Record, Report},
+    report::{BenchmarkName, Report},
     types::{Method, named_enum},
+    verdict::{compare::Comparison, history::History},
 };
+
+/// An output for people.
+#[derive(Clone, Copy, PartialEq)]
+pub enum View {
+    /// A summary that fits a screen.
+    Text,
+    /// Text with every case and every finding.
+    Tables,
+    /// What `Tables` has, for a ticket.
+    Markdown,
+    /// One page with charts, which needs no network.
+    Html,
+}
+
+pub fn report(report: &Report, view: View) -> Result<String> {
+    match view {
+        View::Text => Ok(text::summary(report)),
+        View::Tables => Ok(text::tables(report)),
+        View::Markdown => Ok(markdown::render(report)),
+        View::Html => html::render(report),
+    }
+}
+
+pub fn comparison(found: &Comparison, view: View) -> Result<String> {
+    if view == View::Html { html::history::comparison(found) } else { Ok(comparison::comparison(found)) }
+}
+
+pub fn history(found: &History, view: View) -> Result<String> {
+    if view == View::Html { html::history::history(found) } else { Ok(comparison::history(found)) }
+}
+
+pub fn json(document: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(document)? + "\n")
+}
 
 /// Makes each line a value of `--format`, with the function that prints it and any commands that it is limited to.
 macro_rules! formats {
@@ -48,9 +71,9 @@ macro_rules! formats {
         }
 
         impl Format {
-            pub fn render(self, report: &Report) -> Result<String> {
+            pub fn render(self, shown: &Report) -> Result<String> {
                 match self {
-                    $(Self::$name => $render(report).printed(),)+
+                    $(Self::$name => $render(shown).printed(),)+
                 }
             }
 
@@ -67,37 +90,37 @@ macro_rules! formats {
 
 formats! {
     /// A summary for people
-    Text = "text", text::summary;
+    Text = "text", |shown| report(shown, View::Text);
     /// The summary with a row for every case
-    Tables = "tables", text::tables;
+    Tables = "tables", |shown| report(shown, View::Tables);
     /// The whole report
     Json = "json", json;
     /// One page with charts, which needs no network
-    Html = "html", html::render;
+    Html = "html", |shown| report(shown, View::Html);
     /// The faulty and the unchecked hosts, for Slurm's --exclude
-    Hostlist = "hostlist", hostlist::render;
+    Hostlist = "hostlist", export::hostlist;
     /// A row per case, for spreadsheets
-    Csv = "csv", spreadsheet::cases;
+    Csv = "csv", export::csv;
     /// A row per GPU and per NIC, for spreadsheets
-    Devices = "devices", spreadsheet::devices;
+    Devices = "devices", export::devices;
     /// A table for --expected, from the healthy hosts
-    Expected = "expected", expected::render;
+    Expected = "expected", export::expected;
     /// The summary, for a ticket
-    Markdown = "markdown", markdown::render;
+    Markdown = "markdown", |shown| report(shown, View::Markdown);
     /// The Bencher Metric Format
-    Bencher = "bencher", bencher::render;
+    Bencher = "bencher", export::bencher;
     /// Gauges for node_exporter's textfile collector
-    Prometheus = "prometheus", prometheus::render;
+    Prometheus = "prometheus", export::prometheus;
     /// A layer's timelines, for Perfetto; for tp and scale
-    Perfetto = "perfetto", perfetto::render, for Tp | Scale;
+    Perfetto = "perfetto", export::perfetto, for Tp | Scale;
     /// As the OSU Micro-Benchmarks print; for p2p and collective
-    Osu = "osu", osu::render, for P2p | Collective;
+    Osu = "osu", export::osu, for P2p | Collective;
     /// As nccl-tests prints; for collective
-    NcclTests = "nccl-tests", nccl_tests::render, for Collective;
+    NcclTests = "nccl-tests", export::nccl_tests, for Collective;
     /// As BabelStream prints; for stream
-    Babelstream = "babelstream", babelstream::render, for Stream;
+    Babelstream = "babelstream", export::babelstream, for Stream;
     /// As node-burn prints; for burn
-    NodeBurn = "node-burn", node_burn::render, for Burn;
+    NodeBurn = "node-burn", export::node_burn, for Burn;
 }
 
 /// What a format's function returns, whether or not it can fail.
@@ -117,10 +140,6 @@ impl Printed for Result<String> {
     }
 }
 
-fn json(report: &Report) -> Result<String> {
-    Ok(serde_json::to_string_pretty(report)? + "\n")
-}
-
 impl Format {
     /// How collectives must be timed for it.
     pub fn method(self) -> Option<Method> {
@@ -130,23 +149,6 @@ impl Format {
             _ => None,
         }
     }
-}
-
-/// The labels that any of the records has, as a list.
-fn labels_of(records: &[&Record]) -> String {
-    records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ")
-}
-
-/// A name with the labels that any of its records has.
-fn labelled(name: impl std::fmt::Display, records: &[&Record]) -> String {
-    let labels = labels_of(records);
-    if labels.is_empty() { name.to_string() } else { format!("{name} [{labels}]") }
-}
-
-/// A comment line with the labels of any of the records, or nothing.
-fn label_comment(records: &[&Record]) -> String {
-    let labels = labels_of(records);
-    if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
 }
 
 /// A C++ kernel's own name, without its namespaces, template arguments or parameters, in at most `most` characters.

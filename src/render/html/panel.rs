@@ -15,7 +15,7 @@ use super::{
 use crate::{
     render::{
         chart::Quantity,
-        devices::processors,
+        export::devices::processors,
         text::{common_labels, overview},
     },
     report::{HostStatus, Rank, Record},

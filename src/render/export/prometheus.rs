@@ -152,7 +152,7 @@ fn add_hosts(gauges: &Gauges, report: &Report) -> Result<()> {
     }
     let help = "The rank's time over the median of the ranks with the same device.";
     let ratio = gauges.add("rank_time_ratio", help, &["host", "local_rank", "work", "labels"])?;
-    let labels = super::text::common_labels(report).iter().join(",");
+    let labels = crate::render::text::common_labels(report).iter().join(",");
     for (work, ratios) in standings(report) {
         for (rank, figure) in ratios {
             set(&ratio, &[&report.ranks[rank].host, &report.ranks[rank].local_rank, &work, &labels], figure);
