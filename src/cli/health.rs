@@ -17,9 +17,6 @@ use crate::{
 };
 
 pub fn run(options: &Options, job: Job, shared: &Shared) -> Result<Exit> {
-    if let Some(role) = options.role {
-        return Ok(health::serve(role, job));
-    }
     if shared.dry_run.is_some() {
         usage!("health has no --dry-run: to leave the devices alone, pass --passive");
     }

@@ -5,7 +5,7 @@
 //! descriptors. `signals` keeps a signal from ending the process while a temporary file exists.
 
 #[cfg(feature = "run")]
-mod signals;
+pub mod signals;
 
 use std::{
     fmt::Display,

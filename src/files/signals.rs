@@ -1,4 +1,4 @@
-//! Deferring the signals that end a process.
+//! Deferring the signals that end a process, while a temporary file exists or the watchdog has a report to save.
 //!
 //! Blocking them would not do, since the kernel would then deliver them to one of MPI's threads.
 
@@ -34,7 +34,36 @@ struct State {
 }
 
 extern "C" fn note(signal: c_int) {
-    PENDING.fetch_or(1 << signal, Ordering::SeqCst);
+    let earlier = PENDING.fetch_or(1 << signal, Ordering::SeqCst);
+    // A user who presses Ctrl-C twice does not want to wait for a save.
+    if signal == libc::SIGINT && earlier & (1 << signal) != 0 {
+        // SAFETY: the call has no preconditions, and is safe in a handler.
+        unsafe { libc::_exit(128 + signal) }
+    }
+}
+
+/// Whether a signal has arrived that waits to take effect.
+pub fn is_pending() -> bool {
+    PENDING.load(Ordering::SeqCst) != 0
+}
+
+/// Has a signal only noted, if it would end the process, and returns the action that it had.
+fn replace(signal: c_int) -> Option<(c_int, libc::sigaction)> {
+    // SAFETY: zeros are a valid `sigaction`, the pointers are to live values, and `note` is safe as a handler.
+    unsafe {
+        let mut noting: libc::sigaction = mem::zeroed();
+        let mut before = noting;
+        libc::sigaction(signal, ptr::null(), &mut before);
+        // A library's handler of any other signal may be there to log or to profile.
+        let is_stop = matches!(signal, libc::SIGTERM | libc::SIGINT);
+        if before.sa_sigaction == libc::SIG_IGN || (before.sa_sigaction != libc::SIG_DFL && !is_stop) {
+            return None;
+        }
+        noting.sa_sigaction = note as *const () as usize;
+        noting.sa_flags = libc::SA_RESTART;
+        libc::sigaction(signal, &noting, ptr::null_mut());
+        Some((signal, before))
+    }
 }
 
 /// While one exists, signals are only noted. They take effect when the last one is dropped.
@@ -45,16 +74,7 @@ impl Deferred {
         let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
         state.guards += 1;
         if state.guards == 1 {
-            // SAFETY: zeros are a valid `sigaction`, the pointers are to live values, and `note` only sets an atomic.
-            let replace = |signal| unsafe {
-                let mut noting: libc::sigaction = mem::zeroed();
-                let mut before = noting;
-                noting.sa_sigaction = note as *const () as usize;
-                noting.sa_flags = libc::SA_RESTART;
-                libc::sigaction(signal, &noting, &mut before);
-                (signal, before)
-            };
-            state.replaced = SIGNALS.map(replace).into();
+            state.replaced = SIGNALS.into_iter().filter_map(replace).collect();
         }
         Self(())
     }

@@ -5,8 +5,6 @@ use std::{fs::File, io::Read};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use glob::Pattern;
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-use serde_with::{As, DisplayFromStr};
 
 use super::{
     number::{Mark, Reading},
@@ -18,13 +16,11 @@ const LARGEST_TABLE: u64 = 1 << 20;
 const COLUMNS: &str = "device,case,threads,published,floor,source";
 
 /// One expected rate.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Row {
     /// Its line in the file.
     pub line: usize,
-    #[serde(with = "As::<DisplayFromStr>")]
     pub device: Pattern,
-    #[serde(with = "As::<DisplayFromStr>")]
     pub case: Pattern,
     /// The fewest threads that it holds for.
     pub threads: Option<usize>,
@@ -35,7 +31,7 @@ pub struct Row {
 }
 
 /// A table of expected rates.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Expected {
     pub rows: Vec<Row>,
     /// The site's file. The built-in table has none.

@@ -1,6 +1,9 @@
 //! Running a job's experiments in order, with rank 0 keeping the report.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -10,6 +13,7 @@ use super::{
     job::{Finished, Job, Print, Task},
     launch,
     recheck::{self, Origin},
+    state::StateWatch,
     timeout,
     writer::{ReportWriter, guard_report},
 };
@@ -26,7 +30,7 @@ use crate::{
     device::Sensors,
     error::{Exit, catch_skipped},
     profiling::{progress, span},
-    report::{Excluded, Label, Libraries, PlannedCase, Rank, Record, Report, Run, Status},
+    report::{Excluded, Health, Label, Libraries, PlannedCase, Rank, Record, Report, Run, Status},
     types::DeviceKind,
 };
 
@@ -57,54 +61,74 @@ pub fn run(
         return Ok(Exit::Fine);
     }
 
-    let mut writer = world
+    let writer = world
         .all
         .agree(report.map(|report| ReportWriter::start(report, job, started, watchdog)).transpose())?;
     guard_report(&world.all, writer.as_ref(), job, watchdog);
+    let report = writer.as_ref().map(ReportWriter::shared);
     let announce = |name: &str, seconds: f64| watchdog.expect(name, seconds);
-    let mut earlier = EarlierWork::default();
-    let mut origins = Vec::new();
-    let sensors = session.device().sensors();
-    let mut state_read: Option<Instant> = None;
-    for (index, (experiment, name)) in experiments.iter().zip(&names).enumerate() {
-        if writer.is_some() {
-            progress::begin(index, experiments.len(), name);
-        }
-        let began = Instant::now();
-        let records =
-            earlier.reuse_or(&**experiment, || run_one(&**experiment, name, job, &session, announce))?;
-        origins.extend(records.iter().map(|_| Origin { experiment: index, took: began.elapsed() }));
-        let is_due = state_read.is_none_or(|read| read.elapsed() >= STATE_EVERY);
-        state_read = if is_due { Some(Instant::now()) } else { state_read };
-        let health = world.all.gather(&is_due.then(|| state.read(sensors)).flatten());
+    let save = || {
         watchdog.expect_saving(&world.all, timeout::for_saving(job));
-        if let Some((writer, health)) = writer.as_mut().zip(health) {
-            writer.note_health(health);
-            writer.add(records);
+        if let Some(writer) = &writer {
+            writer.save_if_due();
         }
-    }
-    progress::end();
-    let repeat = |experiment: &dyn Experiment| {
-        run_one(experiment, &name(&experiment.planned()), job, &session, announce)
     };
-    recheck::settle(
-        job,
-        &session,
-        &experiments,
-        writer.as_ref().map(ReportWriter::shared),
-        &origins,
-        repeat,
-    )?;
-    watchdog.expect("reading the hardware's state", timeout::for_saving(job));
-    if let Some((writer, health)) = writer.as_ref().zip(world.all.gather(&state.read(sensors))) {
-        writer.note_health(health);
-    }
+    measure_all(job, &session, &experiments, &state, report, announce, save)?;
     let spent = accounting::close(&world.all, started.elapsed().as_secs_f64());
     world.all.idle_barrier();
     watchdog.expect("closing", timeout::for_saving(job));
     let exit = writer.map(|writer| writer.finish(spent, print)).transpose()?;
     session.close()?;
     Ok(world.all.broadcast(exit))
+}
+
+/// The one loop over a job's experiments, which then repeats the suspect ones. All ranks must call it.
+///
+/// Rank 0 has the `report`, and results and the hardware's state go into it. `announce` hears the name of each phase and
+/// the seconds that it may take. `save` is called after each experiment.
+pub(super) fn measure_all(
+    job: &Job,
+    session: &Session,
+    experiments: &Experiments,
+    state: &StateWatch,
+    report: Option<&Mutex<Report>>,
+    announce: impl Fn(&str, f64),
+    save: impl Fn(),
+) -> Result<()> {
+    let all = &session.world.all;
+    let run = |experiment: &dyn Experiment| run_one(experiment, job, session, &announce);
+    let keep = |records: Vec<Record>, health: Option<Health>| {
+        let Some((report, readings)) = report.zip(all.gather(&health)) else { return };
+        let mut report = report.lock().unwrap_or_else(PoisonError::into_inner);
+        report.results.extend(records);
+        for (rank, health) in report.ranks.iter_mut().zip(readings) {
+            rank.health = health.or(rank.health.take());
+        }
+    };
+    let sensors = session.device().sensors();
+    let mut earlier = EarlierWork::default();
+    let mut origins = Vec::new();
+    let mut state_is_due = Instant::now();
+    for (index, experiment) in experiments.iter().enumerate() {
+        if all.is_root() {
+            progress::begin(index, experiments.len(), &name(&experiment.planned()));
+        }
+        let began = Instant::now();
+        let records = earlier.reuse_or(&**experiment, || run(&**experiment))?;
+        origins.extend(records.iter().map(|_| Origin { experiment: index, took: began.elapsed() }));
+        let mut health = None;
+        if Instant::now() >= state_is_due {
+            state_is_due = Instant::now() + STATE_EVERY;
+            health = state.read(sensors);
+        }
+        keep(records, health);
+        save();
+    }
+    progress::end();
+    recheck::settle(job, session, experiments, report, &origins, run)?;
+    announce("the check of the hardware's state", timeout::for_saving(job));
+    keep(Vec::new(), state.read(sensors));
+    Ok(())
 }
 
 /// The report without results, on rank 0. A rank keeps its own libraries only where they differ from rank 0's.
@@ -146,29 +170,28 @@ fn planned_cases(experiments: &Experiments) -> Vec<PlannedCase> {
 }
 
 /// One name for an experiment's cases, which lists the parts that differ: `gemm/cuda/naive,cublas/bf16`.
-pub(super) fn name(planned: &[Record]) -> String {
+fn name(planned: &[Record]) -> String {
     let names = planned.iter().map(|record| record.case.name_parts(record.scope())).collect_vec();
     (0..names[0].len())
         .map(|part| names.iter().filter_map(|name| name.get(part)).unique().join(","))
         .join("/")
 }
 
-/// `announce` hears the name of the experiment as it begins, and the seconds that it may take.
-pub(super) fn run_one(
+fn run_one(
     experiment: &dyn Experiment,
-    name: &str,
     job: &Job,
     session: &Session,
     announce: impl Fn(&str, f64),
 ) -> Result<Vec<Record>> {
     let all = &session.world.all;
     let planned = experiment.planned();
+    let name = name(&planned);
     let _span = span!(Case, size = experiment.bytes(), "{name}");
 
     // Free memory is read once all ranks have released the last experiment's.
     all.idle_barrier();
     session.case_timeout.set(timeout::for_cases(job, &planned, experiment.bytes(), session.nodes.widest()));
-    announce(name, session.case_timeout.get());
+    announce(&name, session.case_timeout.get());
     session.injector().interrupt()?;
     let fits = all.agree_to_run(session.require_memory(planned[0].device, experiment.bytes()));
     let sensors = session.device().sensors();

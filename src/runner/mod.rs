@@ -5,7 +5,7 @@
 //! benchmarks in order, each under a watchdog whose limit comes from `timeout`, while `writer` saves rank 0's report
 //! and `state` watches the GPU and the NICs.
 //! Nothing here prints to standard output: the results go back to `cli` as a [`Finished`]. `doctor`, `topo` and `exec`
-//! are the commands that use only part of this start-up, and `health` runs the same experiments without MPI.
+//! are the commands that use only part of this start-up, and `health` runs the same loop without MPI.
 
 mod binding;
 mod doctor;
@@ -38,6 +38,7 @@ use crate::{
         world::{Watchdog, World, launcher},
     },
     error::{Agreed, Exit, usage},
+    files::say,
     profiling::{self, profiler, progress, span},
     report::BenchmarkName,
 };
@@ -53,7 +54,9 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
     // SAFETY: ignoring a signal has no preconditions. A write past a limit on file size then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     if let Err(message) = launch::require_a_plugin() {
-        message.inspect(|message| crate::files::say(format!("tpbench: {message}")));
+        if let Some(message) = message {
+            say(format!("tpbench: {message}"));
+        }
         return Ok(Exit::Broken);
     }
     World::set_environment(host.machine.cores_in(&job_cpus).len());
@@ -68,12 +71,15 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
         if matches!(command.name(), BenchmarkName::P2p | BenchmarkName::Collective));
     let mut world = World::start(messages_only)?;
     if let Err(message) = launch::require_whole_world(&world) {
-        message.inspect(|message| crate::files::say(format!("tpbench: {message}")));
+        if let Some(message) = message {
+            say(format!("tpbench: {message}"));
+        }
         world.finish();
         return Ok(Exit::Broken);
     }
-    let job = launch::require_one_program(&world)
-        .and_then(|()| world.all.agree(job.and_then(|job| validate(job, &world))));
+    let job = launch::require_one_program(&world).and_then(|()| {
+        world.all.agree(job.and_then(|job| require_injected_rank(&job, world.all.size()).map(|()| job)))
+    });
     let outcome = job.and_then(|job| match &early {
         Some(early) => run_in(&mut world, &job, &host, early, &watchdog, print),
         None if world.all.is_root() => {
@@ -87,7 +93,7 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
         }
         if world.all.is_root() {
             progress::end();
-            crate::files::say(format!("tpbench: {error:#}"));
+            say(format!("tpbench: {error:#}"));
         }
         Exit::of(&error)
     });
@@ -97,11 +103,11 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
     Ok(exit)
 }
 
-fn validate(job: Job, world: &World) -> Result<Job> {
-    if let Some(inject) = job.settings.inject.filter(|inject| inject.rank >= world.all.size()) {
-        usage!("--inject names rank {}, but the ranks are 0 to {}", inject.rank, world.all.size() - 1);
+fn require_injected_rank(job: &Job, ranks: usize) -> Result<()> {
+    if let Some(inject) = job.settings.inject.filter(|inject| inject.rank >= ranks) {
+        usage!("--inject names rank {}, but the ranks are 0 to {}", inject.rank, ranks - 1);
     }
-    Ok(job)
+    Ok(())
 }
 
 fn run_in(

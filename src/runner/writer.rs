@@ -1,6 +1,7 @@
 //! Rank 0's report, saved as it grows and when the run ends early.
 
 use std::{
+    cell::{Cell, RefCell},
     mem,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -14,7 +15,7 @@ use super::job::{Finished, Job, Print};
 use crate::{
     cluster::world::{Group, Interruption, Watchdog},
     error::Exit,
-    report::{Health, Record, Report, Spent, Store},
+    report::{Report, Spent, Store},
     verdict::{Criteria, analyse},
 };
 
@@ -51,9 +52,9 @@ pub struct ReportWriter<'a> {
     started: Instant,
     criteria: &'a Criteria,
     watchdog: &'a Watchdog,
-    budget: SaveBudget,
+    budget: RefCell<SaveBudget>,
     /// Whether a failed save has been reported.
-    has_warned: bool,
+    has_warned: Cell<bool>,
 }
 
 impl<'a> ReportWriter<'a> {
@@ -65,8 +66,8 @@ impl<'a> ReportWriter<'a> {
             started,
             criteria: &job.criteria,
             watchdog,
-            budget: SaveBudget::default(),
-            has_warned: false,
+            budget: RefCell::default(),
+            has_warned: Cell::new(false),
         };
         writer.save().map(|()| writer)
     }
@@ -86,27 +87,20 @@ impl<'a> ReportWriter<'a> {
         self.store.save_progress(&report)
     }
 
-    /// Takes each rank's newest reading of its hardware, where it has one.
-    pub fn note_health(&self, readings: Vec<Option<Health>>) {
-        for (rank, health) in self.report().ranks.iter_mut().zip(readings) {
-            rank.health = health.or(rank.health.take());
-        }
-    }
-
     /// A disk that fills up does not stop the run: the summary still shows every result, and room may come back.
-    pub fn add(&mut self, records: Vec<Record>) {
-        let mut report = self.report();
-        report.results.extend(records);
-        let results = report.results.len();
-        drop(report);
-        if !self.budget.allows(results, self.started.elapsed().as_secs_f64()) {
+    pub fn save_if_due(&self) {
+        let results = self.report().results.len();
+        let mut budget = self.budget.borrow_mut();
+        if !budget.allows(results, self.started.elapsed().as_secs_f64()) {
             return;
         }
         let began = Instant::now();
-        if let Some(error) = self.save().err().filter(|_| !mem::replace(&mut self.has_warned, true)) {
+        if let Err(error) = self.save()
+            && !self.has_warned.replace(true)
+        {
             tracing::warn!("going on without saving: {error:#}");
         }
-        self.budget.spend(results, began.elapsed().as_secs_f64());
+        budget.spend(results, began.elapsed().as_secs_f64());
     }
 
     /// Saves the complete report, has it printed, and returns the job's status.

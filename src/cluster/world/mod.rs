@@ -2,14 +2,14 @@
 //!
 //! `launcher` reads what a rank can know before MPI starts. [`World`] starts MPI, and a [`Group`] runs the untimed
 //! collectives that steer a run. When a rank hangs or crashes MPI is of no use, so the [`Watchdog`] ends the job from a
-//! thread of its own, with `roll_call`, `wait` and `signals` to tell it who is at fault. `local` gives
+//! thread of its own, with `roll_call`, `wait` and `crash` to tell it who is at fault. `local` gives
 //! `health` the same groups without MPI.
 
+mod crash;
 mod group;
 pub mod launcher;
 mod local;
 mod roll_call;
-mod signals;
 mod wait;
 mod watchdog;
 
@@ -113,7 +113,8 @@ fn abort(status: u8) -> ! {
     leave(status)
 }
 
-fn leave(status: u8) -> ! {
+/// Ends this process at once.
+pub fn leave(status: u8) -> ! {
     // SAFETY: `_exit` has no preconditions. It skips exit handlers, which could wait on a stuck GPU.
     unsafe { libc::_exit(status.into()) }
 }

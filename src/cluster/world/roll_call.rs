@@ -88,8 +88,8 @@ impl RollCall {
     }
 
     /// Answers at a timeout. The rank that reads the answers gets the result. The others return only if it fails to
-    /// end the job. A rank that is at fault and that rank 0 may not hear calls `confess`.
-    pub fn call(&self, answer: Answer, what: &str, confess: impl FnOnce()) -> Option<Absence> {
+    /// end the job. A rank that is at fault and that rank 0 may not hear calls `blame_self`.
+    pub fn call(&self, answer: Answer, what: &str, blame_self: impl FnOnce()) -> Option<Absence> {
         let began = Instant::now();
         let could_answer = self.answer(answer).is_ok();
         // The others' answers take about as long as this one, and queue up in the one folder.
@@ -97,7 +97,7 @@ impl RollCall {
         if !self.is_root() {
             thread::sleep(timeout / 2);
             if answer == Answer::Working && !self.has_answered(0) {
-                confess();
+                blame_self();
             }
             thread::sleep(timeout * 2);
             if self.rank != self.deputy() || self.has_answered(0) {

@@ -1,7 +1,7 @@
 //! Ending a job that has stalled or crashed, with the report saved and the ranks at fault named.
 //!
 //! Each rank has one watchdog thread, from before MPI starts. It fires once: when a phase outlasts its timeout, when
-//! its rank crashes or, on rank 0, when another rank has crashed or the launcher sends SIGTERM. It then learns the
+//! its rank crashes or, on rank 0, when another rank has crashed or a signal asks the job to stop. It then learns the
 //! ranks at fault from the [`RollCall`], and hands them to the callback that saves the report.
 
 use std::{
@@ -16,13 +16,13 @@ use std::{
 };
 
 use super::{
-    Group, abort, launcher,
+    Group, abort, crash, launcher,
     roll_call::{Answer, RollCall},
-    signals::{self, Caught},
     wait::{is_waiting, waiting},
 };
 use crate::{
     error::Exit,
+    files::signals::{self, Deferred},
     profiling::progress,
     report::{Lost, Outcome},
 };
@@ -68,11 +68,17 @@ struct State {
 }
 
 static STATE: Mutex<State> = Mutex::new(State { phase: None, roll_call: None, rescue: None, crash: None });
+/// On rank 0, it keeps a signal such as SIGTERM waiting while there is a report to save.
+static STOP: Mutex<Option<Deferred>> = Mutex::new(None);
 static HAS_FIRED: AtomicBool = AtomicBool::new(false);
 static CRASH_IS_RECORDED: AtomicBool = AtomicBool::new(false);
 
 fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn defer_stop(deferred: Option<Deferred>) {
+    *STOP.lock().unwrap_or_else(PoisonError::into_inner) = deferred;
 }
 
 /// The process's watchdog. Dropping it ends its timeouts.
@@ -115,20 +121,21 @@ impl Watchdog {
     pub fn on_interruption(&self, rescue: impl Fn(Interruption) + Send + Sync + 'static) {
         let mut state = state();
         state.rescue = Some(Arc::new(rescue));
-        signals::catch(state.roll_call.as_ref().is_some_and(|roll_call| roll_call.is_root()));
+        crash::catch();
+        defer_stop(state.is_root().then(Deferred::begin));
     }
 
     /// Withdraws the callback, once the report is complete.
     pub fn forget_report(&self) {
         state().rescue = None;
+        defer_stop(None);
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        let mut state = state();
-        state.phase = None;
-        state.rescue = None;
+        state().phase = None;
+        self.forget_report();
     }
 }
 
@@ -183,12 +190,14 @@ impl State {
             let roll_call = self.roll_call.as_ref().filter(|_| self.rescue.is_some());
             roll_call.is_some_and(|roll_call| roll_call.is_root() && roll_call.has_crashes())
         };
-        match (signals::caught(), &self.crash, &self.phase) {
-            (Some(Caught::Crash(signal)), ..) => Some(Trigger::OwnCrash(format!("it received {signal}"))),
+        match (crash::caught(), &self.crash, &self.phase) {
+            (Some(signal), ..) => Some(Trigger::OwnCrash(format!("it received {signal}"))),
             (_, Some(cause), _) => Some(Trigger::OwnCrash(cause.clone())),
             (.., Some(phase)) if phase.is_overdue() => Some(Trigger::Timeout(phase.clone())),
             _ if hears_crash() => Some(Trigger::OtherRanksCrash),
-            (Some(Caught::Termination), ..) => Some(Trigger::Termination),
+            _ if self.rescue.is_some() && self.is_root() && signals::is_pending() => {
+                Some(Trigger::Termination)
+            }
             _ => None,
         }
     }
@@ -210,14 +219,14 @@ impl State {
         let answer = if is_waiting() { Answer::Waiting } else { Answer::Working };
         let name = phase.name.as_deref().unwrap_or("saving the report");
         let what = format!("{name} has not finished in {}", crate::types::units::duration(phase.seconds));
-        let confess = || say_of_this_rank(&format!("{what}. Check this node"));
+        let blame_self = || say_of_this_rank(&format!("{what}. Check this node"));
         let Some(roll_call) = self.roll_call.as_ref().filter(|_| phase.name.is_some()) else {
             let is_root = self.is_root();
             match (&phase.name, answer) {
                 (None, _) if is_root => {
                     say(&format!("{what}: check its file system, or choose another --output"))
                 }
-                (Some(_), Answer::Working) => confess(),
+                (Some(_), Answer::Working) => blame_self(),
                 (Some(_), Answer::Waiting) if is_root => {
                     thread::sleep(PRECEDENCE);
                     say(&format!(
@@ -228,7 +237,7 @@ impl State {
             }
             return;
         };
-        if let Some(absence) = roll_call.call(answer, &what, confess) {
+        if let Some(absence) = roll_call.call(answer, &what, blame_self) {
             let flag = if self.rescue.is_some() { "--timeout" } else { "--start-timeout" };
             // The message comes first, since all that follows needs the file system.
             say(&format!("{what}: {}, or raise {flag}", absence.message));
@@ -284,7 +293,8 @@ fn watch() {
     }
     // The rank that failed ends the job, with its own status or signal.
     CRASH_IS_RECORDED.store(true, Ordering::SeqCst);
-    signals::release();
+    crash::release();
+    defer_stop(None);
     thread::sleep(PRECEDENCE);
     abort(exit as u8)
 }

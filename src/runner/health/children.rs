@@ -1,11 +1,14 @@
 //! The supervisor's child processes: starting them, passing their exchanges on, and noticing one that hangs or dies.
 
 use std::{
-    env,
-    io::{BufRead, BufReader},
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    process::{self, Command, Stdio},
-    sync::mpsc::{self, Receiver},
+    fs::File,
+    io::{self, BufReader},
+    os::{
+        fd::AsRawFd,
+        unix::{net::UnixStream, process::ExitStatusExt},
+    },
+    panic,
+    process::ExitStatus,
     thread,
     time::{Duration, Instant},
 };
@@ -14,11 +17,8 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{
-    Role,
-    protocol::{Message, Step, write_line},
-};
-use crate::types::units::duration;
+use super::protocol::{Message, Step, Supervisor, read_line, write_line};
+use crate::{cluster::world::leave, error::Exit, types::units::duration};
 
 /// How long a child that has finished gets to release its GPU.
 const LEAVING: Duration = Duration::from_secs(2);
@@ -46,65 +46,92 @@ struct Pending {
 }
 
 struct Child {
-    process: process::Child,
-    socket: UnixStream,
+    /// `None` once it has ended, when the kernel may give its id to another process.
+    id: Option<libc::pid_t>,
+    socket: BufReader<UnixStream>,
     step: Step,
     pending: Option<Pending>,
     is_done: bool,
 }
 
-struct Heard {
-    child: usize,
-    /// `None` once the child has closed its socket.
-    message: Option<Message>,
-}
-
-/// Processes of one role, numbered from 0. Dropping them kills those that are left.
+/// Processes that do the same work, numbered from 0. Dropping them kills those that are left.
 pub struct Children {
     all: Vec<Child>,
-    heard: Receiver<Heard>,
+}
+
+/// The whole life of a child, which tells the supervisor how its work has ended.
+fn live(socket: UnixStream, null: &File, work: impl FnOnce(&'static Supervisor) -> Result<()>) -> ! {
+    // SAFETY: neither call has preconditions.
+    unsafe {
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+        // A child that is stuck for good must not hold the pipe of a script that waits for the one line.
+        for standard in 0..3 {
+            libc::dup2(null.as_raw_fd(), standard);
+        }
+    }
+    let supervisor: &'static Supervisor = Box::leak(Box::new(Supervisor::new(socket)));
+    panic::set_hook(Box::new(|panic| {
+        supervisor.tell(Message::Failed(panic.to_string()));
+        leave(Exit::Broken as u8)
+    }));
+    supervisor.tell(match work(supervisor) {
+        Ok(()) => Message::Done,
+        Err(error) => Message::Failed(format!("{error:#}")),
+    });
+    leave(Exit::Fine as u8)
 }
 
 impl Children {
-    /// Starts a child for each of the orders, which is the first thing that it hears.
-    pub fn start(role: Role, orders: &[impl Serialize]) -> Result<Self> {
-        let (sender, heard) = mpsc::channel();
-        let mut children = Self { all: Vec::new(), heard };
-        for (child, order) in orders.iter().enumerate() {
+    /// Forks so many children, which therefore have the supervisor's flags. `work` gets each one's number.
+    pub fn start(count: usize, work: impl Fn(usize, &'static Supervisor) -> Result<()>) -> Result<Self> {
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        let mut children = Self { all: Vec::new() };
+        for child in 0..count {
             let (socket, other_end) = UnixStream::pair()?;
-            // A child that is stuck for good must not hold the pipe of a script that waits for the one line.
-            let process = Command::new(env::current_exe()?)
-                .args(["health", "--role", &role.to_string()])
-                .env_remove("TPBENCH_EXPECTED")
-                .stdin(OwnedFd::from(other_end))
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .context("cannot start a process of the health check")?;
-            let lines = BufReader::new(socket.try_clone()?).lines();
-            let sender = sender.clone();
-            thread::spawn(move || {
-                let messages = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
-                messages
-                    .map(Some)
-                    .chain([None])
-                    .try_for_each(|message| sender.send(Heard { child, message }).ok())
-            });
+            // SAFETY: the supervisor has one thread, and has started neither the driver nor MPI.
+            let id = match unsafe { libc::fork() } {
+                0 => live(other_end, &null, |supervisor| work(child, supervisor)),
+                -1 => {
+                    return Err(io::Error::last_os_error())
+                        .context("cannot start a process of the health check");
+                }
+                id => Some(id),
+            };
+            // A child may freeze in the middle of a line.
+            socket.set_read_timeout(Some(LEAVING))?;
+            let socket = BufReader::new(socket);
             children.all.push(Child {
-                process,
+                id,
                 socket,
                 step: Step::StartingDriver,
                 pending: None,
                 is_done: false,
             });
-            children.tell(child, order);
         }
         Ok(children)
     }
 
     /// A child that cannot hear it has died, which [`Self::next`] finds out.
     pub fn tell(&self, child: usize, order: &impl Serialize) {
-        let _ = write_line(&self.all[child].socket, order);
+        let _ = write_line(self.all[child].socket.get_ref(), order);
+    }
+
+    /// A child that has spoken or died, unless none does for so many seconds.
+    fn next_speaker(&self, seconds: f64) -> Option<usize> {
+        if let Some(child) =
+            self.all.iter().position(|child| !child.is_done && !child.socket.buffer().is_empty())
+        {
+            return Some(child);
+        }
+        let watch = |child: &Child| libc::pollfd {
+            fd: if child.is_done { -1 } else { child.socket.get_ref().as_raw_fd() },
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        let mut sockets = self.all.iter().map(watch).collect_vec();
+        // SAFETY: the pointer is to as many live values as stated.
+        unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, (1e3 * seconds) as libc::c_int) };
+        sockets.iter().position(|socket| socket.revents != 0)
     }
 
     /// The next message that carries a result, or `None` once all children are done.
@@ -118,12 +145,11 @@ impl Children {
             let starting =
                 working.iter().find(|&&child| matches!(self.all[child].step, Step::StartingDriver));
             let seconds = if starting.is_some() { patience.for_driver } else { patience.for_step };
-            let Ok(Heard { child, message }) = self.heard.recv_timeout(Duration::from_secs_f64(seconds))
-            else {
+            let Some(child) = self.next_speaker(seconds) else {
                 let child = starting.or(working.first()).copied().unwrap_or_default();
                 return Err(self.failure(child, &format!("hung for {}", duration(seconds)), ""));
             };
-            match message {
+            match read_line(&mut self.all[child].socket) {
                 Some(Message::Begins(step)) => self.all[child].step = step,
                 Some(Message::Compiling) => {}
                 Some(Message::Exchange { members, value }) => {
@@ -132,7 +158,6 @@ impl Children {
                 Some(Message::Done) => self.all[child].is_done = true,
                 Some(Message::Failed(cause)) => return Err(self.failure(child, "failed", &cause)),
                 Some(result) => return Ok(Some(result)),
-                None if self.all[child].is_done => {}
                 None => {
                     let status = self.all[child].await_exit(Instant::now() + DYING);
                     return Err(self.failure(child, "crashed", &status.iter().join("")));
@@ -158,29 +183,43 @@ impl Children {
                 .iter()
                 .filter_map(|&member| Some(self.all[member].pending.take()?.value))
                 .collect_vec();
-            members.iter().for_each(|&member| self.tell(member, &values));
+            for member in members {
+                self.tell(member, &values);
+            }
         }
     }
 
     /// Kills the children that have not finished, and returns whether all are gone.
     pub fn end(&mut self) -> bool {
-        let mut unfinished = self.all.iter_mut().filter(|child| !child.is_done).peekable();
-        let deadline = Instant::now() + if unfinished.peek().is_some() { DYING } else { LEAVING };
-        unfinished.for_each(|child| _ = child.process.kill());
-        let statuses = self.all.drain(..).map(|mut child| child.await_exit(deadline)).collect_vec();
-        statuses.iter().all(Option::is_some)
+        let mut grace = LEAVING;
+        for id in self.all.iter().filter(|child| !child.is_done).filter_map(|child| child.id) {
+            // SAFETY: the id is that of a child which has not been waited for.
+            unsafe { libc::kill(id, libc::SIGKILL) };
+            grace = DYING;
+        }
+        let deadline = Instant::now() + grace;
+        let mut are_gone = true;
+        for mut child in self.all.drain(..) {
+            child.await_exit(deadline);
+            are_gone &= child.id.is_none();
+        }
+        are_gone
     }
 }
 
 impl Child {
-    fn await_exit(&mut self, deadline: Instant) -> Option<process::ExitStatus> {
-        loop {
-            let status = self.process.try_wait().ok()?;
-            if status.is_some() || Instant::now() >= deadline {
-                return status;
+    fn await_exit(&mut self, deadline: Instant) -> Option<ExitStatus> {
+        let id = self.id?;
+        let mut status = 0;
+        // SAFETY: the pointer is to a live integer.
+        while unsafe { libc::waitpid(id, &mut status, libc::WNOHANG) } == 0 {
+            if Instant::now() >= deadline {
+                return None;
             }
             thread::sleep(Duration::from_millis(5));
         }
+        self.id = None;
+        Some(ExitStatus::from_raw(status))
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A process that calls a broken driver can hang beyond any signal. So the process that the user starts, the
 //! supervisor, never calls the driver, and leaves all work to its `children`. One is the `monitor`, which reads the
-//! hardware's state. The others are a `worker` for each idle GPU. They run the usual experiments as the ranks of a job,
+//! hardware's state. The others are a `worker` for each idle GPU. They run the suite's own loop as the ranks of a job,
 //! whose collectives the supervisor passes on. `protocol` has the messages.
 
 mod children;
@@ -10,22 +10,24 @@ mod monitor;
 mod protocol;
 mod worker;
 
-use std::{iter, panic, time::Instant};
+use std::{iter, time::Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
 
 use self::{
     children::{Children, Failure, Patience},
-    protocol::{Assignment, Commission, Injected, LastReading, Message, Supervisor, Survey},
+    protocol::{LastReading, Message, Survey},
 };
-use super::Job;
+use super::{Job, require_injected_rank};
 use crate::{
-    bench::harness::Settings,
-    cluster::{placement::Gpu, world::launcher},
-    error::{Exit, usage},
+    cluster::{
+        placement::Gpu,
+        world::{World, launcher},
+    },
+    error::usage,
     report::{Health, Libraries, Lost, Rank, Report, Run},
-    types::{DeviceKind, named_enum, parse_count_up_to},
+    types::{DeviceKind, parse_count_up_to},
     verdict::diagnose,
 };
 
@@ -36,14 +38,6 @@ const SLOW_STEP_SECONDS: f64 = 30.0;
 /// What the monitor gets for each GPU once the node has failed anyway.
 const AFTERMATH_SECONDS: f64 = 1.0;
 
-named_enum! {
-    /// What a child of the supervisor does.
-    Role {
-        Monitor = "monitor",
-        Worker = "worker",
-    }
-}
-
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Options {
@@ -53,8 +47,6 @@ pub struct Options {
     /// Ranks on each GPU, or on the CPU. More than one tries the tests of pairs on a lone GPU
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count_up_to::<8>)]
     ranks_per_device: usize,
-    #[arg(long, hide = true)]
-    pub role: Option<Role>,
 }
 
 /// What the check has found, not yet judged.
@@ -62,22 +54,6 @@ pub struct Examination {
     pub report: Report,
     /// Why no test could run, through no fault of the hardware.
     pub obstacle: Option<String>,
-}
-
-/// Works as a child of the supervisor, to which it also sends its errors.
-pub fn serve(role: Role, job: Job) -> Exit {
-    let Ok(supervisor) = Supervisor::connect() else { return Exit::Broken };
-    let supervisor: &'static Supervisor = Box::leak(Box::new(supervisor));
-    // SAFETY: the call has no preconditions. It ends this process should the supervisor be killed.
-    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
-    panic::set_hook(Box::new(|panic| supervisor.tell(Message::Failed(panic.to_string()))));
-    let served = match role {
-        Role::Monitor => monitor::serve(supervisor),
-        Role::Worker => worker::serve(supervisor, job),
-    };
-    let Err(error) = served else { return Exit::Fine };
-    supervisor.tell(Message::Failed(format!("{error:#}")));
-    Exit::Broken
 }
 
 /// Checks this node. It returns in bounded time, whatever becomes of the driver.
@@ -90,7 +66,7 @@ pub fn examine(options: &Options, job: &Job) -> Result<Examination> {
     let started = Instant::now();
     let mut report =
         Report::new(Run::begin(job.settings.seed, job.tags.clone(), Libraries::default()), Vec::new());
-    let mut monitor = Children::start(Role::Monitor, &[Commission { device: job.binding.device }])?;
+    let mut monitor = Children::start(1, |_, supervisor| monitor::serve(supervisor, job.binding.device))?;
     let obstacle = match monitor.next(patience(job, DeviceKind::Cuda)) {
         Ok(Some(Message::Survey(survey))) => test_surveyed(options, job, *survey, &mut monitor, &mut report)?,
         other => {
@@ -132,7 +108,9 @@ fn test_surveyed(
     let Survey { ranks: surveyed, libraries, faults, obstacle } = survey;
     report.run.libraries = libraries;
     report.ranks = surveyed.clone();
-    faults.into_iter().for_each(|fault| note_loss(report, Vec::new(), fault));
+    for fault in faults {
+        note_loss(report, Vec::new(), fault);
+    }
     let has_failed = !diagnose(&mut report.clone(), &job.criteria).faults.is_empty();
     let runs_tests = !(options.passive || has_failed || obstacle.is_some());
     let idle =
@@ -176,10 +154,7 @@ fn with_load(monitored: Option<Health>, under_load: Option<Health>) -> Option<He
 /// Runs a worker on the device of each of `tested`, and makes those the first ranks of the report. Returns whether all
 /// have finished and left their devices.
 fn run_workers(job: &Job, tested: &[&Rank], report: &mut Report) -> Result<bool> {
-    let Settings { quick, iterations, warmup, duration, seed, inject, .. } = job.settings;
-    if let Some(inject) = inject.filter(|inject| inject.rank >= tested.len()) {
-        usage!("--inject names rank {}, but the ranks are 0 to {}", inject.rank, tested.len() - 1);
-    }
+    require_injected_rank(job, tested.len())?;
     let gpu = |rank: &Rank| {
         Some(Gpu {
             pci: rank.device.pci.clone()?,
@@ -187,22 +162,16 @@ fn run_workers(job: &Job, tested: &[&Rank], report: &mut Report) -> Result<bool>
             name: rank.device.name.clone(),
         })
     };
-    let assignment = |(rank, surveyed): (usize, &&Rank)| Assignment {
-        rank,
-        ranks: tested.len(),
-        gpu: gpu(surveyed),
-        no_pin: job.binding.no_pin,
-        quick,
-        iterations,
-        warmup,
-        duration,
-        seed,
-        tolerance: job.criteria.tolerance,
-        expected: job.criteria.expected.clone(),
-        injected: inject.map(|inject| Injected { fault: inject.fault, rank: inject.rank }),
-    };
-    let mut workers =
-        Children::start(Role::Worker, &tested.iter().enumerate().map(assignment).collect_vec())?;
+    let mut workers = Children::start(tested.len(), |rank, supervisor| {
+        worker::announce_compiling(supervisor);
+        worker::serve(
+            supervisor,
+            &World::local(supervisor, rank, tested.len()),
+            job,
+            gpu(tested[rank]),
+            report,
+        )
+    })?;
     let mut ranks = tested.iter().copied().cloned().collect_vec();
     let has_finished = loop {
         match workers.next(patience(job, tested[0].device.kind)) {

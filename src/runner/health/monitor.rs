@@ -7,7 +7,7 @@ use std::env;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::protocol::{Commission, LastReading, Message, Step, Supervisor, Survey};
+use super::protocol::{LastReading, Message, Step, Supervisor, Survey};
 use crate::{
     cluster::{
         placement::{Host, Offer, place},
@@ -90,8 +90,7 @@ fn find_gpus(host: &Host, census: &Census, device: DeviceChoice, survey: &mut Su
     Vec::new()
 }
 
-pub fn serve(supervisor: &Supervisor) -> Result<()> {
-    let Commission { device } = supervisor.hear();
+pub fn serve(supervisor: &Supervisor, device: DeviceChoice) -> Result<()> {
     let host = Host::detect()?;
     let mut survey = Survey::default();
     let census = sensors::census();

@@ -1,20 +1,17 @@
-//! What the supervisor and its children say to each other: lines of JSON over a socket that is each child's stdin.
+//! What the supervisor and its children say to each other: lines of JSON over a socket for each child.
 
 use std::{
-    io::{self, BufRead, Write},
-    os::{fd::AsFd, unix::net::UnixStream},
-    process,
+    io::{self, BufRead, BufReader, Write},
+    os::unix::net::UnixStream,
     sync::{Mutex, PoisonError},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    cluster::{placement::Gpu, world::Exchange},
+    cluster::world::{Exchange, leave},
     error::Exit,
-    import::expected::Expected,
     report::{Health, Libraries, Rank, Report},
-    types::{DeviceChoice, Fault},
 };
 
 /// From a child to the supervisor. Any message shows that the child is not hung.
@@ -33,7 +30,7 @@ pub enum Message {
     Survey(Box<Survey>),
     /// The monitor's last reading, for each rank of its survey.
     States(Vec<Option<Health>>),
-    /// A worker has run all its tests.
+    /// It has done all its work.
     Done,
     Failed(String),
 }
@@ -70,57 +67,35 @@ pub struct LastReading {
     pub looks_for_jobs: bool,
 }
 
-/// What a worker is to do. It carries the flags, since a file that one of them names may be readable only once.
-#[derive(Serialize, Deserialize)]
-pub struct Assignment {
-    pub rank: usize,
-    pub ranks: usize,
-    pub gpu: Option<Gpu>,
-    pub no_pin: bool,
-    pub quick: bool,
-    pub iterations: Option<usize>,
-    pub warmup: Option<usize>,
-    pub duration: Option<f64>,
-    pub seed: u64,
-    pub tolerance: f64,
-    pub expected: Expected,
-    pub injected: Option<Injected>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Injected {
-    pub fault: Fault,
-    pub rank: usize,
-}
-
-/// What the monitor is to look at.
-#[derive(Serialize, Deserialize)]
-pub struct Commission {
-    pub device: DeviceChoice,
-}
-
 pub fn write_line(mut socket: &UnixStream, value: &impl Serialize) -> io::Result<()> {
     socket.write_all((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
+/// `None` once the other end has closed the socket.
+pub fn read_line<T: DeserializeOwned>(socket: impl BufRead) -> Option<T> {
+    serde_json::from_str(&socket.lines().next()?.ok()?).ok()
+}
+
 /// A child's end of its socket. The child ends as soon as the supervisor is gone.
-pub struct Supervisor(Mutex<UnixStream>);
+pub struct Supervisor {
+    socket: UnixStream,
+    /// Keeps the lines of two threads apart.
+    writing: Mutex<()>,
+}
 
 impl Supervisor {
-    pub fn connect() -> io::Result<Self> {
-        Ok(Self(Mutex::new(io::stdin().as_fd().try_clone_to_owned()?.into())))
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, writing: Mutex::new(()) }
     }
 
     pub fn tell(&self, message: Message) {
-        if write_line(&self.0.lock().unwrap_or_else(PoisonError::into_inner), &message).is_err() {
-            process::exit(Exit::Broken as i32);
-        }
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        write_line(&self.socket, &message).unwrap_or_else(|_| leave(Exit::Broken as u8));
     }
 
+    /// The supervisor sends one line at a time, and only to a child that waits for it.
     pub fn hear<T: DeserializeOwned>(&self) -> T {
-        let line = io::stdin().lock().lines().next().and_then(Result::ok);
-        line.and_then(|line| serde_json::from_str(&line).ok())
-            .unwrap_or_else(|| process::exit(Exit::Broken as i32))
+        read_line(BufReader::new(&self.socket)).unwrap_or_else(|| leave(Exit::Broken as u8))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Holding a fatal signal back until the watchdog has saved the report.
+//! Holding the signal of a crash back until the watchdog has saved the report.
 
 use std::{
     ffi::c_int,
@@ -27,15 +27,8 @@ static RELEASED: AtomicBool = AtomicBool::new(false);
 /// The handlers that were there before, such as MPI's, which prints a backtrace.
 static EARLIER: OnceLock<Vec<(c_int, libc::sigaction)>> = OnceLock::new();
 
-pub(super) enum Caught {
-    /// With the signal's name.
-    Crash(&'static str),
-    /// The launcher is ending the job.
-    Termination,
-}
-
-/// Starts to hold the signals of a crash, and SIGTERM too if `termination`. Later calls do nothing.
-pub(super) fn catch(termination: bool) {
+/// Starts to hold the signals of a crash. Later calls do nothing.
+pub(super) fn catch() {
     let install = |signal: c_int| {
         // SAFETY: all zeros is a valid `sigaction`, and the handler makes only calls that are safe in one.
         unsafe {
@@ -47,12 +40,15 @@ pub(super) fn catch(termination: bool) {
             (signal, earlier)
         }
     };
-    let signals = CRASHES.iter().map(|&(signal, _)| signal).chain(termination.then_some(libc::SIGTERM));
-    EARLIER.get_or_init(|| signals.map(install).collect());
+    EARLIER.get_or_init(|| CRASHES.iter().map(|&(signal, _)| install(signal)).collect());
 }
 
-/// Gives a signal back to its earlier handler, and sends it again.
-fn pass_on(signal: c_int) {
+/// Waits for [`release`], and then sends the signal again, to its earlier handler.
+extern "C" fn hold(signal: c_int) {
+    CAUGHT.store(signal, Ordering::SeqCst);
+    for _ in (0..LONGEST_HOLD_MILLISECONDS).take_while(|_| !RELEASED.load(Ordering::SeqCst)) {
+        thread::sleep(Duration::from_millis(1));
+    }
     let earlier = EARLIER.get().and_then(|all| all.iter().find(|(own, _)| *own == signal));
     // SAFETY: the action is one that the kernel gave out, and all three calls are safe in a handler.
     unsafe {
@@ -64,28 +60,13 @@ fn pass_on(signal: c_int) {
     }
 }
 
-extern "C" fn hold(signal: c_int) {
-    CAUGHT.store(signal, Ordering::SeqCst);
-    // The interrupted thread can go on after SIGTERM, and may have a save to finish.
-    if signal == libc::SIGTERM && !RELEASED.load(Ordering::SeqCst) {
-        return;
-    }
-    for _ in (0..LONGEST_HOLD_MILLISECONDS).take_while(|_| !RELEASED.load(Ordering::SeqCst)) {
-        thread::sleep(Duration::from_millis(1));
-    }
-    pass_on(signal);
-}
-
-pub(super) fn caught() -> Option<Caught> {
+/// The name of the signal that is held.
+pub(super) fn caught() -> Option<&'static str> {
     let signal = CAUGHT.load(Ordering::SeqCst);
-    let crash = CRASHES.iter().find(|(own, _)| *own == signal).map(|(_, name)| Caught::Crash(name));
-    crash.or((signal == libc::SIGTERM).then_some(Caught::Termination))
+    CRASHES.iter().find(|(own, _)| *own == signal).map(|(_, name)| *name)
 }
 
 /// Lets the signal that is held, and any later one, take its course.
 pub(super) fn release() {
     RELEASED.store(true, Ordering::SeqCst);
-    if CAUGHT.load(Ordering::SeqCst) == libc::SIGTERM {
-        pass_on(libc::SIGTERM);
-    }
 }
