@@ -42,22 +42,34 @@ pub struct TimedOut(pub String);
 #[error("{0}")]
 pub struct Skip(pub String);
 
-/// A case that its ranks have agreed to leave out. It is recorded with this reason.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Skipped(pub String);
+/// A case that its ranks have agreed to leave out.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{reason}")]
+pub struct Skipped {
+    pub reason: String,
+    /// The hosts whose ranks could not run it, if the others could.
+    pub hosts: Vec<String>,
+}
 
-/// Separates an agreed skip, as its reason, from the errors that end the job.
-pub fn catch_skipped<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Result<T, String>> {
-    outcome.map(Ok).or_else(|error| Ok(Err(error.downcast::<Skipped>()?.0)))
+impl From<String> for Skipped {
+    fn from(reason: String) -> Self {
+        Self { reason, hosts: Vec::new() }
+    }
+}
+
+/// Separates an agreed skip from the errors that end the job.
+pub fn catch_skipped<T>(outcome: anyhow::Result<T>) -> anyhow::Result<Result<T, Skipped>> {
+    outcome.map(Ok).or_else(|error| Ok(Err(error.downcast()?)))
 }
 
 /// A failure that every rank knows of, so one rank reports it and all leave in order.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Agreed {
     pub exit: Exit,
     pub message: String,
+    /// The hosts of the ranks that failed, unless all did.
+    pub hosts: Vec<String>,
 }
 
 /// Returns a [`Usage`] error.

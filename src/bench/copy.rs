@@ -12,7 +12,7 @@ use crate::{
         world::World,
     },
     device::{Device, Matrix, Work},
-    error::{Skipped, catch_skipped, skip, usage},
+    error::{catch_skipped, skip, usage},
     report::{
         Case, Label, PairTime, Record,
         case::{CopyCase, Scope},
@@ -266,7 +266,7 @@ impl Experiment for Copying {
         let target = Matrix::within(peers.memory(receiver), 0, self.size(), DTYPE);
         let records = catch_skipped(self.measure(session, &[Ends { source: source.clone(), target }]))?;
         peers.close(node);
-        let mut records = records.map_err(Skipped)?;
+        let mut records = records?;
         if let Some(receivers) = all.gather(&node.all_gather(&all.rank())[receiver]) {
             records.iter_mut().for_each(|record| add_pairs(record, &receivers));
         }
@@ -281,10 +281,8 @@ fn receiver(sender: usize, ranks_on_node: usize, distance: usize) -> usize {
 
 /// Each rank has timed the link to its receiver.
 fn add_pairs(record: &mut Record, receivers: &[usize]) {
-    let pair = |(index, &sender): (usize, &usize)| {
-        Some(PairTime::new([sender, receivers[sender]], Link::IntraNode, record.spread_of_member(index)?))
-    };
-    record.pairs = record.members.iter().enumerate().filter_map(pair).collect();
+    let pair = |(sender, times)| PairTime::new([sender, receivers[sender]], Link::IntraNode, times);
+    record.pairs = record.member_times().map(pair).collect();
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Reading the reports that a command names, one by one or by their folder.
 
 use std::{
-    fs,
+    fs, mem,
     path::{Path, PathBuf},
 };
 
@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::{
     error::{Usage, usage},
     files::say,
-    report::{Finding, FindingCode, Report, Roster, Severity},
+    report::{Finding, Kind, Report, Roster, Setup},
     types::HostList,
     verdict::merge,
 };
@@ -51,38 +51,77 @@ pub fn warn(error: &anyhow::Error) {
     say(format!("tpbench: warning: {error:#}"));
 }
 
-/// A file that is named must be readable. One that is only in a named folder becomes a warning if it is not.
-pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
-    let mut reports = Vec::new();
-    let mut files = Vec::new();
-    let mut unreadable = Vec::new();
+/// The reports that a command's paths lead to.
+#[derive(Default)]
+pub struct Found {
+    pub reports: Vec<(PathBuf, Report)>,
+    /// The files of a folder that could not be read.
+    pub unreadable: Vec<(PathBuf, anyhow::Error)>,
+    /// Every file that was looked at.
+    files: Vec<PathBuf>,
+}
+
+/// What a report is, for a message. Only reports with the same words belong together.
+pub fn description(report: &Report) -> String {
+    if report.is_drill() { "drill".to_owned() } else { report.kind.to_string() }
+}
+
+/// A file that is named must be readable, and of the others' kind. In a folder, an unreadable file gives a warning,
+/// and all that is not a real run is passed over with a note, unless the folder holds nothing else.
+pub fn find(paths: &[PathBuf]) -> Result<Found> {
+    let mut found = Found::default();
+    let mut others = Vec::new();
     for path in paths {
         let is_folder = path.is_dir();
         for file in if is_folder { reports_in(path)? } else { vec![path.clone()] } {
+            found.files.push(file.clone());
             match Report::load(&file) {
-                Ok(report) => reports.push((file.clone(), report)),
-                Err(error) if is_folder => unreadable.push(error),
+                Ok(report) if is_folder && !report.is_real_run() => others.push((file, report)),
+                Ok(report) => found.reports.push((file, report)),
+                Err(error) if is_folder => {
+                    warn(&error);
+                    found.unreadable.push((file, error));
+                }
                 Err(error) => return Err(error),
             }
-            files.push(file);
         }
     }
-    unreadable.iter().for_each(warn);
-    require_one_kind(&reports)?;
-    let Some(mut report) =
-        merge(Report::without_repeats(reports.into_iter().map(|(_, report)| report).collect()))
-    else {
+    if found.reports.is_empty() && found.unreadable.is_empty() {
+        found.reports = mem::take(&mut others);
+    }
+    for (file, report) in &others {
+        pass_over(file, report);
+    }
+    require_one_kind(&found.reports)?;
+    Ok(found)
+}
+
+pub fn pass_over(file: &Path, report: &Report) {
+    say(format!("tpbench: note: {} is a {}, so it is passed over", file.display(), description(report)));
+}
+
+/// The reports that [`find`] finds, merged.
+pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
+    let Found { reports, unreadable, files } = find(paths)?;
+    let reports = Report::without_repeats(reports.into_iter().map(|(_, report)| report).collect());
+    if let [first, _, ..] = &reports[..]
+        && first.kind != Kind::Run
+    {
+        let fix = match first.kind {
+            Kind::Profile => "join profiles with `tpbench roofline --ncu FILE...`",
+            _ => "name one at a time",
+        };
+        usage!("each of these reports is a {}, and only runs are merged: {fix}", first.kind);
+    }
+    let Some(mut report) = merge(reports) else {
         let folders = paths.iter().map(|path| path.display()).join(", ");
         usage!(
             "{folders} holds no readable report: name the folder that has the .json files, once a job has run"
         );
     };
-    report.run.notes.extend(unreadable.iter().map(|error| Finding {
-        code: FindingCode::NotMeasured,
-        severity: Severity::Warning,
-        ranks: Vec::new(),
-        message: format!("{error:#}"),
-    }));
+    for (_, error) in unreadable {
+        report.run.notes.push(Finding::new(Setup::Unreadable { error: format!("{error:#}") }));
+    }
     for folder in files.iter().filter_map(|file| file.parent()).unique() {
         report.roster.extend(&roster(folder, &files)?);
     }
@@ -108,21 +147,31 @@ fn roster(folder: &Path, files: &[PathBuf]) -> Result<Roster> {
     Ok(Roster { hosts, ..Roster::default() })
 }
 
-/// A merged rank has one device, and a profile has no ranks to merge by.
+/// A drill's fault is no real host's, and a merged rank has one device.
 fn require_one_kind(reports: &[(PathBuf, Report)]) -> Result<()> {
-    let kinds = reports
-        .iter()
-        .map(|(file, report)| (file.display(), report.ranks.first().map(|rank| rank.device.kind)));
-    for pair in kinds.collect_vec().windows(2) {
-        match pair {
-            [(file, None), _] | [_, (file, None)] => {
-                usage!("{file} is an imported profile: join profiles with `tpbench roofline --ncu FILE...`")
-            }
-            [(one, Some(kind)), (other, Some(unlike))] if kind != unlike => {
-                usage!("{one} ran on {kind} and {other} on {unlike}: merge one kind of device at a time")
-            }
-            _ => {}
+    for ((one_file, one), (other_file, other)) in reports.iter().tuple_windows() {
+        require_same_kind([(one_file, one), (other_file, other)])?;
+        if let Some((own, others)) = one.ranks.first().zip(other.ranks.first())
+            && own.device.kind != others.device.kind
+        {
+            usage!(
+                "{} ran on {} and {} on {}: merge one kind of device at a time",
+                one_file.display(),
+                own.device.kind,
+                other_file.display(),
+                others.device.kind
+            );
         }
+    }
+    Ok(())
+}
+
+pub fn require_same_kind(reports: [(&Path, &Report); 2]) -> Result<()> {
+    let [(one, kind), (other, unlike)] = reports.map(|(file, report)| (file.display(), description(report)));
+    if kind != unlike {
+        usage!(
+            "{one} is a {kind} and {other} a {unlike}, which are not judged together: leave one of them out"
+        );
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::{
     error::{Exit, usage},
     layer::JobInfo,
     planner::predict::{LaunchOverhead, LinkFlags, PerLink},
-    report::{Finding, Outcome, Report, Run},
+    report::{Finding, Kind, Outcome, Report, Run},
     types::{DeviceKind, SizeClass, Topology, Transport, parse_count, parse_latency, parse_rate},
     verdict::analyse,
 };
@@ -91,7 +91,7 @@ impl MachineOptions {
     ) -> Result<Exit> {
         let run =
             Run { complete: true, outcome: Outcome::Passed, notes, ..shared.begin_run(source.run.libraries) };
-        let mut report = fill(Report::new(run, source.ranks));
+        let mut report = fill(Report { kind: Kind::Prediction, ..Report::new(run, source.ranks) });
         analyse(&mut report, &shared.criteria());
         deliver(&report, std::slice::from_ref(&self.file), shared)
     }

@@ -19,11 +19,11 @@ use crate::{
     profiling::profiler,
     render,
     render::Format,
-    report::{BenchmarkName, Libraries, Outcome, PlannedCase, Report, Store},
+    report::{BenchmarkName, Kind, Libraries, PlannedCase, Report, Store},
     runner,
     runner::{BindingOptions, Finished, Item, Job, Task},
     types::Fault,
-    verdict::analyse_placement,
+    verdict::analyse,
 };
 
 /// Makes a panic on one rank end the whole job, with one line of message.
@@ -147,8 +147,8 @@ fn print_doctor(items: &[Item], format: Format) -> Result<()> {
 /// Prints the ranks of a report without results. It is saved only where `--output` asks.
 fn print_topo(mut report: Report, shared: &Shared) -> Result<()> {
     report.run.complete = true;
-    report.run.outcome = Outcome::Passed;
-    analyse_placement(&mut report);
+    report.kind = Kind::Placement;
+    analyse(&mut report, &shared.criteria());
     if let Some(path) = &shared.output {
         Store::new(Some(path), &report.run).save(&report)?;
     }

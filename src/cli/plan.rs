@@ -17,7 +17,7 @@ use crate::{
         plan::{Choices, Planner, Ranking, Training},
         predict::{LaunchOverhead, Predictor},
     },
-    report::{AttentionForm, Case, ParallelLayout, Recompute, Report, Status},
+    report::{AttentionForm, Case, Kind, ParallelLayout, Recompute, Report, Status},
     types::{DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, parse_count_up_to},
 };
 
@@ -179,6 +179,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
     options.warn_of_unused(&layouts);
     let notes = predictor.warnings_without_widths();
     machine.deliver(source, notes, shared, |empty| Report {
+        kind: Kind::Plan,
         results: vec![block],
         plan: Some(plan),
         layouts,

@@ -19,7 +19,7 @@ use crate::{
     files::{is_stream, say, write_atomically},
     import::ncu,
     render,
-    report::{Finding, FindingCode, Libraries, Outcome, Report, Roof, Roofs, Run, Severity, Store},
+    report::{Finding, Kind, Libraries, Outcome, Report, Roof, Roofs, Run, Setup, Store},
     types::{Level, Precision, parse_rate},
     verdict::analyse,
 };
@@ -90,16 +90,9 @@ fn are_alike(first: &Roofs, second: &Roofs) -> bool {
 }
 
 /// The roofs of all profiles together, or a finding that they are of different devices.
-fn common_roofs(all: Vec<Roofs>) -> Result<Roofs, Finding> {
+fn common_roofs(all: Vec<Roofs>) -> Result<Roofs, Setup> {
     if !all.iter().all(|roofs| are_alike(roofs, &all[0])) {
-        return Err(Finding {
-            code: FindingCode::MixedProfiles,
-            severity: Severity::Warning,
-            ranks: Vec::new(),
-            message:
-                "the profiles' peaks differ, so none is used: import one device's at a time, or pass --roofs"
-                    .to_owned(),
-        });
+        return Err(Setup::UnlikeProfiles);
     }
     let mut common = Roofs::default();
     all.into_iter().rev().for_each(|roofs| common.extend(roofs));
@@ -129,7 +122,7 @@ fn import(options: &Options, shared: &Shared) -> Result<Exit> {
     let store = Store::new(shared.output.as_deref(), &run);
     store.protect(options.ncu.iter().chain(&options.roofs))?;
     let given_roofs = options.roofs.as_deref().map(saved_roofs).transpose()?;
-    let mut report = Report::new(run, Vec::new());
+    let mut report = Report { kind: Kind::Profile, ..Report::new(run, Vec::new()) };
     let mut own_roofs = Vec::new();
     let paths = options
         .ncu
@@ -151,7 +144,7 @@ fn import(options: &Options, shared: &Shared) -> Result<Exit> {
     }
     match given_roofs.map_or_else(|| common_roofs(own_roofs), Ok) {
         Ok(roofs) => report.roofs = roofs,
-        Err(finding) => report.run.notes.push(finding),
+        Err(unlike) => report.run.notes.push(Finding::new(unlike)),
     }
     options.peak.iter().for_each(|roofs| report.roofs.extend(roofs.clone()));
     analyse(&mut report, &shared.criteria());

@@ -59,7 +59,10 @@ fn print_as<T: Serialize>(format: Format, found: &T, show: fn(&T, View) -> Resul
 }
 
 fn compare_two(old: &PathBuf, new: &PathBuf, shared: &Shared) -> Result<bool> {
-    let comparison = compare::compare(&judged(old, shared)?, &judged(new, shared)?, &shared.criteria());
+    let before = judged(old, shared)?;
+    let after = judged(new, shared)?;
+    folder::require_same_kind([(old, &before), (new, &after)])?;
+    let comparison = compare::compare(&before, &after, &shared.criteria());
     if comparison.cases.iter().all(|case| case.change == Change::Unmatched) {
         usage!(
             "{} and {} have no measured case in common: compare runs of one command",
@@ -70,12 +73,20 @@ fn compare_two(old: &PathBuf, new: &PathBuf, shared: &Shared) -> Result<bool> {
     print_as(shared.format, &comparison, render::comparison).map(|()| comparison.regressed)
 }
 
-fn history(paths: &[PathBuf], skips_unreadable: bool, shared: &Shared) -> Result<bool> {
+fn history(paths: &[PathBuf], is_folder: bool, shared: &Shared) -> Result<bool> {
     let mut collector = Collector::new(shared.tolerance);
     for path in paths {
         match judged(path, shared) {
+            Ok(report) if !report.is_real_run() && is_folder => folder::pass_over(path, &report),
+            Ok(report) if !report.is_real_run() => {
+                usage!(
+                    "{} is a {}, and a history has only runs: leave it out",
+                    path.display(),
+                    folder::description(&report)
+                )
+            }
             Ok(report) => collector.add(&report),
-            Err(error) if skips_unreadable => folder::warn(&error),
+            Err(error) if is_folder => folder::warn(&error),
             Err(error) => return Err(error),
         }
     }

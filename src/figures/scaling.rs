@@ -123,7 +123,7 @@ mod tests {
     #[test]
     fn a_width_that_did_not_pass_moves_the_base() {
         let at = |ranks, seconds| result(ScalingMode::Strong, ranks, 64, seconds);
-        let all = series(&[], &[at(1, 1.0).skipped("no room".into()), at(2, 6.0), at(8, 2.0)]);
+        let all = series(&[], &[at(1, 1.0).skipped("no room".to_owned()), at(2, 6.0), at(8, 2.0)]);
         assert_eq!(all[0].base_rank_count, 2);
         assert_eq!(figures(&all[0]), [(2, 1.0, 1.0), (8, 3.0, 0.75)]);
     }

@@ -11,8 +11,10 @@ use crate::types::{IdSet, named_enum};
 
 named_enum! {
     /// What the evidence says about a host, from the mildest to the gravest.
+    #[derive(Default)]
     HostStatus {
         /// It ran everything asked of it, and nothing stands against it
+        #[default]
         Ok = "ok",
         /// The evidence is unconfirmed, or cannot tell it from a neighbour or a switch
         Suspect = "suspect",
@@ -112,12 +114,31 @@ pub struct MergedRun {
     pub ranks: IdSet,
 }
 
+named_enum! {
+    /// Why some hosts left work undone.
+    #[derive(Default)]
+    GapCause {
+        /// Their ranks hung or crashed
+        #[default]
+        Lost = "lost",
+        /// They could not run a case that others could
+        Skipped = "skipped",
+        /// The run ended early, and no host is known to have caused that
+        Unfinished = "unfinished",
+        /// Another host is known to have caused it
+        HeldUp = "held_up",
+        NothingRan = "nothing_ran",
+    }
+}
+
 /// Work that some hosts did not do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Gap {
     /// The hosts, by Slurm's names.
     pub nodes: BTreeSet<String>,
-    /// `unchecked`, or `suspect` if another host is known to have caused it.
+    #[serde(default)]
+    pub cause: GapCause,
+    /// `unchecked`, or `suspect` if another host has, or may have, caused it.
     pub status: HostStatus,
     pub reason: String,
 }

@@ -7,10 +7,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     Report, SCHEMA,
+    migrate::migrate,
     validate::{Outline, validate},
 };
 use crate::{error::Usage, files::decoded, types::format_bytes};
@@ -62,29 +63,34 @@ fn read(path: &Path) -> Result<Report> {
     parse(File::open(path)?)
 }
 
-fn parse(source: impl Read) -> Result<Report> {
+pub(super) fn parse(source: impl Read) -> Result<Report> {
     #[derive(Deserialize)]
     struct Version {
         schema: u32,
+        kind: Option<IgnoredAny>,
     }
     let mut text = String::new();
     decoded(source).read_to_string(&mut text).context("it is not text in UTF-8 or UTF-16")?;
     ensure!(!text.trim().is_empty(), "it is empty");
-    match serde_json::from_str(&text) {
+    let Version { schema, kind } = match serde_json::from_str(&text) {
         Err(error) if error.is_eof() => bail!("it ends too early, so its copy was cut short"),
         Err(error) if error.is_syntax() => {
             bail!("it is not valid JSON, so not one that tpbench wrote ({error})")
         }
         Err(error) => bail!("it is not one that tpbench wrote ({error})"),
-        Ok(Version { schema }) => ensure!(
-            schema <= SCHEMA,
-            "it has format {schema}, and this tpbench reads up to {SCHEMA}: use a newer one"
-        ),
-    }
+        Ok(version) => version,
+    };
+    ensure!(
+        schema <= SCHEMA,
+        "it has format {schema}, and this tpbench reads up to {SCHEMA}: use a newer one"
+    );
     const CHANGED: &str = "it was changed after tpbench wrote it";
     serde_json::from_str::<Outline>(&text).context(CHANGED)?.validate().context(CHANGED)?;
     let mut report = serde_json::from_str(&text).context("it was changed, or a newer tpbench wrote it")?;
     validate(&mut report).context(CHANGED)?;
+    if kind.is_none() {
+        migrate(&mut report);
+    }
     Ok(report)
 }
 

@@ -10,6 +10,7 @@ mod health;
 mod host;
 mod load;
 mod metrics;
+mod migrate;
 mod plan;
 mod power;
 mod rank;
@@ -46,15 +47,34 @@ pub use series::*;
 pub use step::*;
 pub(crate) use store::Store;
 
-use crate::types::{DeviceKind, IdSet};
+use crate::types::{DeviceKind, IdSet, named_enum};
 
 /// The format version that this release writes.
 const SCHEMA: u32 = 1;
 
-/// Everything that one run measured.
+named_enum! {
+    /// What a report is.
+    Kind {
+        /// Measurements. Only runs are merged and judged together
+        Run = "run",
+        /// What `predict` simulated
+        Prediction = "prediction",
+        /// The layouts that `plan` ranked
+        Plan = "plan",
+        /// Kernels imported from Nsight Compute
+        Profile = "profile",
+        /// Where `topo` found or would bind the ranks
+        Placement = "placement",
+    }
+}
+
+/// Everything that one command measured or derived.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
+    /// A report from before this key gets it when it is loaded.
+    #[serde(default = "migrate::unknown_kind")]
+    pub kind: Kind,
     pub run: Run,
     pub ranks: Vec<Rank>,
     pub results: Vec<Record>,
@@ -65,7 +85,7 @@ pub struct Report {
     pub roofs: Roofs,
     /// Computed from `results` and `ranks`.
     pub findings: Vec<Finding>,
-    /// Computed with `findings`. A prediction or an imported profile has none.
+    /// Computed with `findings`. Only a run has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<HostVerdict>,
     /// What `--expect-hosts` and `--expect-gpus` asked for.
@@ -83,10 +103,11 @@ pub struct Report {
 }
 
 impl Report {
-    /// A report with no results yet.
+    /// A run with no results yet.
     pub(crate) fn new(run: Run, ranks: Vec<Rank>) -> Self {
         Self {
             schema: SCHEMA,
+            kind: Kind::Run,
             run,
             ranks,
             results: Vec::new(),
@@ -99,6 +120,16 @@ impl Report {
             layouts: Vec::new(),
             merged: None,
         }
+    }
+
+    /// Whether a fault was injected, so that it says nothing about the machine.
+    pub fn is_drill(&self) -> bool {
+        self.run.drill.is_some()
+    }
+
+    /// Whether it is evidence about a machine.
+    pub(crate) fn is_real_run(&self) -> bool {
+        self.kind == Kind::Run && !self.is_drill()
     }
 
     /// The findings that are more than information.
@@ -120,6 +151,13 @@ impl Report {
             .dedup()
             .join(", ");
         (!probes.is_empty()).then(|| format!("unchecked (cannot be read): {probes}"))
+    }
+
+    /// The own name and Slurm's name of each rank's host, and of each host that was left out or lost.
+    pub(crate) fn host_names(&self) -> impl Iterator<Item = (&String, &Option<String>)> {
+        let of_ranks = self.ranks.iter().map(|rank| (&rank.host, &rank.slurm_node));
+        let excluded = self.run.excluded.iter().map(|node| (&node.host, &node.slurm_node));
+        of_ranks.chain(excluded).chain(self.run.lost.iter().map(|node| (&node.host, &node.slurm_node)))
     }
 
     /// The ranks that the evidence points at.
@@ -149,7 +187,7 @@ impl Report {
     /// The suite on a real H200, in the first format.
     #[cfg(test)]
     pub(crate) fn fixture() -> Self {
-        serde_json::from_str(include_str!("../../tests/fixtures/report-v1.json")).unwrap()
+        load::parse(include_bytes!("../../tests/fixtures/report-v1.json").as_slice()).unwrap()
     }
 
     /// The results that have times and whose case is a `T`, each with that case.
@@ -164,20 +202,5 @@ impl Report {
             .iter()
             .filter(|record| record.benchmark() == benchmark && record.seconds.is_some())
             .collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_report_of_the_first_format_opens_whole() {
-        let saved = include_str!("../../tests/fixtures/report-v1.json");
-        let report: Report = serde_json::from_str(saved).unwrap();
-        assert_eq!(
-            serde_json::to_value(report).unwrap(),
-            serde_json::from_str::<serde_json::Value>(saved).unwrap()
-        );
     }
 }

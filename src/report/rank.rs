@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{Health, Libraries};
-use crate::types::{DeviceKind, Dtype, IdSet};
+use crate::types::{DeviceKind, Dtype, HostList, IdSet};
 
 /// One process.
 #[skip_serializing_none]
@@ -50,6 +49,15 @@ pub struct Rank {
     pub health: Option<Health>,
 }
 
+impl Rank {
+    /// As in `GPU 0009:01:00.0 (serial 1654922006536)`.
+    pub(crate) fn gpu_name(&self) -> String {
+        let DeviceInfo { name, pci, serial, .. } = &self.device;
+        let serial = serial.as_ref().map(|serial| format!(" (serial {serial})")).unwrap_or_default();
+        format!("GPU {}{serial}", pci.as_ref().unwrap_or(name))
+    }
+}
+
 /// A GPU, or a rank's share of the CPU.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -57,6 +65,8 @@ pub struct DeviceInfo {
     pub kind: DeviceKind,
     pub name: String,
     pub uuid: Option<String>,
+    /// The number on the board, by which a vendor replaces it.
+    pub serial: Option<String>,
     /// Domain, bus, device and function, as in `0009:01:00.0`.
     pub pci: Option<String>,
     /// As in `9.0`.
@@ -86,6 +96,7 @@ impl DeviceInfo {
             kind,
             name,
             uuid: None,
+            serial: None,
             pci: None,
             compute_capability: None,
             multiprocessors: None,
@@ -98,18 +109,10 @@ impl DeviceInfo {
     }
 }
 
-/// A message names no more hosts than this. A finding's `ranks` has them all.
-const MOST_HOSTS: usize = 8;
-
 /// As in `ranks 2-3 (nid001)`.
 pub(crate) fn name_ranks(ranks: &[Rank], these: &[usize]) -> String {
-    let hosts = these.iter().filter_map(|&rank| Some(ranks.get(rank)?.host.as_str())).unique().collect_vec();
-    let more = if hosts.len() > MOST_HOSTS {
-        format!(" and {} more", hosts.len() - MOST_HOSTS)
-    } else {
-        String::new()
-    };
     let noun = if these.len() > 1 { "ranks" } else { "rank" };
-    let ids = these.iter().copied().collect::<IdSet>();
-    format!("{noun} {ids} ({}{more})", hosts.iter().take(MOST_HOSTS).join(", "))
+    let ids: IdSet = these.iter().copied().collect();
+    let hosts: HostList = these.iter().map(|&rank| ranks[rank].node()).collect();
+    format!("{noun} {ids} ({})", hosts.brief())
 }

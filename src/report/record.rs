@@ -1,16 +1,18 @@
 //! The result of one case.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
+use itertools::Itertools;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    BenchmarkName, Burn, Case, Counts, DeviceInfo, Earlier, Energy, Metrics, PairTime, Pop, Recheck,
+    BenchmarkName, Burn, Case, Counts, DeviceInfo, Earlier, Energy, Metrics, PairTime, Pop, Rank, Recheck,
     Resolved, Seconds, Spread, Telemetry, Timeline, Times,
     case::{Amount, Figures, Judged, Scope, TestedMemory, schema::CaseSchema},
 };
+use crate::error::Skipped;
 use crate::types::{
     DeviceKind, IdSet, named_enum,
     units::{byte_rate, flop_rate},
@@ -76,6 +78,9 @@ pub struct Record {
     pub status: Status,
     /// Why the case failed or was skipped.
     pub reason: Option<String>,
+    /// The hosts that could not run a skipped case, if the others could have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_by: Vec<String>,
     pub labels: BTreeSet<Label>,
     pub check: Option<Check>,
     /// One operation, on the median rank or group.
@@ -127,6 +132,7 @@ impl Record {
             members: IdSet::default(),
             status: Status::Skipped,
             reason: None,
+            refused_by: Vec::new(),
             labels: BTreeSet::new(),
             check: None,
             seconds: None,
@@ -209,16 +215,23 @@ impl Record {
         self.status == Status::Passed && !self.is_reused()
     }
 
-    /// The times of the member at `index`. The first release kept more than the median only for a lone member.
-    pub(crate) fn spread_of_member(&self, index: usize) -> Option<Spread> {
+    /// Each member with its times. Where only the median is known, it stands for all three.
+    pub(crate) fn member_times(&self) -> impl Iterator<Item = (usize, Spread)> {
         let PerRank { seconds, min, p95, .. } = &self.per_rank;
-        let median = *seconds.get(index)?;
-        if let Some((&min, &p95)) = min.get(index).zip(p95.get(index)) {
-            return Some(Spread { min, median, p95 });
+        self.members.iter().zip(seconds).enumerate().map(|(index, (&rank, &median))| {
+            let of = |list: &[f64]| list.get(index).copied().unwrap_or(median);
+            (rank, Spread { min: of(min), median, p95: of(p95) })
+        })
+    }
+
+    /// Its members in the groups that ran it side by side. A group takes up one node before the next.
+    pub(crate) fn groups(&self, ranks: &[Rank]) -> Vec<Vec<usize>> {
+        let mut first_on_node = HashMap::new();
+        for &rank in self.members.iter() {
+            first_on_node.entry(ranks[rank].node()).or_insert(rank);
         }
-        let own = self.seconds.filter(|own| seconds.len() == 1 && own.median > 0.0)?;
-        let scale = median / own.median;
-        Some(Spread { min: scale * own.min, median, p95: scale * own.p95 })
+        let by_node = self.members.iter().copied().sorted_by_key(|&rank| first_on_node[ranks[rank].node()]);
+        by_node.collect_vec().chunks(self.rank_count.max(1)).map(<[usize]>::to_vec).collect()
     }
 
     /// The rate, in the unit of [`Self::rate`], of a rank or link that took `seconds`.
@@ -275,9 +288,10 @@ impl Record {
         self.seconds.map(|seconds| amount / seconds.median).filter(|rate| rate.is_finite())
     }
 
-    /// This case, not run because of `reason`.
-    pub(crate) fn skipped(self, reason: String) -> Self {
-        Self { status: Status::Skipped, reason: Some(reason), ..self }
+    /// This case, not run.
+    pub(crate) fn skipped(self, why: impl Into<Skipped>) -> Self {
+        let Skipped { reason, hosts } = why.into();
+        Self { status: Status::Skipped, reason: Some(reason), refused_by: hosts, ..self }
     }
 }
 

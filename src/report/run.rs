@@ -144,6 +144,8 @@ pub struct Run {
     pub command: Vec<String>,
     pub version: String,
     pub seed: u64,
+    /// The fault that `--inject` planted, as in `slow:1`.
+    pub drill: Option<String>,
     pub tags: BTreeMap<String, String>,
     pub libraries: Libraries,
     /// Rank 0's Slurm, MPI, NCCL, CUDA, libfabric and UCX settings.
@@ -176,6 +178,7 @@ impl Run {
                 .collect(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             seed,
+            drill: None,
             tags,
             libraries,
             excluded: Vec::new(),

@@ -1,6 +1,6 @@
 //! The values of `--inject`.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 use clap::ValueEnum;
 
@@ -45,6 +45,12 @@ named_enum! {
 pub struct FaultInjection {
     pub fault: Fault,
     pub rank: usize,
+}
+
+impl fmt::Display for FaultInjection {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}:{}", self.fault, self.rank)
+    }
 }
 
 impl FromStr for FaultInjection {

@@ -2,7 +2,7 @@
 //!
 //! The crates for this expand a list before its size can be checked, so one mistyped range would exhaust the memory.
 
-use std::{collections::BTreeSet, str::FromStr};
+use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use itertools::Itertools;
 
@@ -27,6 +27,71 @@ impl FromStr for HostList {
             hosts.extend(expand(item, MOST_HOSTS - hosts.len())?);
         }
         if hosts.is_empty() { Err(malformed(text)) } else { Ok(Self(hosts)) }
+    }
+}
+
+impl<Name: Into<String>> FromIterator<Name> for HostList {
+    fn from_iter<Names: IntoIterator<Item = Name>>(names: Names) -> Self {
+        Self(names.into_iter().map(Into::into).collect())
+    }
+}
+
+/// Folds the names as Slurm does: those that differ only in their last number share a pair of brackets.
+impl fmt::Display for HostList {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let names = self.0.iter().map(|name| Numbered::of(name)).sorted().collect_vec();
+        let families = names.chunk_by(|a, b| a.prefix == b.prefix && a.number.is_some());
+        let fold = |family: &[Numbered]| match family {
+            [one] => format!("{}{}", one.prefix, one.digits),
+            _ => format!("{}[{}]", family[0].prefix, ranges(family)),
+        };
+        write!(out, "{}", families.map(fold).format(","))
+    }
+}
+
+/// A host's name, split before the number that ends it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Numbered<'a> {
+    prefix: &'a str,
+    number: Option<u32>,
+    digits: &'a str,
+}
+
+impl<'a> Numbered<'a> {
+    fn of(name: &'a str) -> Self {
+        let (prefix, digits) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        match digits.parse() {
+            Ok(number) => Self { prefix, number: Some(number), digits },
+            Err(_) => Self { prefix: name, number: None, digits: "" },
+        }
+    }
+}
+
+/// As in `009-011,20`. A range's numbers are padded to the width of its first.
+fn ranges(family: &[Numbered]) -> String {
+    let mut ranges: Vec<[&Numbered; 2]> = Vec::new();
+    for name in family {
+        let successor = |[first, last]: &[&Numbered; 2]| {
+            Some(format!("{:01$}", last.number?.checked_add(1)?, first.digits.len()))
+        };
+        match ranges.last_mut() {
+            Some(range) if successor(range).as_deref() == Some(name.digits) => range[1] = name,
+            _ => ranges.push([name, name]),
+        }
+    }
+    ranges.iter().map(|range| range.iter().map(|end| end.digits).dedup().join("-")).join(",")
+}
+
+impl HostList {
+    /// The list for a sentence: if it would fill over a line, its first hosts and the number of the rest.
+    pub fn brief(&self) -> String {
+        const LONGEST: usize = 80;
+        const FIRST: usize = 6;
+        let whole = self.to_string();
+        if whole.len() <= LONGEST || self.0.len() <= FIRST {
+            return whole;
+        }
+        format!("{} and {} more", self.0.iter().take(FIRST).collect::<Self>(), self.0.len() - FIRST)
     }
 }
 
@@ -70,6 +135,16 @@ fn expand(item: &str, room: usize) -> Result<Vec<String>, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_list_folds_as_in_slurm_and_expands_to_the_same_names() {
+        for folded in
+            ["login,login1,nid[009-011,20]", "n[8-11]", "n[1,03,3,04]", "a.org,r1n[8-9],r2n8", "n99999999999"]
+        {
+            assert_eq!(folded.parse::<HostList>().unwrap().to_string(), folded);
+        }
+        assert_eq!(HostList(BTreeSet::new()).to_string(), "");
+    }
 
     #[test]
     fn lists_expand_as_in_slurm_and_bad_ones_name_their_cause() {

@@ -4,37 +4,29 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use itertools::Itertools;
 
-use super::charge::{Charge, list};
 use crate::{
     report::{
-        FindingCode, Gap, HostStatus, Outcome, Rank, Record, Report, Status,
+        Finding, Gap, GapCause, HostStatus, Outcome, Rank, Record, Report, Setup, Status,
         case::{Judged, LayerCase},
     },
-    types::IdSet,
+    types::HostList,
 };
 
-/// The reason of the gap that a run leaves if it skips every case.
-pub const NOTHING_RAN: &str = "no case could run";
-
-pub fn find(report: &Report) -> Vec<Charge> {
-    let same_cause = gaps(report).into_iter().into_group_map_by(|gap| (gap.status, gap.reason.clone()));
-    let charge = |((status, reason), gaps): ((HostStatus, String), Vec<Gap>)| {
-        let nodes = gaps.into_iter().flat_map(|gap| gap.nodes).sorted().dedup().collect();
-        let charge = Charge::on_nodes(FindingCode::NotMeasured, status, nodes, &reason);
-        if status.is_listed() { charge } else { charge.informative() }
-    };
-    let mut charges = same_cause.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).map(charge).collect_vec();
-    charges.extend(report.run.excluded.iter().map(|excluded| {
-        let node = excluded.slurm_node.as_ref().unwrap_or(&excluded.host);
-        let mut charge =
-            Charge::on_nodes(FindingCode::NodeExcluded, HostStatus::Unchecked, vec![node.clone()], "");
-        charge.finding.message = format!("{} was left out: {}", excluded.host, excluded.reason);
-        charge
-    }));
-    let explained: HashSet<String> = charges.iter().flat_map(|charge| charge.nodes.clone()).collect();
-    charges.extend(ran_fewer_cases(report, &explained));
-    charges.extend(absent(report));
-    charges
+pub fn find(report: &Report) -> Vec<Finding> {
+    let alike = gaps(report).into_iter().into_group_map_by(|gap| (gap.status, gap.cause, gap.reason.clone()));
+    let mut findings = Vec::new();
+    for ((status, cause, reason), gaps) in alike.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)) {
+        let hosts = gaps.into_iter().flat_map(|gap| gap.nodes).collect();
+        findings.push(Finding::on_hosts(hosts, Setup::Undone { cause, reason, status }));
+    }
+    for excluded in &report.run.excluded {
+        let host = HostList::from_iter([excluded.slurm_node.as_ref().unwrap_or(&excluded.host)]);
+        findings.push(Finding::on_hosts(host, Setup::LeftOut { reason: excluded.reason.clone() }));
+    }
+    let explained: HashSet<String> = findings.iter().flat_map(|finding| finding.hosts.clone()).collect();
+    findings.extend(ran_fewer_cases(report, &explained));
+    findings.extend(absent(report));
+    findings
 }
 
 /// The work that a run left undone. A merged report has kept that of its runs.
@@ -43,27 +35,41 @@ pub fn gaps(report: &Report) -> Vec<Gap> {
         return merged.gaps.clone();
     }
     let Report { run, ranks, results, .. } = report;
-    let unchecked = |nodes, reason| Gap { nodes, status: HostStatus::Unchecked, reason };
-    let lost = run.lost.iter().map(|lost| {
-        unchecked([lost.slurm_node.as_ref().unwrap_or(&lost.host).clone()].into(), lost.reason.clone())
-    });
-    let refusals = results.iter().filter_map(|record| Some((record, refusing_nodes(ranks, record)?)));
-    let refusals = refusals
-        .unique_by(|(_, nodes)| nodes.clone())
-        .map(|(record, nodes)| unchecked(nodes, why_skipped(record)));
-    let mut gaps = lost.chain(refusals).collect_vec();
+    let unchecked = |nodes, cause, reason| Gap { nodes, cause, status: HostStatus::Unchecked, reason };
+    let mut gaps = Vec::new();
+    for lost in &run.lost {
+        let node = lost.slurm_node.as_ref().unwrap_or(&lost.host).clone();
+        gaps.push(unchecked([node].into(), GapCause::Lost, lost.reason.clone()));
+    }
+    for record in
+        results.iter().filter(|record| !record.refused_by.is_empty()).unique_by(|record| &record.refused_by)
+    {
+        let refusing: HashSet<&String> = record.refused_by.iter().collect();
+        let nodes =
+            ranks.iter().filter(|rank| refusing.contains(&rank.host)).map(|rank| rank.node().to_owned());
+        gaps.push(unchecked(nodes.collect(), GapCause::Skipped, why_skipped(record)));
+    }
 
-    let mut others: BTreeSet<String> = ranks.iter().map(|rank| rank.node().to_owned()).collect();
-    gaps.iter().flat_map(|gap| &gap.nodes).for_each(|node| _ = others.remove(node));
-    let ran_nothing = !results.iter().any(has_run);
-    let rest = match run.outcome {
-        Outcome::TimedOut if run.lost.is_empty() => Some((HostStatus::Unchecked, "the run timed out")),
-        _ if !run.complete && run.lost.is_empty() => Some((HostStatus::Unchecked, "the run did not finish")),
-        _ if !gaps.is_empty() => Some((HostStatus::Suspect, "another host kept some cases from running")),
-        _ if ran_nothing => Some((HostStatus::Unchecked, NOTHING_RAN)),
-        _ => None,
+    let named: HashSet<&str> = gaps.iter().flat_map(|gap| &gap.nodes).map(String::as_str).collect();
+    let all: BTreeSet<&str> = ranks.iter().map(Rank::node).collect();
+    let others = all.iter().filter(|node| !named.contains(*node)).map(|&node| node.to_owned()).collect();
+    let is_unexplained = run.lost.is_empty();
+    let rest = if run.outcome == Outcome::TimedOut && is_unexplained {
+        Some((GapCause::Unfinished, HostStatus::Unchecked, "the run timed out"))
+    } else if !run.complete && is_unexplained {
+        // One lost rank, or the user, can end a whole job. That is no reason to exclude all its hosts.
+        let status = if all.len() > 1 { HostStatus::Suspect } else { HostStatus::Unchecked };
+        Some((GapCause::Unfinished, status, "the run did not finish"))
+    } else if !gaps.is_empty() {
+        Some((GapCause::HeldUp, HostStatus::Suspect, "another host kept some cases from running"))
+    } else if !results.iter().any(has_run) {
+        Some((GapCause::NothingRan, HostStatus::Unchecked, "no case could run"))
+    } else {
+        None
     };
-    gaps.extend(rest.map(|(status, reason)| Gap { nodes: others, status, reason: reason.to_owned() }));
+    if let Some((cause, status, reason)) = rest {
+        gaps.push(Gap { nodes: others, cause, status, reason: reason.to_owned() });
+    }
     gaps.retain(|gap| !gap.nodes.is_empty());
     gaps
 }
@@ -76,32 +82,8 @@ pub fn why_skipped(record: &Record) -> String {
     format!("could not run {}: {}", record.name, record.reason.as_deref().unwrap_or("no reason was recorded"))
 }
 
-/// The hosts that made the others skip a case, unless every rank refused it.
-///
-/// Since the first release, the reason for such a skip has a line like `ranks 2-3 on n1, n2: ...` for each cause.
-pub fn refusing_nodes(ranks: &[Rank], record: &Record) -> Option<BTreeSet<String>> {
-    let reason = record.reason.as_ref().filter(|_| record.status == Status::Skipped)?;
-    let mut count = 0;
-    let mut nodes = BTreeSet::new();
-    for line in reason.lines() {
-        let Some((ids, hosts)) = line.split_once(": ").and_then(|(who, _)| who.split_once(" on ")) else {
-            continue;
-        };
-        let ids = ids.strip_prefix("ranks ").or(ids.strip_prefix("rank "));
-        let Some(ids) = ids.and_then(|ids| ids.parse::<IdSet>().ok()) else { continue };
-        count += ids.len();
-        // A group of ranks counts from its own first, so a number is trusted only if the host agrees.
-        let hosts: HashSet<&str> = hosts.split(", ").collect();
-        let on_hosts = |rank: &&Rank| hosts.contains(rank.host.as_str());
-        let numbered = ids.iter().filter_map(|&id| ranks.get(id)).filter(on_hosts).collect_vec();
-        let named = if numbered.is_empty() { ranks.iter().filter(on_hosts).collect() } else { numbered };
-        nodes.extend(named.iter().map(|rank| rank.node().to_owned()));
-    }
-    (!nodes.is_empty() && count < ranks.len()).then_some(nodes)
-}
-
 /// GPUs, or hosts without any, that ran only a part of the cases that such hardware most often ran.
-fn ran_fewer_cases(report: &Report, explained: &HashSet<String>) -> Vec<Charge> {
+fn ran_fewer_cases(report: &Report, explained: &HashSet<String>) -> Vec<Finding> {
     let Report { ranks, results, .. } = report;
     let mut cases_of_rank = vec![Vec::new(); ranks.len()];
     // A layer's cases depend on the size of the job.
@@ -117,7 +99,7 @@ fn ran_fewer_cases(report: &Report, explained: &HashSet<String>) -> Vec<Charge> 
             unit.iter().flat_map(|rank| &cases_of_rank[rank.rank]).copied().collect();
         (&unit[0].device.name, (cases, unit))
     });
-    let mut charges = Vec::new();
+    let mut findings = Vec::new();
     for units in with_cases.into_group_map().into_values() {
         let by_cases: HashMap<BTreeSet<usize>, Vec<Vec<&Rank>>> = units.into_iter().into_group_map();
         let some = by_cases.iter().filter(|(cases, _)| !cases.is_empty());
@@ -127,36 +109,29 @@ fn ran_fewer_cases(report: &Report, explained: &HashSet<String>) -> Vec<Charge> 
         for (cases, units) in by_cases.iter().filter(|(cases, _)| *cases != usual && cases.is_subset(usual)) {
             let short = units.iter().flatten().filter(|rank| !explained.contains(rank.node()));
             let short = short.map(|rank| rank.rank).sorted().collect_vec();
-            let missing = usual.difference(cases).map(|&index| &results[index].name).collect_vec();
-            let text = format!("ran less than the others, with no result for {}", list(&missing));
+            let missing = usual.difference(cases).map(|&index| results[index].name.clone()).collect();
             if !short.is_empty() {
-                charges.push(Charge::on_ranks(
-                    FindingCode::NotMeasured,
-                    HostStatus::Unchecked,
-                    ranks,
-                    short,
-                    &text,
-                ));
+                findings.push(Finding::on_ranks(ranks, short, Setup::FewerCases { missing }));
             }
         }
     }
-    charges.sort_by(|a, b| a.finding.ranks.cmp(&b.finding.ranks));
-    charges
+    findings.sort_by(|a, b| a.ranks.cmp(&b.ranks));
+    findings
 }
 
-/// The hosts of the roster that the report knows nothing of. A roster may give either name, and leave out the domain.
-fn absent(report: &Report) -> Option<Charge> {
-    let of_ranks = report.ranks.iter().map(|rank| (&rank.host, &rank.slurm_node));
-    let of_excluded = report.run.excluded.iter().map(|node| (&node.host, &node.slurm_node));
-    let of_lost = report.run.lost.iter().map(|node| (&node.host, &node.slurm_node));
-    let names = of_ranks
-        .chain(of_excluded)
-        .chain(of_lost)
-        .flat_map(|(host, slurm_node)| [Some(host.as_str()), host.split('.').next(), slurm_node.as_deref()]);
-    let present: HashSet<&str> = names.flatten().collect();
-    let absent =
-        report.roster.hosts.iter().filter(|host| !present.contains(host.as_str())).cloned().collect_vec();
-    let text = "expected, but in no report; check the job's state and its log";
-    (!absent.is_empty())
-        .then(|| Charge::on_nodes(FindingCode::NotMeasured, HostStatus::Unchecked, absent, text))
+/// The hosts of the roster that the report knows nothing of. Either of them may leave out a host's domain.
+fn absent(report: &Report) -> Option<Finding> {
+    let names =
+        report.host_names().flat_map(|(host, slurm_node)| [Some(host), slurm_node.as_ref()]).flatten();
+    let names: HashSet<&str> = names.map(String::as_str).collect();
+    let short_names: HashSet<&str> = names.iter().map(|name| without_domain(name)).collect();
+    let is_present = |host: &str| {
+        short_names.contains(host) || names.contains(host) || names.contains(without_domain(host))
+    };
+    let absent: HostList = report.roster.hosts.iter().filter(|host| !is_present(host)).collect();
+    (!absent.0.is_empty()).then(|| Finding::on_hosts(absent, Setup::Absent))
+}
+
+fn without_domain(host: &str) -> &str {
+    host.split_once('.').map_or(host, |(name, _)| name)
 }

@@ -3,13 +3,8 @@
 //! That needs more than a fleet's verdict does. Work that was left out, a doubt, and the speed of a GPU that another
 //! job is using all drain nothing.
 
-use itertools::Itertools;
-
-use super::judge::{Criteria, judge_with_charges};
-use crate::{
-    report::{Finding, FindingCode, Health, HostStatus, Outcome, Rank, Report, Severity, name_ranks},
-    verdict::charge::Charge,
-};
+use super::judge::{Criteria, judge};
+use crate::report::{Finding, FindingCode, Health, HostStatus, Outcome, Rank, Report, Severity};
 
 /// Sentences about one node, gravest first. They name GPUs rather than ranks, and leave the host out.
 pub struct Diagnosis {
@@ -20,10 +15,10 @@ pub struct Diagnosis {
 
 /// Judges the report. Its outcome is `failed` if there is a fault.
 pub fn diagnose(report: &mut Report, criteria: &Criteria) -> Diagnosis {
-    let charges = judge_with_charges(report, criteria);
+    judge(report, criteria);
     let ranks = &report.ranks;
     let is_busy = |&rank: &usize| ranks[rank].health.as_ref().is_some_and(Health::is_busy);
-    let counts = |Charge { finding, status, .. }: &&Charge| match finding.code {
+    let counts = |finding: &&Finding| match finding.code {
         FindingCode::NotMeasured => false,
         FindingCode::SlowRank
         | FindingCode::SlowLink
@@ -33,22 +28,22 @@ pub fn diagnose(report: &mut Report, criteria: &Criteria) -> Diagnosis {
         {
             false
         }
-        _ => finding.severity >= Severity::Warning && *status != HostStatus::Ok,
+        _ => finding.severity >= Severity::Warning && finding.status != HostStatus::Ok,
     };
     // Without NVLink between all of them, some pairs of GPUs are slower than others by design.
     let has_nvlink =
         |rank: &Rank| rank.health.as_ref().and_then(|health| health.nvlink).is_some_and(|links| links.up > 0);
     let has_even_links = ranks.iter().any(|rank| has_nvlink(rank) && !rank.device.is_pcie_card());
-    let is_fault = |charge: &&Charge| {
-        charge.status.is_listed() && (has_even_links || charge.finding.code != FindingCode::SlowLink)
+    let is_fault = |finding: &&Finding| {
+        finding.status.is_listed() && (has_even_links || finding.code != FindingCode::SlowLink)
     };
-    let (faults, doubts): (Vec<&Charge>, Vec<&Charge>) =
-        charges.iter().filter(counts).partition(|charge| criteria.strict || is_fault(charge));
-    let sentence = |charge: &Charge| sentence(ranks, &charge.finding, &charge.nodes);
+    let (faults, doubts): (Vec<&Finding>, Vec<&Finding>) =
+        report.findings.iter().filter(counts).partition(|finding| criteria.strict || is_fault(finding));
+    let sentence = |finding: &Finding| format!("{}: {}; {}", finding.code, finding.cause, finding.action);
     let lost = report.run.lost.iter().map(|lost| lost.reason.clone());
     // Damage comes before a hang or a crash, which it most likely explains.
-    let (damage, others): (Vec<&Charge>, Vec<&Charge>) =
-        faults.into_iter().partition(|charge| charge.finding.severity == Severity::Error);
+    let (damage, others): (Vec<&Finding>, Vec<&Finding>) =
+        faults.into_iter().partition(|finding| finding.severity == Severity::Error);
     let diagnosis = Diagnosis {
         faults: damage
             .into_iter()
@@ -58,7 +53,7 @@ pub fn diagnose(report: &mut Report, criteria: &Criteria) -> Diagnosis {
             .collect(),
         doubts: doubts
             .into_iter()
-            .filter(|charge| charge.finding.code != FindingCode::GpuBusy)
+            .filter(|finding| finding.code != FindingCode::GpuBusy)
             .map(sentence)
             .collect(),
     };
@@ -70,31 +65,16 @@ pub fn diagnose(report: &mut Report, criteria: &Criteria) -> Diagnosis {
     diagnosis
 }
 
-fn sentence(ranks: &[Rank], finding: &Finding, nodes: &[String]) -> String {
-    let subject = if finding.ranks.is_empty() { nodes.join(", ") } else { name_ranks(ranks, &finding.ranks) };
-    let text = finding.message.strip_prefix(&format!("{subject}: ")).unwrap_or(&finding.message);
-    let is_about_node = matches!(
-        finding.code,
-        FindingCode::NicDown | FindingCode::NicDegraded | FindingCode::NicErrors | FindingCode::HostEccErrors
-    );
-    let gpus = finding.ranks.iter().filter_map(|&rank| ranks[rank].device.pci.as_ref()).unique().join(", ");
-    if gpus.is_empty() || is_about_node || text.starts_with("GPU ") {
-        format!("{}: {text}", finding.code)
-    } else {
-        format!("{}: GPU {gpus}: {text}", finding.code)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::{
         report::{
-            Case, GpuLinks, Occupancy, PerRank, Record, Status,
+            Case, GpuLinks, Occupancy, PairTime, PerRank, Record, Spread, Status,
             case::{CopyCase, Scope},
             summarise,
         },
-        types::{Concurrency, CopyTest, DeviceKind, Engine},
+        types::{Concurrency, CopyTest, DeviceKind, Engine, Link},
     };
 
     /// Four GPUs that copy to each other or from the host. Whatever involves GPU 2 takes three times as long.
@@ -122,7 +102,11 @@ mod tests {
             };
             let seconds =
                 |rank: usize| if rank == 2 || (rank + peer.unwrap_or(0)) % 4 == 2 { 3e-3 } else { 1e-3 };
+            let pair = |rank| {
+                Some(PairTime::new([rank, (rank + peer?) % 4], Link::IntraNode, Spread::flat(seconds(rank))))
+            };
             Record {
+                pairs: (0..4).filter_map(pair).collect(),
                 status: Status::Passed,
                 members: (0..4).collect(),
                 seconds: Some(summarise(&[1e-3; 10])),
@@ -149,7 +133,7 @@ mod tests {
     fn a_slow_gpu_is_a_fault_unless_another_job_has_taken_it() {
         let mut report = node_with_slow_copies(false);
         let faults = diagnosis(report.clone()).faults;
-        assert!(faults[0].starts_with("slow_rank: GPU 0000:20:00.0: takes 3.00x as long"), "{faults:?}");
+        assert!(faults[0].starts_with("slow_rank: GPU 0000:20:00.0 takes 3.00x as long"), "{faults:?}");
         let occupancy = Some(Occupancy { busy: true, used_bytes: None, processes: Some(1) });
         report.ranks[2].health = Some(Health { occupancy, ..Health::default() });
         assert_eq!(diagnosis(report).faults, [""; 0]);

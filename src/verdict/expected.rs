@@ -4,20 +4,15 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
-use super::{
-    charge::Charge,
-    speed::{
-        Ailment, Confidence, Observation, Subject, observations, recheck::Repeat, repeats_to_confirm,
-        sentence,
-    },
+use super::speed::{
+    Ailment, Confidence, Observation, Subject, observations, recheck::Repeat, repeats_to_confirm, sentence,
 };
 use crate::{
     import::expected::Expected,
     report::{
-        BenchmarkName, Case, DeviceInfo, Finding, FindingCode, HostStatus, Label, Rank, Record, Report,
-        Severity, Spread, Status,
+        BenchmarkName, Case, DeviceInfo, Finding, FindingCode, Grade, Label, Part, Rank, Record, Report,
+        Speed, Spread, Status,
         case::{GemmCase, Judged},
-        name_ranks,
     },
     types::{DeviceKind, Kernel, Memory, units::percent},
 };
@@ -162,7 +157,7 @@ pub fn next_repeat(report: &Report, table: &Expected, can_repeat: impl Fn(usize)
 }
 
 /// One charge for each benchmark and device that falls short, about its worst case. `blamed` ranks are left out.
-pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) -> Vec<Charge> {
+pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) -> Vec<Finding> {
     let alike = shortfalls(report, table)
         .into_iter()
         .filter(|short| !short.ranks().iter().any(|rank| blamed.contains(rank)))
@@ -181,12 +176,11 @@ pub(super) fn find(report: &Report, table: &Expected, blamed: &BTreeSet<usize>) 
         .collect()
 }
 
-fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Charge> {
+fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Finding> {
     let these = all.iter().flat_map(Shortfall::ranks).copied().sorted().dedup().collect_vec();
     let worst =
         all.iter().min_by(|a, b| b.confidence.cmp(&a.confidence).then(a.share().total_cmp(&b.share())))?;
     let Shortfall { record, rate, reference, source, .. } = worst;
-    let who = if these.is_empty() { "the median link".to_owned() } else { name_ranks(ranks, &these) };
     let fix = match worst.subject {
         None => "check the library's transport and each rank's NIC",
         Some(Subject::Rank(_)) if record.benchmark() == BenchmarkName::Copy => {
@@ -196,22 +190,31 @@ fn charge(ranks: &[Rank], all: &[Shortfall]) -> Option<Charge> {
         Some(Subject::Pair(_)) => "check `nvidia-smi nvlink --status` and the library's transport",
     };
     let fix = format!("{fix}, or give this site's figures with --expected");
-    let message = format!(
-        "{who}: {} in {} is {} of {}, {source}",
+    let cause = format!(
+        "has {} in {}, which is {} of {}, {source}",
         record.format_rate(*rate),
         record.name,
         percent(worst.share()),
         record.format_rate(*reference)
     );
-    let finding =
-        Finding { code: FindingCode::BelowExpectation, severity: Severity::Warning, ranks: these, message };
-    Some(sentence(Charge::new(finding, HostStatus::Faulty), Ailment::Slow, worst.confidence, &fix))
+    let part = if matches!(worst.subject, Some(Subject::Rank(_))) {
+        Part::of_device(record.device)
+    } else {
+        Part::PeerLink
+    };
+    let speed = Speed { code: FindingCode::BelowExpectation, grade: Grade::FAULT, part, cause, action: fix };
+    let speed = sentence(speed, Ailment::Slow, worst.confidence);
+    Some(if these.is_empty() {
+        Finding::new(Speed { cause: format!("the median link {}", speed.cause), ..speed })
+    } else {
+        Finding::on_ranks(ranks, these, speed)
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{PerRank, Recheck};
+    use crate::report::{HostStatus, PerRank, Recheck, Severity};
 
     /// A real H200 under another name, with every time multiplied.
     fn slowed(name: &str, slower: f64) -> Report {
@@ -227,11 +230,11 @@ mod tests {
 
     fn messages(name: &str, slower: f64) -> Vec<String> {
         let found = find(&slowed(name, slower), &Expected::default(), &BTreeSet::new());
-        found.into_iter().map(|charge| charge.finding.message).collect()
+        found.into_iter().map(|charge| charge.message).collect()
     }
 
     /// Repeats what a live run would of an H200 that was 1.4 times too slow, and is `slower` in each repeat of a case.
-    fn repeated(slower: [f64; 3]) -> (usize, Vec<Charge>) {
+    fn repeated(slower: [f64; 3]) -> (usize, Vec<Finding>) {
         let table = Expected::default();
         let healthy = Report::fixture();
         let mut report = slowed("NVIDIA H200", 1.4);
@@ -253,7 +256,7 @@ mod tests {
         let (repeats, charges) = repeated([1.4; 3]);
         assert_eq!(repeats, 3);
         assert!(charges.iter().all(|charge| charge.status == HostStatus::Faulty));
-        assert_eq!(charges.iter().filter(|charge| charge.finding.message.contains("it repeated")).count(), 1);
+        assert_eq!(charges.iter().filter(|charge| charge.message.contains("it repeated")).count(), 1);
     }
 
     #[test]
@@ -265,8 +268,8 @@ mod tests {
     fn one_good_repeat_of_each_case_clears_the_host() {
         let (_, charges) = repeated([1.4, 1.4, 1.0]);
         assert_eq!(charges.len(), 2);
-        for Charge { finding, status, .. } in charges {
-            assert!(status == HostStatus::Ok && finding.severity == Severity::Info, "{finding:?}");
+        for finding in charges {
+            assert!(finding.status == HostStatus::Ok && finding.severity == Severity::Info, "{finding:?}");
             assert!(finding.message.ends_with("it did not repeat"), "{finding:?}");
         }
     }

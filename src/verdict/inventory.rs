@@ -5,9 +5,8 @@ use std::{collections::BTreeMap, hash::Hash};
 use itertools::Itertools;
 
 use crate::{
-    report::{FindingCode, Health, HostStatus, Libraries, Rank, Report},
-    types::{DeviceKind, format_bytes},
-    verdict::charge::Charge,
+    report::{Finding, Grade, Hardware, Health, Libraries, Rank, Report, Setup},
+    types::{DeviceKind, HostList, format_bytes},
 };
 
 /// Drivers and kernels reserve slightly different amounts of the same memory.
@@ -29,44 +28,35 @@ const SETTINGS: [Setting; 4] = [
     },
 ];
 
-pub fn find(report: &Report) -> Vec<Charge> {
+pub fn find(report: &Report) -> Vec<Finding> {
     let ranks = report.ranks.iter().collect_vec();
-    let mut charges = gpu_counts(report);
-    let mut differ = |status, odd: Vec<&Rank>, text: String| {
+    let mut findings = gpu_counts(report);
+    let mut differ = |what, grade, odd: Vec<&Rank>, own: String, usual: String| {
         let odd = odd.iter().map(|rank| rank.rank).collect();
-        charges.push(Charge::on_ranks(FindingCode::UnlikeHardware, status, &report.ranks, odd, &text));
+        findings
+            .push(Finding::on_ranks(&report.ranks, odd, Hardware::Unlike { what, own, usual }).graded(grade));
     };
     for Minority { ranks, own, usual } in minorities(&ranks, |rank| Some(&rank.device.name)) {
-        differ(HostStatus::Suspect, ranks, format!("has {own}, where most have {usual}"));
+        differ("device", Grade::SUSPECT, ranks, own.clone(), usual.clone());
     }
     let gpus = ranks.iter().copied().filter(|rank| rank.device.kind == DeviceKind::Cuda);
     for (_, model) in
         gpus.into_group_map_by(|rank| &rank.device.name).into_iter().sorted_by_key(|(name, _)| *name)
     {
-        let status = |has_less| if has_less { HostStatus::Faulty } else { HostStatus::Suspect };
+        let grade = |has_less| if has_less { Grade::FAULT } else { Grade::SUSPECT };
         for Minority { ranks, own, usual } in minorities(&model, |rank| rank.device.multiprocessors) {
-            differ(
-                status(own < usual),
-                ranks,
-                format!("the GPU has {own} SMs, where most have {usual}; check MIG and MPS"),
-            );
+            differ("number of SMs", grade(own < usual), ranks, own.to_string(), usual.to_string());
         }
         for Minority { ranks, own, usual } in minorities(&model, |rank| rank.device.memory_bytes) {
             if (own as f64 / usual as f64 - 1.0).abs() > MEMORY_SLACK {
-                let text =
-                    format!("the GPU has {}, where most have {}", format_bytes(own), format_bytes(usual));
-                differ(status(own < usual), ranks, text);
+                differ("GPU memory", grade(own < usual), ranks, format_bytes(own), format_bytes(usual));
             }
         }
         for Setting { name, value } in SETTINGS {
             let values: BTreeMap<usize, String> =
                 model.iter().filter_map(|rank| Some((rank.rank, value(rank.health.as_ref()?)?))).collect();
             for Minority { ranks, own, usual } in minorities(&model, |rank| values.get(&rank.rank)) {
-                differ(
-                    HostStatus::Suspect,
-                    ranks,
-                    format!("the GPU's {name} is {own}, where most have {usual}"),
-                );
+                differ(name, Grade::SUSPECT, ranks, own.clone(), usual.clone());
             }
         }
     }
@@ -83,14 +73,15 @@ pub fn find(report: &Report) -> Vec<Charge> {
         for Minority { ranks, own, usual } in
             minorities(&ranks, |rank| version(report.libraries_of(rank)).as_ref())
         {
-            differ(HostStatus::Suspect, ranks, format!("has {name} {own}, where most have {usual}"));
+            differ(name, Grade::SUSPECT, ranks, own.clone(), usual.clone());
         }
     }
-    charges
+    findings
 }
 
 /// A GPU that is missing, or that no rank used, has not been checked.
-fn gpu_counts(report: &Report) -> Vec<Charge> {
+fn gpu_counts(report: &Report) -> Vec<Finding> {
+    #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
     struct Gpus {
         measured: usize,
         present: usize,
@@ -105,29 +96,20 @@ fn gpu_counts(report: &Report) -> Vec<Charge> {
     let nodes = report.ranks.iter().into_group_map_by(|rank| rank.node());
     let nodes: BTreeMap<&str, Gpus> = nodes.into_iter().map(|(node, ranks)| (node, count(ranks))).collect();
     let usual = majority(nodes.values().map(|gpus| gpus.present));
-    let complaint = |&Gpus { measured, present }: &Gpus| {
-        let unlike = |wanted: usize, text: String| {
-            let status = if present < wanted { HostStatus::Unchecked } else { HostStatus::Suspect };
-            (present != wanted).then_some((FindingCode::UnlikeHardware, status, text))
-        };
-        match report.roster.gpus {
-            Some(wanted) if present >= wanted && measured < wanted => {
-                let text = format!("{measured} of the {wanted} expected GPUs ran; start one rank per GPU");
-                Some((FindingCode::NotMeasured, HostStatus::Unchecked, text))
-            }
-            Some(wanted) => unlike(wanted, format!("has {present} GPUs, where {wanted} are expected")),
-            None => usual.and_then(|usual| {
-                unlike(usual, format!("has {present} GPUs, where most hosts have {usual}"))
-            }),
+    let Some(wanted) = report.roster.gpus.or(usual) else { return Vec::new() };
+    let is_stated = report.roster.gpus.is_some();
+    let mut findings = Vec::new();
+    for (Gpus { measured, present }, hosts) in
+        nodes.into_iter().map(|(node, gpus)| (gpus, node)).into_group_map().into_iter().sorted()
+    {
+        let hosts = HostList::from_iter(hosts);
+        if is_stated && present >= wanted && measured < wanted {
+            findings.push(Finding::on_hosts(hosts, Setup::UnusedGpus { measured, wanted }));
+        } else if present != wanted {
+            findings.push(Finding::on_hosts(hosts, Hardware::GpuCount { present, wanted, is_stated }));
         }
-    };
-    let alike =
-        nodes.iter().filter_map(|(&node, gpus)| Some((complaint(gpus)?, node.to_owned()))).into_group_map();
-    alike
-        .into_iter()
-        .sorted()
-        .map(|((code, status, text), nodes)| Charge::on_nodes(code, status, nodes, &text))
-        .collect()
+    }
+    findings
 }
 
 /// The value that more than half of them have.

@@ -1,31 +1,31 @@
 //! Findings about how the ranks were launched and placed. None of them blames a host.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
-use crate::report::{Finding, FindingCode, Rank, Report, Resolved, Severity};
+use crate::report::{Finding, Rank, Report, Resolved, Setup};
 
 /// Whether a finding applies to a rank, among the ranks of its host.
 type Test = fn(&Rank, &[&Rank]) -> bool;
+
+const RULES: [(Setup, Test); 7] = [
+    (Setup::TooManyRanks, outnumbered),
+    (Setup::CoresOverlap, |rank, all| rank.shares_cores && !outnumbered(rank, all)),
+    (Setup::CoresFarFromGpu, |rank, _| rank.near_gpu == Some(false)),
+    (Setup::SingleCore, |rank, all| rank.allowed_cores == Some(1) && rank.host_cores >= Some(2 * all.len())),
+    (Setup::RefusedBinding, |rank, _| !rank.binding_errors.is_empty()),
+    (Setup::PeersHidden, has_hidden_peers),
+    (Setup::NicNotNearest, lacks_nearest_nic),
+];
 
 fn outnumbered(rank: &Rank, neighbours: &[&Rank]) -> bool {
     rank.host_cores.is_some_and(|cores| neighbours.len() > cores)
 }
 
-fn gpus(ranks: &[&Rank]) -> usize {
-    ranks.iter().filter_map(|rank| rank.device.uuid.as_ref()).unique().count()
-}
-
-struct Rule {
-    code: FindingCode,
-    severity: Severity,
-    applies: Test,
-    message: &'static str,
-}
-
-const fn warning(code: FindingCode, applies: Test, message: &'static str) -> Rule {
-    Rule { code, severity: Severity::Warning, applies, message }
+fn has_hidden_peers(rank: &Rank, neighbours: &[&Rank]) -> bool {
+    let gpus = neighbours.iter().filter_map(|rank| rank.device.uuid.as_ref()).unique().count();
+    rank.visible_gpus.is_some_and(|visible| visible < gpus)
 }
 
 fn lacks_nearest_nic(rank: &Rank, _: &[&Rank]) -> bool {
@@ -34,75 +34,52 @@ fn lacks_nearest_nic(rank: &Rank, _: &[&Rank]) -> bool {
     nics.is_some_and(|(asked, nearest)| !asked.replace("cxi", "hsn").split(',').contains(&nearest.as_str()))
 }
 
-const RULES: [Rule; 7] = [
-    warning(
-        FindingCode::MoreRanksThanCores,
-        outnumbered,
-        "more ranks than cores, so they take turns: start fewer per node",
-    ),
-    warning(
-        FindingCode::SharedCores,
-        |rank, all| rank.shares_cores && !outnumbered(rank, all),
-        "cores overlap: give each rank more with --cpus-per-task",
-    ),
-    warning(
-        FindingCode::FarCores,
-        |rank, _| rank.near_gpu == Some(false),
-        "no core is beside the GPU: launch with --cpu-bind=none",
-    ),
-    warning(
-        FindingCode::OneCore,
-        |rank, all| rank.allowed_cores == Some(1) && rank.host_cores >= Some(2 * all.len()),
-        "the launcher allows one core: use srun --cpus-per-task, or mpirun --bind-to none",
-    ),
-    warning(
-        FindingCode::BindingRefused,
-        |rank, _| !rank.binding_errors.is_empty(),
-        "a binding was refused: allow the job the whole node, or pass --no-pin",
-    ),
-    warning(
-        FindingCode::HiddenPeers,
-        |rank, all| rank.visible_gpus.is_some_and(|visible| visible < gpus(all)),
-        "other ranks' GPUs are hidden, which can cut off NVLink: use --gpus-per-node and --gpu-bind=none",
-    ),
-    Rule {
-        code: FindingCode::FarNic,
-        severity: Severity::Info,
-        applies: lacks_nearest_nic,
-        message: "MPI was not given the nearest NIC: unset UCX_NET_DEVICES, and launch with --cpu-bind=none",
-    },
-];
-
-pub fn find(ranks: &[Rank]) -> Vec<Finding> {
-    let hosts: HashMap<&String, Vec<&Rank>> = ranks.iter().into_group_map_by(|rank| &rank.host);
-    let of_rule = |Rule { code, severity, applies, message }| {
-        let found =
-            ranks.iter().filter(|rank| applies(rank, &hosts[&rank.host])).map(|rank| rank.rank).collect_vec();
-        (!found.is_empty()).then(|| Finding { severity, ..Finding::about(code, ranks, found, message) })
+/// The ranks that fail a test. Each job of a merged report is tested by itself, since separate jobs on one host
+/// cannot see each other's GPUs, and need not.
+fn ranks_where(report: &Report, test: Test) -> BTreeSet<usize> {
+    let jobs: Vec<Vec<&Rank>> = match &report.merged {
+        Some(merged) => merged
+            .runs
+            .iter()
+            .map(|run| run.ranks.iter().filter_map(|&rank| report.ranks.get(rank)).collect())
+            .collect(),
+        None => vec![report.ranks.iter().collect()],
     };
-    RULES.into_iter().filter_map(of_rule).collect()
+    let mut found = BTreeSet::new();
+    for job in jobs {
+        for neighbours in job.into_iter().into_group_map_by(|rank| &rank.host).values() {
+            found.extend(neighbours.iter().filter(|rank| test(rank, neighbours)).map(|rank| rank.rank));
+        }
+    }
+    found
+}
+
+pub fn find(report: &Report) -> Vec<Finding> {
+    let of_rule = |(evidence, test)| {
+        let found = ranks_where(report, test).into_iter().collect_vec();
+        (!found.is_empty()).then(|| Finding::on_ranks(&report.ranks, found, evidence))
+    };
+    RULES.into_iter().filter_map(of_rule).chain(ignored_sm_limit(report)).collect()
 }
 
 /// Says so if a layer left SMs to an NCCL that cannot be held to them.
-pub fn ignored_sm_limit(report: &Report) -> Option<Finding> {
+fn ignored_sm_limit(report: &Report) -> Option<Finding> {
     let libraries = Some(&report.run.libraries).filter(|libraries| libraries.nccl_ignores_sm_limit())?;
-    let version = libraries.nccl.as_ref()?;
+    let nccl = libraries.nccl.clone()?;
     let has_limit = |resolved: &Resolved| {
         resolved.comm_sms.is_some() || resolved.trials.iter().any(|trial| trial.comm_sms.is_some())
     };
-    report.results.iter().any(|record| has_limit(&record.resolved)).then(|| Finding {
-        code: FindingCode::CommSmsIgnored,
-        severity: Severity::Info,
-        ranks: Vec::new(),
-        message: format!(
-            "--comm-sms does not limit NCCL {version}, which takes the SMs it wants: load 2.17 or later"
-        ),
-    })
+    report
+        .results
+        .iter()
+        .any(|record| has_limit(&record.resolved))
+        .then(|| Finding::new(Setup::SmLimitIgnored { nccl }))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{FindingCode::*, *};
+    use super::*;
+    use crate::report::FindingCode::{self, *};
 
     /// The findings for two ranks of a real GPU host, after a change to the second.
     fn found(change: fn(&mut Rank)) -> Vec<(FindingCode, Vec<usize>)> {
@@ -116,7 +93,10 @@ mod tests {
         });
         ranks[1].device.uuid = Some("another".into());
         change(&mut ranks[1]);
-        find(&ranks).into_iter().map(|finding| (finding.code, finding.ranks)).collect()
+        find(&Report { ranks: ranks.into(), ..report })
+            .into_iter()
+            .map(|finding| (finding.code, finding.ranks))
+            .collect()
     }
 
     #[test]
@@ -138,7 +118,9 @@ mod tests {
         let is_far = |asked: &str, nearest: &str| {
             let own = Report::fixture().ranks.swap_remove(0);
             let rank = Rank { nic: Some(asked.into()), nearest_nic: Some(nearest.into()), ..own };
-            find(&[rank]).iter().any(|finding| finding.code == FarNic)
+            find(&Report { ranks: vec![rank], ..Report::fixture() })
+                .iter()
+                .any(|finding| finding.code == FarNic)
         };
         assert!(is_far("mlx5_10", "mlx5_1") && !is_far("mlx5_0,mlx5_1", "mlx5_1") && !is_far("cxi2", "hsn2"));
     }

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     report::{
-        Earlier, Finding, Gap, Health, HostStatus, Merged, MergedRun, Outcome, PerRank, Rank, Record, Report,
-        Spread, Status, Telemetry, Worst,
+        Earlier, Finding, Gap, GapCause, Health, HostStatus, Merged, MergedRun, Outcome, PerRank, Rank,
+        Record, Report, Spread, Status, Telemetry, Worst,
     },
     types::IdSet,
 };
@@ -103,10 +103,10 @@ impl Fleet {
             ranks.filter_map(|&rank| numbers.get(rank).copied()).collect_vec()
         };
 
-        let Report { run, ranks: own_ranks, results, merged, .. } = report;
+        let Report { run, results, merged, .. } = report;
         let ranks: std::rc::Rc<IdSet> = std::rc::Rc::new(numbers.iter().copied().collect());
         for record in results {
-            let is_explained = merged.is_some() || coverage::refusing_nodes(&own_ranks, &record).is_some();
+            let is_explained = merged.is_some() || !record.refused_by.is_empty();
             let place = *self.places.entry(record.name.clone()).or_insert(self.cases.len());
             self.cases.resize_with(self.places.len(), Vec::new);
             self.cases[place].push(Attempt {
@@ -122,6 +122,7 @@ impl Fleet {
 
         let all = &mut self.report.run;
         all.seconds += run.seconds;
+        all.drill = all.drill.take().or(run.drill);
         all.complete &= run.complete;
         if run.outcome == Outcome::TimedOut {
             all.outcome = Outcome::TimedOut;
@@ -158,18 +159,19 @@ impl Fleet {
 
     fn finish(self) -> Report {
         let Self { mut report, mut merged, cases, .. } = self;
-        let mut explained: HashSet<String> = merged.gaps.iter().flat_map(|gap| gap.nodes.clone()).collect();
         // A run in which nothing ran is better described by the reason for its first skip.
-        let idle = merged.gaps.iter().filter(|gap| gap.reason == coverage::NOTHING_RAN);
-        idle.flat_map(|gap| &gap.nodes).for_each(|node| _ = explained.remove(node));
+        let is_vague = |gap: &Gap| gap.cause == GapCause::NothingRan;
+        let mut explained: HashSet<String> =
+            merged.gaps.iter().filter(|gap| !is_vague(gap)).flat_map(|gap| gap.nodes.clone()).collect();
         let mut skips = Vec::new();
         for mut gap in cases.iter().flat_map(|attempts| skipped_unlike_others(&report.ranks, attempts)) {
-            gap.nodes.retain(|node| explained.insert(node.clone()));
-            skips.extend((!gap.nodes.is_empty()).then_some(gap));
+            gap.nodes.retain(|node| !explained.contains(node));
+            explained.extend(gap.nodes.iter().cloned());
+            if !gap.nodes.is_empty() {
+                skips.push(gap);
+            }
         }
-        merged.gaps.retain(|gap| {
-            gap.reason != coverage::NOTHING_RAN || !gap.nodes.iter().all(|node| explained.contains(node))
-        });
+        merged.gaps.retain(|gap| !is_vague(gap) || !gap.nodes.iter().all(|node| explained.contains(node)));
         merged.gaps.extend(skips);
         let records = |attempts: Vec<Attempt>| attempts.into_iter().map(|attempt| attempt.record).collect();
         report.results =
@@ -191,7 +193,12 @@ fn skipped_unlike_others(ranks: &[Rank], attempts: &[Attempt]) -> Vec<Gap> {
             .iter()
             .filter(|&rank| !done.contains(rank) && able.contains(&ranks[*rank].device.name));
         let nodes: BTreeSet<String> = short.map(|&rank| ranks[rank].node().to_owned()).collect();
-        Gap { nodes, status: HostStatus::Unchecked, reason: coverage::why_skipped(&attempt.record) }
+        Gap {
+            nodes,
+            cause: GapCause::Skipped,
+            status: HostStatus::Unchecked,
+            reason: coverage::why_skipped(&attempt.record),
+        }
     };
     skipped
         .into_iter()
@@ -201,39 +208,27 @@ fn skipped_unlike_others(ranks: &[Rank], attempts: &[Attempt]) -> Vec<Gap> {
 }
 
 /// What a record holds for one of its members.
-#[derive(Clone)]
 struct Member {
-    median: f64,
-    spread: Option<Spread>,
+    times: Spread,
     telemetry: Option<Telemetry>,
 }
 
 fn members(record: &Record) -> impl Iterator<Item = (usize, Member)> {
-    let PerRank { seconds, telemetry, .. } = &record.per_rank;
-    record.members.iter().zip(seconds).enumerate().map(|(index, (&rank, &median))| {
-        (
-            rank,
-            Member {
-                median,
-                spread: record.spread_of_member(index),
-                telemetry: telemetry.get(index).cloned(),
-            },
-        )
-    })
+    let telemetry = |index: usize| record.per_rank.telemetry.get(index).cloned();
+    record
+        .member_times()
+        .enumerate()
+        .map(move |(index, (rank, times))| (rank, Member { times, telemetry: telemetry(index) }))
 }
 
 fn with_members(record: Record, members: BTreeMap<usize, Member>) -> Record {
-    let spreads: Vec<Spread> =
-        members.values().map(|member| member.spread).collect::<Option<_>>().unwrap_or_default();
+    let list = |part: fn(Spread) -> f64| members.values().map(|member| part(member.times)).collect();
+    let telemetry: Option<_> = members.values().map(|member| member.telemetry.clone()).collect();
     let per_rank = PerRank {
-        seconds: members.values().map(|member| member.median).collect(),
-        min: spreads.iter().map(|spread| spread.min).collect(),
-        p95: spreads.iter().map(|spread| spread.p95).collect(),
-        telemetry: members
-            .values()
-            .map(|member| member.telemetry.clone())
-            .collect::<Option<_>>()
-            .unwrap_or_default(),
+        seconds: list(|times| times.median),
+        min: list(|times| times.min),
+        p95: list(|times| times.p95),
+        telemetry: telemetry.unwrap_or_default(),
     };
     Record { members: members.into_keys().collect(), per_rank, ..record }
 }

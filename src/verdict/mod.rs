@@ -5,8 +5,6 @@
 //! the sensors, and `network` and `launch` recognise poor settings. [`merge`] joins several runs into one. `compare`
 //! and `history` follow hardware from run to run.
 
-mod charge;
-mod checksums;
 pub mod compare;
 mod coverage;
 mod diagnosis;
@@ -33,9 +31,4 @@ use crate::{figures, report::Report};
 pub fn analyse(report: &mut Report, criteria: &Criteria) {
     figures::complete(report);
     judge::judge(report, criteria);
-}
-
-/// Fills in the findings of a report that only shows where its ranks are bound.
-pub fn analyse_placement(report: &mut Report) {
-    report.findings = launch::find(&report.ranks);
 }

@@ -3,16 +3,16 @@
 use itertools::Itertools;
 
 use crate::{
-    report::{
-        BenchmarkName, Case, Finding, FindingCode, Label, Record, Report, Severity, Status, case::P2pCase,
-    },
-    types::{Buffers, CopyTest, DeviceKind, Link, PairTest, Transport, format_bytes, units::byte_rate},
+    report::{BenchmarkName, Case, Finding, Label, Record, Report, Setup, Status, case::P2pCase},
+    types::{Buffers, CopyTest, DeviceKind, Link, PairTest, Transport},
 };
 
 /// From this size, a rate is the link's rather than its latency's.
 const BULK_BYTES: usize = 1 << 20;
 /// A 200 Gb/s NIC, for jobs on one node. One NVLink of an A100 is as fast, and a pair has several.
 const USUAL_NIC: f64 = 25e9;
+/// The share of MPI's rate between two hosts under which NCCL is taken to lack RDMA.
+const SLOW_NCCL: f64 = 1.0 / 3.0;
 /// Libraries switch protocols below this size. A drop above it is more likely a cache's.
 const LARGEST_SWITCH: usize = 4 << 20;
 
@@ -31,11 +31,6 @@ pub fn find(report: &Report) -> Vec<Finding> {
         .chain(peers_at_nic_speed(report, &bulk, nic))
         .chain(cliffs(&clean))
         .collect()
-}
-
-/// A warning that names no rank.
-fn warning(code: FindingCode, message: String) -> Finding {
-    Finding { code, severity: Severity::Warning, ranks: Vec::new(), message }
 }
 
 /// The case, if it is a one-way bandwidth test over `link`.
@@ -65,25 +60,14 @@ fn sockets(report: &Report, bulk: &[&Record], nic: Option<f64>) -> Option<Findin
         library(record) == Some(Transport::Nccl) && (spans || one_way(record, Link::InterNode).is_some())
     })?;
     let asked = report.run.environment.get("NCCL_NET").is_some_and(|net| net.eq_ignore_ascii_case("socket"));
-    let evidence = match nic {
-        _ if asked => "NCCL_NET is Socket".to_owned(),
-        Some(nic) if rate < nic / 3.0 => {
-            format!("MPI has {} between the same nodes", byte_rate(nic))
-        }
-        _ => return None,
-    };
-    let message = format!(
-        "NCCL seems to use TCP sockets: it has {} at best, in {}, and {evidence}; load the site's network plug-in \
-         (aws-ofi-nccl on Slingshot), and look for NET/Socket under NCCL_DEBUG=INFO",
-        byte_rate(rate),
-        record.name
-    );
-    Some(warning(FindingCode::NcclSockets, message))
+    let mpi_rate = nic.filter(|&nic| rate < SLOW_NCCL * nic);
+    (asked || mpi_rate.is_some())
+        .then(|| Finding::new(Setup::SlowNccl { case: record.name.clone(), rate, mpi_rate }))
 }
 
 /// Each library that moves data directly between two GPUs is judged by its fastest message size.
 fn peers_at_nic_speed(report: &Report, bulk: &[&Record], nic: Option<f64>) -> Option<Finding> {
-    let (nic, whose) = nic.map_or((USUAL_NIC, "a usual NIC's"), |rate| (rate, "the network's"));
+    let network_rate = nic.unwrap_or(USUAL_NIC);
     let direct = |record: &Record| {
         let pair = one_way(record, Link::IntraNode).is_some_and(|case| case.buffers == Buffers::DeviceDevice);
         let copy = matches!(record.case, Case::Copy(copy) if copy.test == CopyTest::DeviceToDevice);
@@ -93,20 +77,10 @@ fn peers_at_nic_speed(report: &Report, bulk: &[&Record], nic: Option<f64>) -> Op
     let (record, rate) = [Some(Transport::Mpi), Some(Transport::Nccl), None]
         .into_iter()
         .filter_map(best_of)
-        .find(|(_, rate)| *rate < 1.2 * nic)?;
-    let text = format!(
-        "GPUs of one node exchange at {} in {}, and {whose} speed is {}, so NVLink is not in use; let each rank \
-         see all GPUs (--gpu-bind=none), and check `nvidia-smi topo -m` and the library's IPC settings",
-        byte_rate(rate),
-        record.name,
-        byte_rate(nic)
-    );
-    Some(Finding::about(
-        FindingCode::PeersAtNicSpeed,
-        &report.ranks,
-        record.members.iter().copied().collect(),
-        &text,
-    ))
+        .find(|(_, rate)| *rate < 1.2 * network_rate)?;
+    let evidence =
+        Setup::NoNvlink { case: record.name.clone(), rate, network_rate, is_measured: nic.is_some() };
+    Some(Finding::on_ranks(&report.ranks, record.members.iter().copied().collect(), evidence))
 }
 
 /// Finds the first size in each sweep whose best sample has under half the rate of the previous size's worst.
@@ -117,16 +91,11 @@ fn cliffs(clean: &[&Record]) -> Vec<Finding> {
     });
     let sweeps = Record::grouped(messages, |record| (record.rank_count, record.sweep()));
     let cliff = |(small, large): (&Record, &Record)| {
-        let [before, after] = [small.swept_bytes()?, large.swept_bytes()?];
-        let fall = (before as f64 / small.seconds?.p95) / (after as f64 / large.seconds?.min);
-        let message = format!(
-            "{}: the rate falls {fall:.1} times from {} to {}, as at a switch of protocol; move the library's \
-             threshold (UCX_RNDV_THRESH, FI_CXI_RDZV_THRESHOLD, an eager limit or NCCL_PROTO)",
-            large.name,
-            format_bytes(before),
-            format_bytes(after)
-        );
-        (fall > 2.0).then(|| warning(FindingCode::BandwidthCliff, message))
+        let from_bytes = small.swept_bytes()?;
+        let to_bytes = large.swept_bytes()?;
+        let fall = (from_bytes as f64 / small.seconds?.p95) / (to_bytes as f64 / large.seconds?.min);
+        (fall > 2.0)
+            .then(|| Finding::new(Setup::Cliff { case: large.name.clone(), fall, from_bytes, to_bytes }))
     };
     let first_cliff = |sweep: Vec<&Record>| {
         sweep.into_iter().sorted_by_key(|record| record.swept_bytes()).tuple_windows().find_map(cliff)
@@ -136,8 +105,13 @@ fn cliffs(clean: &[&Record]) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use super::{FindingCode::*, *};
-    use crate::report::{Case, case::Scope, summarise};
+    use super::*;
+    use crate::report::{
+        Case,
+        FindingCode::{self, *},
+        case::Scope,
+        summarise,
+    };
 
     fn pair(link: Link, comm: Transport, bytes: usize, rate: f64) -> Record {
         let (device, buffers) = match comm {

@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use crate::{
     import::expected::{Expected, Row},
-    report::{BenchmarkName, Finding, FindingCode, Report, Severity, Status},
+    report::{BenchmarkName, Finding, Grade, Report, Setup, Status},
 };
 
 /// More rows than this are counted, but not described.
@@ -23,14 +23,11 @@ pub fn find(report: &Report, table: &Expected) -> Vec<Finding> {
         .rows
         .iter()
         .partition(|row| !matches_any(&row.device, &devices) || !matches_any(&row.case, &cases));
-    let finding = |is_slip: bool, text: String| Finding {
-        code: FindingCode::UnusedExpectation,
-        severity: if is_slip || used.is_empty() { Severity::Warning } else { Severity::Info },
-        ranks: Vec::new(),
-        message: format!("{file}: {text}"),
+    let finding = |is_slip: bool, evidence: Setup| {
+        Finding::new(evidence).graded(if is_slip || used.is_empty() { Grade::ADVICE } else { Grade::NOTE })
     };
     if table.rows.is_empty() {
-        return vec![finding(true, "it has no rows, and it replaces the built-in table".to_owned())];
+        return vec![Finding::new(Setup::EmptyTable { file: file.clone() })];
     }
     let is_slip = |row: &Row| matches_loosely(&row.device, &devices) && matches_loosely(&row.case, &cases);
     let unused = unused
@@ -45,15 +42,20 @@ pub fn find(report: &Report, table: &Expected) -> Vec<Finding> {
         } else {
             ("device", &row.device, &devices)
         };
-        let nearest = nearest(pattern, names);
-        let text = format!(
-            "line {} matches nothing, since no {column} is '{pattern}'. The nearest is '{nearest}', and * stands for any text",
-            row.line
-        );
-        finding(is_slip, text)
+        let nearest = nearest(pattern, names).to_owned();
+        finding(
+            is_slip,
+            Setup::UnusedRow {
+                file: file.clone(),
+                line: row.line,
+                column,
+                pattern: pattern.to_string(),
+                nearest,
+            },
+        )
     };
     let more = unused.len().saturating_sub(MOST_DESCRIBED);
-    let rest = (more > 0).then(|| finding(false, format!("{more} more rows match nothing")));
+    let rest = (more > 0).then(|| finding(false, Setup::MoreUnusedRows { file: file.clone(), count: more }));
     unused.iter().take(MOST_DESCRIBED).map(describe).chain(rest).collect()
 }
 
@@ -81,6 +83,7 @@ fn nearest<'a>(pattern: &Pattern, names: &[&'a str]) -> &'a str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::Severity;
 
     fn found(rows: &str) -> Vec<Finding> {
         let table = Expected::parse(format!("device,case,published,floor\n{rows}").as_bytes()).unwrap();

@@ -4,10 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use itertools::Itertools;
 
-use crate::{
-    report::{Finding, FindingCode, HostStatus, Rank, Record, Report, Severity, case::Judged, name_ranks},
-    verdict::{charge::Charge, speed},
-};
+use super::inventory::majority;
+use crate::report::{Finding, Hardware, Rank, Record, Report, case::Judged, name_ranks};
 
 /// The ranks that may have caused the wrong results of one record.
 #[derive(Default)]
@@ -21,7 +19,12 @@ fn failed_ranks(record: &Record) -> &[usize] {
     record.check.as_ref().map_or(&[], |check| &check.failed_ranks)
 }
 
-pub fn find(report: &Report) -> Vec<Charge> {
+pub fn find(report: &Report) -> Vec<Finding> {
+    let checksums = report.results.iter().flat_map(|record| odd_checksums(&report.ranks, record));
+    failed_checks(report).into_iter().chain(checksums).collect()
+}
+
+fn failed_checks(report: &Report) -> Vec<Finding> {
     let Report { ranks, results, .. } = report;
     let failed = results.iter().filter(|record| !failed_ranks(record).is_empty()).collect_vec();
     // The clearest evidence comes first, and explains what it can of the rest. Among links, several wrong ranks
@@ -41,30 +44,46 @@ pub fn find(report: &Report) -> Vec<Charge> {
         known.extend(blame.culprits.iter().copied());
         blames.insert(&record.name, blame);
     }
-    let charges = |record: &&Record| {
+    let mut findings = Vec::new();
+    for record in failed {
         let Blame { culprits, suspects } = &blames[&record.name];
-        [(culprits, HostStatus::Faulty), (suspects, HostStatus::Suspect)]
-            .into_iter()
-            .filter(|(blamed, _)| !blamed.is_empty())
-            .map(|(blamed, status)| charge(ranks, record, blamed.iter().copied().collect(), status))
-            .collect_vec()
-    };
-    failed.iter().flat_map(charges).collect()
+        let case = record.name.clone();
+        let reason = record.reason.clone().unwrap_or("its check failed".to_owned());
+        if !suspects.is_empty() {
+            let evidence = Hardware::WrongTogether { case: case.clone(), reason: reason.clone() };
+            findings.push(Finding::on_ranks(ranks, suspects.iter().copied().collect(), evidence));
+        }
+        if !culprits.is_empty() {
+            let culprits = culprits.iter().copied().collect_vec();
+            let seen_on = (culprits != failed_ranks(record)).then(|| name_ranks(ranks, failed_ranks(record)));
+            let evidence = Hardware::WrongResult { case, device: record.device, reason, seen_on };
+            findings.push(Finding::on_ranks(ranks, culprits, evidence));
+        }
+    }
+    findings
 }
 
-fn charge(ranks: &[Rank], record: &Record, blamed: Vec<usize>, status: HostStatus) -> Charge {
-    let failed = failed_ranks(record);
-    let cause = match status {
-        HostStatus::Suspect => "; run `tpbench gemm` on these hosts to find the one at fault".to_owned(),
-        _ if blamed == failed => String::new(),
-        _ => format!("; the evidence points at {}", name_ranks(ranks, &blamed)),
-    };
-    let reason = record.reason.as_deref().unwrap_or("its check failed");
-    let message = format!("{} is wrong on {}: {reason}{cause}", record.name, name_ranks(ranks, failed));
-    Charge::new(
-        Finding { code: FindingCode::WrongResult, severity: Severity::Error, ranks: blamed, message },
-        status,
-    )
+/// Devices of one model whose burn-in gave different bits from the same inputs and the same code.
+///
+/// A device that is wrong by less than the rounding that its reference allows, and wrong in the same way every time,
+/// passes its own checks. Only its peers can show it.
+fn odd_checksums(ranks: &[Rank], record: &Record) -> Vec<Finding> {
+    let passed = record.burn.iter().filter(|burn| !failed_ranks(record).contains(&burn.rank));
+    let checksums = passed.filter_map(|burn| Some((burn.rank, burn.checksum.as_ref()?)));
+    let by_recipe = checksums.into_group_map_by(|(_, checksum)| &checksum.recipe);
+    let mut findings = Vec::new();
+    for (_, alike) in by_recipe.into_iter().sorted_by_key(|(recipe, _)| *recipe) {
+        let usual = majority(alike.iter().map(|(_, checksum)| &checksum.value));
+        let odd = alike.iter().filter(|(_, checksum)| Some(&checksum.value) != usual);
+        let odd = odd.map(|&(rank, _)| rank).sorted().collect_vec();
+        if !odd.is_empty() {
+            let agreeing = alike.len() - odd.len();
+            let evidence =
+                Hardware::OddChecksum { case: record.name.clone(), device: record.device, agreeing };
+            findings.push(Finding::on_ranks(ranks, odd, evidence));
+        }
+    }
+    findings
 }
 
 fn blame(ranks: &[Rank], record: &Record, known: &BTreeSet<usize>) -> Blame {
@@ -73,7 +92,7 @@ fn blame(ranks: &[Rank], record: &Record, known: &BTreeSet<usize>) -> Blame {
     match record.judged() {
         Judged::Ranks | Judged::FarMemory => blame.culprits = failed,
         Judged::Links | Judged::PeerCopies { .. } => {
-            let pairs = speed::pairs(ranks, record).into_iter().map(|pair| pair.ranks).collect_vec();
+            let pairs = record.pairs.iter().map(|pair| pair.ranks).collect_vec();
             let receivers = pairs.iter().map(|&[sender, receiver]| (sender, receiver)).into_group_map();
             let partners = pairs.iter().flat_map(|&[a, b]| [(a, b), (b, a)]).into_group_map();
             let partners_of = |rank: &usize| partners.get(rank).into_iter().flatten().copied();
@@ -95,13 +114,7 @@ fn blame(ranks: &[Rank], record: &Record, known: &BTreeSet<usize>) -> Blame {
             }
         }
         Judged::Group => {
-            let mut first_on_node = HashMap::new();
-            let by_node = record
-                .members
-                .iter()
-                .map(|&rank| (*first_on_node.entry(ranks[rank].node()).or_insert(rank), rank));
-            let members = by_node.sorted().map(|(_, rank)| rank).collect_vec();
-            for group in members.chunks(record.rank_count.max(1)) {
+            for group in record.groups(ranks) {
                 let wrong = group.iter().copied().filter(|rank| failed.contains(rank)).collect_vec();
                 let culprits = group.iter().copied().filter(|rank| known.contains(rank)).collect_vec();
                 if !wrong.is_empty() && !culprits.is_empty() {

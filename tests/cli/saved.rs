@@ -70,18 +70,38 @@ fn a_sweep_becomes_one_series_and_a_wrong_result_stays_wrong() {
     let [series] = list(&merged["scaling"]) else { panic!("{merged:#}") };
     assert_eq!(list(&series["points"]).iter().map(|point| count(&point["rank_count"])).collect_vec(), [1, 2]);
     assert_eq!(list(&merged["ranks"]).len(), 2);
-    assert!(
-        with_files("report", &[run(1, "--inject nan:0"), run(1, "")]).exits(1).stdout.starts_with("FAILED")
-    );
+    let mut wrong = run(1, "--inject nan:0");
+    wrong["run"].as_object_mut().unwrap().remove("drill");
+    assert!(with_files("report", &[wrong, run(1, "")]).exits(1).stdout.starts_with("FAILED"));
 }
 
 #[test]
 fn unlike_reports_are_not_merged() {
     let mut other = of_node(1, 1.0);
     other["ranks"][0]["device"]["kind"] = json!("cpu");
-    with_files("report", &[of_node(0, 1.0), other.clone()]).exits(2).says_once(&["1.json on cpu"]);
-    (other["ranks"], other["results"]) = (json!([]), json!([]));
-    with_files("report", &[of_node(0, 1.0), other]).exits(2).says_once(&["1.json is an imported profile"]);
+    with_files("report", &[of_node(0, 1.0), other]).exits(2).says_once(&["1.json on cpu"]);
+}
+
+#[test]
+fn only_runs_are_judged_together() {
+    for kind in ["drill", "prediction", "plan", "profile", "placement"] {
+        let other = std::fs::read_to_string(format!("tests/fixtures/f77087b/{kind}.json")).unwrap();
+        let in_folder = |arguments: &str| {
+            let with_other = tpbench(arguments).file("other.json", &other);
+            let nodes = [1.0, 1.0, 1.5].into_iter().enumerate();
+            nodes.fold(with_other, |launch, (node, slower)| {
+                launch.file(&format!("n{node}.json"), &of_node(node, slower).to_string())
+            })
+        };
+        let ran = in_folder("report . --strict --format hostlist").exits(1);
+        assert_eq!(ran.stdout, "n2\n");
+        ran.says_once(&["other.json", kind, "passed over"]);
+        for command in
+            ["report n0.json other.json", "compare n0.json other.json", "compare n0.json n1.json other.json"]
+        {
+            in_folder(command).exits(2).says_once(&["other.json", kind]);
+        }
+    }
 }
 
 #[test]

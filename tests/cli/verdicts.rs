@@ -69,7 +69,7 @@ fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
         "stream cuda triad fp64 2 GiB 4404 GB/s 91%",
         "These layers have no attention",
         "on NVIDIA H200",
-        "info: rank 0 (vm): the GPU reached its power cap",
+        "info: rank 0 (vm): GPU 0000:00:06.0 reached its power cap",
     ] {
         assert!(lines.any(|line| line.starts_with(start)), "no `{start}` in its place:\n{summary}");
     }

@@ -173,7 +173,7 @@ struct Sampled {
 }
 
 /// A value for a library, or why all ranks left the library out.
-type OrSkipped<T> = Result<T, String>;
+type OrSkipped<T> = Result<T, Skipped>;
 
 impl Comparison {
     fn record(&self, library: Transport) -> Record {
@@ -275,7 +275,7 @@ impl Experiment for Comparison {
 
     fn run(&self, session: &Session) -> Result<Vec<Record>> {
         if self.problem.ranks > session.world.all.size() {
-            return Err(Skipped(NEEDS_TWO_RANKS.to_owned()).into());
+            return Err(Skipped::from(NEEDS_TWO_RANKS.to_owned()).into());
         }
         let groups = session.groups(self.problem.ranks);
         let entries = session.rejoin(groups.as_deref().map(|groups| self.measure(session, groups)))?;

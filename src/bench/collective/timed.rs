@@ -82,7 +82,7 @@ impl<'a> Timed<'a> {
             let buffers = groups.active.agree_to_run(allocate())?;
             // If one group skips, all the groups do.
             let prepared = catch_skipped(communicator.prepare(problem.op, [&buffers.input, &buffers.output]))
-                .and_then(|prepared| Ok(prepared.map_err(Skip)?));
+                .and_then(|prepared| Ok(prepared.map_err(|skipped| Skip(skipped.reason))?));
             groups.active.agree_to_run(prepared).map(|launch| Call { buffers, launch })
         };
         let checked = call()?;

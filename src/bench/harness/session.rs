@@ -13,7 +13,7 @@ use crate::{
     bench::harness::measure::{Batch, Choices, Sampling, Tuner},
     cluster::{comm, world::World},
     device::Device,
-    error::{Skipped, catch_skipped},
+    error::catch_skipped,
     profiling::profiler,
     report::{Label, Rank},
     types::{DeviceKind, Fault, FaultInjection, IdSet, JobSize, Method, Regime, SizeClass},
@@ -202,7 +202,7 @@ impl<'a> Session<'a> {
         self.world.all.idle_barrier();
         let reasons = self.world.all.gather(&outcome.as_ref().err().cloned());
         match self.world.all.broadcast(reasons.map(|reasons| reasons.into_iter().flatten().next())) {
-            Some(reason) => Err(Skipped(reason).into()),
+            Some(skipped) => Err(skipped.into()),
             None => Ok(outcome.unwrap_or_default()),
         }
     }

@@ -215,7 +215,7 @@ impl Experiment for Exchange {
     fn run(&self, session: &Session) -> Result<Vec<Record>> {
         let all = &session.world.all;
         if self.pairs.rounds.is_empty() {
-            return Err(Skipped(NEEDS_TWO_RANKS.to_owned()).into());
+            return Err(Skipped::from(NEEDS_TWO_RANKS.to_owned()).into());
         }
         all.agree_to_run(self.require(session))?;
         let RankSamples { timing, checked, results } = self.run_rounds(session)?;

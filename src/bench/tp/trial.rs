@@ -35,7 +35,7 @@ struct LayerTimer<'a> {
     replicas: Option<&'a RankGroups>,
     context: StepContext<'a>,
     /// `None` where no candidate needs peers. An error is the reason why they cannot be reached.
-    peers: &'a Result<Option<Peers>, String>,
+    peers: &'a Result<Option<Peers>, Skipped>,
 }
 
 /// The overlap to measure, and what became of the candidates.
@@ -68,7 +68,7 @@ impl LayerRun {
         let timer = LayerTimer { run: self, session, groups, replicas, context, peers: &peers };
         let measured = catch_skipped(timer.select().and_then(|selection| timer.measure(selection)))?;
         peers.into_iter().flatten().for_each(|peers| peers.close(&groups.own));
-        let Measured { timing, checked, resolved, cache_resident, extra, .. } = measured.map_err(Skipped)?;
+        let Measured { timing, checked, resolved, cache_resident, extra, .. } = measured?;
         Ok(Measured { group: Some(&groups.own), timing, checked, resolved, cache_resident, extra })
     }
 }
@@ -79,7 +79,7 @@ impl<'a> LayerTimer<'a> {
         let config = self.run.config(choice, self.groups.own.rank());
         let step = self.run.whole_layer().step(config, self.session.settings.seed);
         match self.peers {
-            Err(reason) if step.schedule.messages() > 0 => Err(Skipped(reason.clone()).into()),
+            Err(skipped) if step.schedule.messages() > 0 => Err(skipped.clone().into()),
             _ => Ok(step),
         }
     }
@@ -139,11 +139,11 @@ impl<'a> LayerTimer<'a> {
                     let OverlapChoice { overlap, chunks, comm_sms } = choice;
                     selection.trials.push(Trial { overlap, chunks, comm_sms, seconds });
                 }
-                Err(reason) => selection.dropped.push(choice.dropped(reason)),
+                Err(skipped) => selection.dropped.push(choice.dropped(skipped.reason)),
             }
         }
         if selection.trials.is_empty() {
-            return Err(Skipped(selection.dropped.swap_remove(0).reason).into());
+            return Err(Skipped::from(selection.dropped.swap_remove(0).reason).into());
         }
         Ok(selection)
     }
@@ -224,7 +224,9 @@ impl<'a> LayerTimer<'a> {
         for groups in [self.groups].into_iter().chain(self.replicas) {
             // A group that has to skip its check takes the other groups with it.
             let outcome = catch_skipped(buffers.verify_sums(&groups.own, limit))?;
-            sums.extend(self.groups.active.agree_to_run(outcome.map_err(|reason| Skip(reason).into()))?);
+            sums.extend(
+                self.groups.active.agree_to_run(outcome.map_err(|skipped| Skip(skipped.reason).into()))?,
+            );
         }
         let own = self.groups.active.agree_to_run(buffers.verify(limit))?;
         Ok(sums.into_iter().fold(own, Checked::worse))

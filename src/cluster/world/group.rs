@@ -208,8 +208,7 @@ impl Group {
         let failure =
             |error| Failure { exit: Exit::of(error), host: launcher::host(), cause: format!("{error:#}") };
         let failures = self.gather(&outcome.as_ref().err().map(failure));
-        let (exit, message) = self.broadcast(failures.map(|failures| describe(&failures)));
-        Err(Agreed { exit, message }.into())
+        Err(self.broadcast(failures.map(|failures| describe(&failures))).into())
     }
 
     /// Turns a [`Skip`] on any rank into the same [`Skipped`] on all. Other errors return at once.
@@ -217,7 +216,10 @@ impl Group {
         if outcome.as_ref().is_err_and(|error| !error.is::<Skip>()) {
             return outcome;
         }
-        self.agree(outcome).map_err(|agreed| Skipped(agreed.to_string()).into())
+        self.agree(outcome).map_err(|error| match error.downcast() {
+            Ok(Agreed { message, hosts, .. }) => Skipped { reason: message, hosts }.into(),
+            Err(error) => error,
+        })
     }
 }
 
@@ -230,12 +232,13 @@ struct Failure {
 }
 
 /// The first failure's status, and one line for each cause, with its ranks unless they all say the same.
-fn describe(outcomes: &[Option<Failure>]) -> (Exit, String) {
+fn describe(outcomes: &[Option<Failure>]) -> Agreed {
     let failures: Vec<_> =
         outcomes.iter().enumerate().filter_map(|(rank, failure)| Some((rank, failure.as_ref()?))).collect();
     let (_, first) = failures[0];
-    if failures.len() == outcomes.len() && failures.iter().all(|(_, failure)| failure.cause == first.cause) {
-        return (first.exit, first.cause.clone());
+    let have_all_failed = failures.len() == outcomes.len();
+    if have_all_failed && failures.iter().all(|(_, failure)| failure.cause == first.cause) {
+        return Agreed { exit: first.exit, message: first.cause.clone(), hosts: Vec::new() };
     }
     let by_cause = failures.iter().into_group_map_by(|(_, failure)| &failure.cause);
     let mut lines = by_cause.into_iter().sorted_by_key(|(_, ranks)| ranks[0].0).map(|(cause, ranks)| {
@@ -243,5 +246,6 @@ fn describe(outcomes: &[Option<Failure>]) -> (Exit, String) {
         let hosts = ranks.iter().map(|(_, failure)| &failure.host).unique().join(", ");
         format!("rank{} {ids} on {hosts}: {cause}", if ids.len() > 1 { "s" } else { "" })
     });
-    (first.exit, lines.join("\n"))
+    let hosts = failures.iter().filter(|_| !have_all_failed).map(|(_, failure)| failure.host.clone());
+    Agreed { exit: first.exit, message: lines.join("\n"), hosts: hosts.unique().collect() }
 }

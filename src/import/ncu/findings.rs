@@ -8,7 +8,7 @@ use super::{
     counter::Pipe,
     launch::{Uncounted, Work},
 };
-use crate::report::{Finding, FindingCode, Severity};
+use crate::report::{Finding, Setup};
 
 /// A message names a kernel by this many characters at most.
 const LONGEST_NAME: usize = 60;
@@ -31,33 +31,24 @@ impl Caveats {
 
     /// `name` is the profile's.
     pub fn findings(&self, name: &str, flops_per_instruction: f64) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        let mut warn = |code, text: &str| {
-            let message = format!("{name}: {text}");
-            findings.push(Finding { code, severity: Severity::Warning, ranks: Vec::new(), message });
-        };
-        if self.is_estimated {
-            let text = format!(
-                "tensor FLOP are an estimate, at {flops_per_instruction} per instruction. On Hopper, 512 is 128 times too low: collect the sm__ops_path_tensor counters"
-            );
-            warn(FindingCode::TensorEstimate, &text);
-        }
-        self.uncounted_messages().for_each(|text| warn(FindingCode::UncountedWork, &text));
-        if self.is_interrupted {
-            warn(FindingCode::InterruptedProfile, "it was cut short, so its last launch is left out");
-        }
-        if self.is_rounded {
-            let text =
-                "a spreadsheet has rounded counters to a few digits: use ncu's own file for exact figures";
-            warn(FindingCode::RoundedProfile, text);
-        }
-        findings
+        let file = || name.to_owned();
+        let estimate =
+            self.is_estimated.then(|| Setup::EstimatedTensorWork { file: file(), flops_per_instruction });
+        let cut_short = self.is_interrupted.then(|| Setup::ProfileCutShort { file: file() });
+        let rounded = self.is_rounded.then(|| Setup::ProfileRounded { file: file() });
+        estimate
+            .into_iter()
+            .chain(self.uncounted(name))
+            .chain(cut_short)
+            .chain(rounded)
+            .map(Finding::new)
+            .collect()
     }
 
     /// One for each kind of uncounted work, about the launch that has the most of it.
-    fn uncounted_messages(&self) -> impl Iterator<Item = String> {
+    fn uncounted(&self, file: &str) -> impl Iterator<Item = Setup> {
         let by_kind = self.uncounted.iter().into_group_map_by(|(uncounted, _)| describe(*uncounted));
-        by_kind.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).filter_map(|(what, launches)| {
+        by_kind.into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).filter_map(|(work, launches)| {
             let busy = |uncounted: Uncounted| match uncounted {
                 Uncounted::Pipe { busy_percent, .. } => busy_percent,
                 _ => None,
@@ -65,19 +56,14 @@ impl Caveats {
             let (worst, kernel) = launches
                 .iter()
                 .max_by_key(|(uncounted, _)| busy(*uncounted).map(|percent| percent as u32))?;
-            let kernel: String = kernel.chars().filter(|c| !c.is_control()).take(LONGEST_NAME).collect();
-            let how_busy =
-                busy(*worst).map(|percent| format!(" (the pipe is {percent:.0}% busy)")).unwrap_or_default();
-            let others = match launches.len() - 1 {
-                0 => String::new(),
-                1 => " and 1 other launch".to_owned(),
-                others => format!(" and {others} other launches"),
-            };
-            let fix = match worst {
-                Uncounted::Pipe { pipe: Pipe::ScalarFp8, .. } => "",
-                _ => ": profile again with scripts/ncu-roofline",
-            };
-            Some(format!("in {kernel}{how_busy}{others}, {what}, so the rate is too low{fix}"))
+            Some(Setup::Uncounted {
+                file: file.to_owned(),
+                work,
+                kernel: kernel.chars().filter(|c| !c.is_control()).take(LONGEST_NAME).collect(),
+                busy_percent: busy(*worst),
+                launches: launches.len(),
+                is_countable: !matches!(worst, Uncounted::Pipe { pipe: Pipe::ScalarFp8, .. }),
+            })
         })
     }
 }

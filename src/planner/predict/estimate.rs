@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeSet};
 
 use crate::{
-    report::{Label, Record, Seconds},
+    report::{Finding, Label, Record, Seconds, Setup},
     types::{Dtype, Kernel, Link, Topology, units::percent},
 };
 
@@ -53,41 +53,43 @@ pub enum Caveat {
 }
 
 impl Caveat {
-    pub fn message(self) -> String {
-        match self {
-            Self::UnlikeGemms(kernel, dtype) => format!(
-                "no measured GEMM is close in shape: merge in a run of `tpbench gemm --kernel {kernel} --dtype {dtype} \
-                 --shape MxNxK`"
+    /// `widths` are the first and the last that it applies to.
+    pub fn finding(self, widths: Option<[usize; 2]>) -> Finding {
+        let (assumption, remedy) = match self {
+            Self::UnlikeGemms(kernel, dtype) => (
+                "no measured GEMM is close in shape".to_owned(),
+                format!("merge in a run of `tpbench gemm --kernel {kernel} --dtype {dtype} --shape MxNxK`"),
             ),
-            Self::AssumedAttention(dtype) => format!(
-                "the report has no attention in {dtype}, so it is assumed to reach {} of a large GEMM's rate: merge in \
-                 a run of `tpbench attention`",
-                percent(ASSUMED_ATTENTION)
-            ),
-            Self::AssumedLatency(link) => {
+            Self::AssumedAttention(dtype) => (
                 format!(
-                    "the report has no {link} latency, so a typical one is assumed: pass --{link}-latency"
-                )
-            }
-            Self::AssumedTopology(topology) => {
-                format!("the ranks of a node are assumed to form a {topology}: pass --intra-node-topology")
-            }
-            Self::BeyondTwoNodes => {
-                "the all-reduce was measured on only two nodes, where it can be faster than on \
-                                     more: merge in a run on four nodes"
-                    .to_owned()
-            }
-            Self::ShortLaunches => {
-                "the operations are so short that a framework's launches would set the step time: \
-                                    for eager PyTorch, pass --launch-overhead 100us"
-                    .to_owned()
-            }
-            Self::AssumedLaunches => {
-                "the operations are so short that eager PyTorch's launches set the step time: for a framework that \
-                 uses CUDA graphs, pass --launch-overhead 10us"
-                    .to_owned()
-            }
-        }
+                    "the report has no attention in {dtype}, so it is assumed to reach {} of a large GEMM's rate",
+                    percent(ASSUMED_ATTENTION)
+                ),
+                "merge in a run of `tpbench attention`".to_owned(),
+            ),
+            Self::AssumedLatency(link) => (
+                format!("the report has no {link} latency, so a typical one is assumed"),
+                format!("pass --{link}-latency"),
+            ),
+            Self::AssumedTopology(topology) => (
+                format!("the ranks of a node are assumed to form a {topology}"),
+                "pass --intra-node-topology".to_owned(),
+            ),
+            Self::BeyondTwoNodes => (
+                "the all-reduce was measured on only two nodes, where it can be faster than on more"
+                    .to_owned(),
+                "merge in a run on four nodes".to_owned(),
+            ),
+            Self::ShortLaunches => (
+                "the operations are so short that a framework's launches would set the step time".to_owned(),
+                "for eager PyTorch, pass --launch-overhead 100us".to_owned(),
+            ),
+            Self::AssumedLaunches => (
+                "the operations are so short that eager PyTorch's launches set the step time".to_owned(),
+                "for a framework that uses CUDA graphs, pass --launch-overhead 10us".to_owned(),
+            ),
+        };
+        Finding::new(Setup::Assumed { assumption, remedy, widths })
     }
 }
 

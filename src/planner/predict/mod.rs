@@ -35,7 +35,7 @@ use crate::{
     error::{Skip, skip},
     layer::{LayerRun, OverlapChoice, StepSeconds},
     report::{
-        Case, Finding, FindingCode, Label, Record, Report, Severity, Status, Timeline,
+        Case, Finding, Label, Record, Report, Status, Timeline,
         case::{CollectiveCase, Scope},
     },
     types::{DeviceKind, Method, Overlap, Transport, units::seconds},
@@ -74,10 +74,6 @@ impl LaunchOverhead {
             Self::EagerPyTorch => Some(Caveat::AssumedLaunches),
         }
     }
-}
-
-fn warning(message: String) -> Finding {
-    Finding { code: FindingCode::RoughPrediction, severity: Severity::Warning, ranks: Vec::new(), message }
 }
 
 /// Makes predictions from one report, and gathers their warnings.
@@ -154,18 +150,14 @@ impl<'a> Predictor<'a> {
 
     /// One finding for each caveat of the predictions so far, with the widths that it applies to.
     pub fn warnings(&self) -> Vec<Finding> {
-        let finding = |(caveat, widths): &(Caveat, RangeInclusive<usize>)| {
-            let widths = match widths.clone().into_inner() {
-                (first, last) if first == last => format!("width {first}"),
-                (first, last) => format!("widths {first} to {last}"),
-            };
-            warning(format!("at {widths}, {}", caveat.message()))
-        };
-        self.caveats.iter().map(finding).collect()
+        self.caveats
+            .iter()
+            .map(|(caveat, widths)| caveat.finding(Some([*widths.start(), *widths.end()])))
+            .collect()
     }
 
     pub fn warnings_without_widths(&self) -> Vec<Finding> {
-        self.caveats.iter().map(|(caveat, _)| warning(caveat.message())).collect()
+        self.caveats.iter().map(|(caveat, _)| caveat.finding(None)).collect()
     }
 
     fn find_links(&mut self, comm: Transport) {

@@ -3,7 +3,7 @@
 mod settings;
 mod timing;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
 use serde::Serialize;
@@ -180,18 +180,13 @@ fn hardware(old: &Report, new: &Report, tolerance: f64, noise: &CpuNoise, cases:
 }
 
 fn new_findings(old: &Report, new: &Report) -> Vec<Finding> {
-    // A finding about whole hosts has no ranks, and names them at the start of its message.
-    let subjects = |report: &Report, finding: &Finding| -> BTreeSet<String> {
-        let nodes = finding.ranks.iter().filter_map(|&rank| Some(report.ranks.get(rank)?.node()));
-        let named = finding.message.split(": ").next().filter(|_| finding.ranks.is_empty());
-        nodes.chain(named).map(str::to_owned).collect()
+    let subjects = |finding: &Finding| {
+        let hosts = if finding.hosts.is_empty() { vec![String::new()] } else { finding.hosts.clone() };
+        hosts.into_iter().map(|host| (finding.code, host)).collect_vec()
     };
-    let known = old
-        .warnings()
-        .flat_map(|finding| subjects(old, finding).into_iter().map(|subject| (finding.code, subject)));
-    let known: HashSet<_> = known.collect();
-    let is_new = |finding: &&Finding| {
-        subjects(new, finding).into_iter().any(|subject| !known.contains(&(finding.code, subject)))
-    };
-    new.warnings().filter(is_new).cloned().collect()
+    let known: HashSet<_> = old.warnings().flat_map(subjects).collect();
+    new.warnings()
+        .filter(|finding| subjects(finding).iter().any(|subject| !known.contains(subject)))
+        .cloned()
+        .collect()
 }

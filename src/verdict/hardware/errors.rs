@@ -2,10 +2,9 @@
 
 use itertools::Itertools;
 
-use super::Weight;
 use crate::{
-    report::{ErrorCounter, Finding, FindingCode, LinkErrors, Rank},
-    verdict::{charge::Charge, speed::middle},
+    report::{ErrorCounter, Finding, Grade, Hardware, LinkErrors, Rank},
+    statistics::lower_median,
 };
 
 /// Fewer corrected errors than this are harmless, however short the run.
@@ -21,7 +20,7 @@ const LEAST_SECONDS: f64 = 5.0;
 /// A GPU or a port, with the growth of its counters.
 pub struct Counted<'a> {
     pub rank: &'a Rank,
-    pub name: String,
+    pub port: Option<&'a String>,
     pub errors: &'a LinkErrors,
     pub seconds: Option<f64>,
 }
@@ -33,44 +32,43 @@ impl Counted<'_> {
 }
 
 /// `usual_rate` is that of the comparable links.
-fn weigh(counter: ErrorCounter, count: u64, rate: f64, usual_rate: f64) -> Weight {
+fn grade(counter: ErrorCounter, count: u64, rate: f64, usual_rate: f64) -> Grade {
     let stands_out = rate >= TIMES_THE_OTHERS * usual_rate;
     match counter {
         // The link stopped carrying data.
-        ErrorCounter::LinkDowned | ErrorCounter::NvlinkRecoveries => Weight::Fault,
-        ErrorCounter::LinkErrorRecovery => Weight::Suspicious,
-        _ if count < MANY || rate < SUSPICIOUS_RATE => Weight::Harmless,
-        _ if rate >= FAULTY_RATE && stands_out => Weight::Fault,
-        _ if rate >= FAULTY_RATE || stands_out => Weight::Suspicious,
-        _ => Weight::Harmless,
+        ErrorCounter::LinkDowned | ErrorCounter::NvlinkRecoveries => Grade::FAULT,
+        ErrorCounter::LinkErrorRecovery => Grade::SUSPECT,
+        _ if count < MANY || rate < SUSPICIOUS_RATE => Grade::NOTE,
+        _ if rate >= FAULTY_RATE && stands_out => Grade::FAULT,
+        _ if rate >= FAULTY_RATE || stands_out => Grade::SUSPECT,
+        _ => Grade::NOTE,
     }
 }
 
-/// A charge for each counter of `alike` that grew too much, and one piece of information for all harmless growth.
-pub fn find(ranks: &[Rank], code: FindingCode, alike: &[Counted]) -> Vec<Charge> {
-    let mut charges = Vec::new();
+/// A finding for each counter of `alike` that grew too much, and one piece of information for all harmless growth.
+pub fn find(ranks: &[Rank], alike: &[Counted]) -> Vec<Finding> {
+    let mut findings = Vec::new();
     let mut harmless = Vec::new();
     for &counter in alike.iter().flat_map(|one| one.errors.keys()).sorted().dedup() {
         let rates = alike.iter().filter_map(|one| one.rate(counter)).collect_vec();
-        let usual_rate = if rates.len() > 1 { middle(rates) } else { 0.0 };
+        let usual_rate = if rates.len() > 1 { lower_median(rates) } else { 0.0 };
         for one in alike {
             let count = one.errors.get(&counter).copied().filter(|&count| count > 0);
             let Some((count, rate)) = count.zip(one.rate(counter)) else { continue };
-            match weigh(counter, count, rate, usual_rate) {
-                Weight::Harmless => harmless.push((one.rank.rank, counter)),
-                weight => {
-                    let text =
-                        format!("{} counted {count} {counter} during the run; check that link", one.name);
-                    charges.push(weight.charge(Finding::about(code, ranks, vec![one.rank.rank], &text)));
-                }
+            let grade = grade(counter, count, rate, usual_rate);
+            if grade == Grade::NOTE {
+                harmless.push((one.rank.rank, counter));
+            } else {
+                let evidence = Hardware::CountedErrors { port: one.port.cloned(), counter, count };
+                findings.push(Finding::on_ranks(ranks, vec![one.rank.rank], evidence).graded(grade));
             }
         }
     }
     if !harmless.is_empty() {
-        let counters = harmless.iter().map(|(_, counter)| counter).dedup().join(", ");
+        let counters = harmless.iter().map(|&(_, counter)| counter).dedup().collect();
         let these = harmless.iter().map(|&(rank, _)| rank).sorted().dedup().collect();
-        let text = format!("links corrected some errors, too few to blame any: {counters}");
-        charges.push(Weight::Harmless.charge(Finding::about(code, ranks, these, &text)));
+        let on_nics = alike[0].port.is_some();
+        findings.push(Finding::on_ranks(ranks, these, Hardware::HarmlessErrors { on_nics, counters }));
     }
-    charges
+    findings
 }

@@ -1,144 +1,148 @@
-//! What a GPU's state shows without comparing it with any other's.
+//! What a GPU's state shows by itself, and beside the other GPUs of its model.
 
 use itertools::Itertools;
 
-use super::{Gpu, Weight};
+use super::errors::{self, Counted};
 use crate::{
-    report::{FindingCode, Health, Pcie, Rank, RecoveryAction},
-    types::format_bytes,
-    verdict::charge::Charge,
+    report::{Finding, GpuLinks, Grade, Hardware, Health, Rank, RecoveryAction},
+    statistics::lower_median,
+    types::DeviceKind,
 };
 
-struct Sign {
-    code: FindingCode,
-    weight: Weight,
-    /// Follows the GPU's name.
-    text: String,
+/// Air that has passed one GPU warms the next, so healthy GPUs of one node differ by many degrees.
+const HOTTER_CELSIUS: f64 = 25.0;
+const FEWEST_TO_COMPARE_HEAT: usize = 3;
+
+type LinksOf = fn(&Health) -> Option<GpuLinks>;
+const LINKS: [(&str, LinksOf); 2] = [("NVLink", |health| health.nvlink), ("C2C", |health| health.c2c)];
+
+/// One GPU with its state, and the first of the ranks that used it.
+#[derive(Clone, Copy)]
+struct Gpu<'a> {
+    rank: &'a Rank,
+    health: &'a Health,
 }
 
-fn sign(code: FindingCode, weight: Weight, text: impl Into<String>) -> Option<Sign> {
-    Some(Sign { code, weight, text: text.into() })
+impl Gpu<'_> {
+    fn finding(&self, all: &[Rank], evidence: Hardware) -> Finding {
+        Finding::on_ranks(all, vec![self.rank.rank], evidence)
+    }
 }
 
-pub fn find(ranks: &[Rank], gpu: Gpu) -> Vec<Charge> {
-    let rules = [lost, ecc, row_remaps, sram, recovery_action, pcie, lost_links, overheated_memory, busy];
-    let signs = rules.iter().filter_map(|rule| rule(gpu.health)).chain(xids(gpu.health));
-    signs.map(|Sign { code, weight, text }| gpu.charge(ranks, code, weight, &text)).collect()
+pub fn find(ranks: &[Rank]) -> Vec<Finding> {
+    let on_gpus = ranks.iter().filter(|rank| rank.device.kind == DeviceKind::Cuda);
+    let gpus = on_gpus.filter_map(|rank| Some(Gpu { rank, health: rank.health.as_ref()? }));
+    let gpus = gpus.unique_by(|gpu| (gpu.rank.node(), &gpu.rank.device.uuid));
+    let mut findings = Vec::new();
+    for (_, model) in
+        gpus.into_group_map_by(|gpu| &gpu.rank.device.name).into_iter().sorted_by_key(|(name, _)| *name)
+    {
+        for gpu in &model {
+            findings
+                .extend(own_evidence(gpu.health).into_iter().map(|evidence| gpu.finding(ranks, evidence)));
+        }
+        for (kind, links_of) in LINKS {
+            findings.extend(fewer_links(ranks, &model, kind, links_of));
+        }
+        findings.extend(hotter_memory(ranks, &model));
+        let counted = model.iter().map(|gpu| Counted {
+            rank: gpu.rank,
+            port: None,
+            errors: &gpu.health.link_errors,
+            seconds: gpu.health.seconds,
+        });
+        findings.extend(errors::find(ranks, &counted.collect_vec()));
+    }
+    findings
 }
 
-fn lost(health: &Health) -> Option<Sign> {
-    sign(FindingCode::GpuLost, Weight::Damage, "has fallen off the bus; reboot the node")
-        .filter(|_| health.lost)
-}
-
-fn ecc(health: &Health) -> Option<Sign> {
+/// What needs no other GPU to compare with.
+fn own_evidence(health: &Health) -> Vec<Hardware> {
+    let mut found = Vec::new();
+    if health.lost {
+        found.push(Hardware::Lost);
+    }
     let corrected = health.ecc_corrected.unwrap_or(0);
     let uncorrected = health.ecc_uncorrected.unwrap_or(0);
-    let (weight, fix) = match (corrected, uncorrected) {
-        (0, 0) => return None,
-        (_, 0) => (Weight::Fault, "watch `nvidia-smi -q -d ECC,ROW_REMAPPER`"),
-        _ => (Weight::Damage, "drain the node"),
-    };
-    let counts = format!("{corrected} corrected and {uncorrected} uncorrected");
-    sign(FindingCode::EccErrors, weight, format!("had {counts} ECC errors during the run; {fix}"))
-}
-
-/// Rows that were remapped in the past are repaired, and no fault.
-fn row_remaps(health: &Health) -> Option<Sign> {
-    let remaps = health.row_remaps?;
-    if remaps.failed {
-        return sign(FindingCode::RowRemap, Weight::Damage, "has a failed row remap; replace it");
+    if corrected > 0 || uncorrected > 0 {
+        found.push(Hardware::Ecc { corrected, uncorrected });
     }
-    sign(FindingCode::RowRemap, Weight::Fault, "has a pending row remap; reset it").filter(|_| remaps.pending)
+    // Rows that were remapped in the past are repaired, and no fault.
+    match health.row_remaps {
+        Some(remaps) if remaps.failed => found.push(Hardware::RemapFailed),
+        Some(remaps) if remaps.pending => found.push(Hardware::RemapPending),
+        _ => {}
+    }
+    match health.sram {
+        Some(sram) if sram.threshold_exceeded => found.push(Hardware::SramThreshold),
+        Some(sram) if sram.uncorrected > 0 => found.push(Hardware::Sram { uncorrected: sram.uncorrected }),
+        _ => {}
+    }
+    if let Some(action) = health.recovery_action.filter(|&action| action != RecoveryAction::None) {
+        found.push(Hardware::NeedsRecovery { action });
+    }
+    if let Some(pcie) =
+        health.pcie.filter(|pcie| pcie.generation < pcie.most_generation || pcie.width < pcie.most_width)
+    {
+        found.push(Hardware::SlowPcie(pcie));
+    }
+    for (kind, links_of) in LINKS {
+        if let Some(links) = links_of(health).filter(|links| links.went_down > 0) {
+            found.push(Hardware::LinksLost { kind, lost: links.went_down });
+        }
+    }
+    if let Some((celsius, limit_celsius)) = health.memory_celsius.zip(health.memory_limit_celsius)
+        && limit_celsius > 0.0
+        && celsius >= limit_celsius
+    {
+        found.push(Hardware::OverheatedMemory { celsius, limit_celsius });
+    }
+    if let Some(occupancy) = health.occupancy.filter(|occupancy| occupancy.busy) {
+        let processes = occupancy.processes.filter(|&count| count > 0);
+        found.push(Hardware::Busy { processes, used_bytes: occupancy.used_bytes });
+    }
+    found.extend(health.xids.iter().map(|&xid| Hardware::RaisedXid { xid }));
+    found
 }
 
-fn sram(health: &Health) -> Option<Sign> {
-    let sram = health.sram.filter(|sram| sram.threshold_exceeded || sram.uncorrected > 0)?;
-    let text = if sram.threshold_exceeded {
-        "has passed NVIDIA's threshold for SRAM errors; replace it".to_owned()
-    } else {
-        format!("had {} uncorrected SRAM errors during the run; reset it", sram.uncorrected)
+/// A board may leave links unused, so only the other GPUs show how many should be up.
+fn fewer_links(ranks: &[Rank], model: &[Gpu], kind: &'static str, links_of: LinksOf) -> Vec<Finding> {
+    let linked = model.iter().filter_map(|gpu| Some((gpu, links_of(gpu.health)?))).collect_vec();
+    // The upper median, since a link that fails between two of four GPUs is missing from half of them.
+    let Some(usual) = linked.iter().map(|(_, links)| links.up).sorted().nth(linked.len() / 2) else {
+        return Vec::new();
     };
-    sign(FindingCode::SramErrors, Weight::Damage, text)
-}
-
-fn recovery_action(health: &Health) -> Option<Sign> {
-    let need = match health.recovery_action? {
-        RecoveryAction::None => return None,
-        RecoveryAction::GpuReset => "a reset",
-        RecoveryAction::NodeReboot => "a reboot of its node",
-        RecoveryAction::DrainP2p => "its peer-to-peer traffic drained",
-        RecoveryAction::DrainAndReset => "its work drained, and a reset",
-        RecoveryAction::Other => "the recovery action in `nvidia-smi -q`",
+    let finding = |&(gpu, links): &(&Gpu, GpuLinks)| {
+        let finding = gpu.finding(ranks, Hardware::FewLinks { kind, up: links.up, usual });
+        if links.up == 0 && gpu.rank.device.is_pcie_card() { finding.graded(Grade::SUSPECT) } else { finding }
     };
-    sign(FindingCode::RecoveryAction, Weight::Damage, format!("needs {need}, says its driver"))
+    linked.iter().filter(|(_, links)| links.up + links.went_down < usual).map(finding).collect()
 }
 
-fn pcie(health: &Health) -> Option<Sign> {
-    let Pcie { generation, width, most_generation, most_width } = health.pcie?;
-    let text = format!(
-        "has PCIe {generation} x{width} under load, and could have {most_generation} x{most_width}; \
-         reseat it, or check the slot's settings"
-    );
-    sign(FindingCode::PcieDegraded, Weight::Fault, text)
-        .filter(|_| generation < most_generation || width < most_width)
-}
-
-fn lost_links(health: &Health) -> Option<Sign> {
-    let kinds = [("NVLink", health.nvlink), ("C2C", health.c2c)];
-    let (kind, count) = kinds
-        .into_iter()
-        .find_map(|(kind, links)| Some((kind, links.filter(|links| links.went_down > 0)?.went_down)))?;
-    sign(
-        FindingCode::LinkDown,
-        Weight::Damage,
-        format!("lost {count} {kind} link(s) during the run; reset it"),
-    )
-}
-
-fn overheated_memory(health: &Health) -> Option<Sign> {
-    let celsius = health.memory_celsius?;
-    let limit = health.memory_limit_celsius.filter(|&limit| limit > 0.0 && celsius >= limit)?;
-    let text = format!("has memory at {celsius} C, and its limit is {limit} C; check its cooling");
-    sign(FindingCode::HotMemory, Weight::Fault, text)
-}
-
-fn busy(health: &Health) -> Option<Sign> {
-    let occupancy = health.occupancy.filter(|occupancy| occupancy.busy)?;
-    let processes =
-        occupancy.processes.filter(|&count| count > 0).map(|count| format!("{count} other process(es)"));
-    let memory = occupancy.used_bytes.map(|bytes| format!("{} in use", format_bytes(bytes)));
-    let text = format!(
-        "is busy, with {}; look for them in `nvidia-smi`",
-        processes.iter().chain(&memory).join(" and ")
-    );
-    sign(FindingCode::GpuBusy, Weight::Suspicious, text)
-}
-
-fn xids(health: &Health) -> impl Iterator<Item = Sign> {
-    health.xids.iter().filter_map(|&xid| {
-        let (weight, meaning) = match xid {
-            13 | 31 | 43 | 45 => (Weight::Harmless, "which a program's own error usually causes"),
-            48 | 94 | 95 | 140 => (Weight::Damage, "an uncorrectable memory error; drain the node"),
-            64 => (Weight::Damage, "a failed row remap; replace it"),
-            74 => (Weight::Damage, "an NVLink error; reset it"),
-            79 => (Weight::Damage, "for falling off the bus; reboot the node"),
-            119 | 120 => (Weight::Damage, "a failure of its GSP; reset it"),
-            _ => (Weight::Suspicious, "which the kernel's log explains"),
-        };
-        sign(FindingCode::Xid, weight, format!("raised Xid {xid} during the run, {meaning}"))
-    })
+/// A GPU that another job is using has had another load.
+fn hotter_memory(ranks: &[Rank], model: &[Gpu]) -> Vec<Finding> {
+    let idle = model.iter().filter(|gpu| !gpu.health.is_busy());
+    let readings = idle.filter_map(|gpu| Some((gpu, gpu.health.memory_celsius?))).collect_vec();
+    if readings.len() < FEWEST_TO_COMPARE_HEAT {
+        return Vec::new();
+    }
+    let usual_celsius = lower_median(readings.iter().map(|&(_, celsius)| celsius));
+    let hotter = readings.iter().filter(|&&(_, celsius)| celsius >= usual_celsius + HOTTER_CELSIUS);
+    hotter
+        .map(|&(gpu, celsius)| gpu.finding(ranks, Hardware::HotterMemory { celsius, usual_celsius }))
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::Pcie;
 
     #[test]
     fn a_narrow_or_slow_pcie_link_is_found() {
         let is_found = |generation: u32, width: u32| {
             let link = Pcie { generation, width, most_generation: 5, most_width: 16 };
-            pcie(&Health { pcie: Some(link), ..Health::default() }).is_some()
+            !own_evidence(&Health { pcie: Some(link), ..Health::default() }).is_empty()
         };
         assert!(!is_found(5, 16) && is_found(5, 8) && is_found(3, 16));
     }

@@ -7,16 +7,10 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::{
-    Weight,
-    errors::{self, Counted},
-};
+use super::errors::{self, Counted};
 use crate::{
-    report::{Finding, FindingCode, Port, Rank, Report},
-    verdict::{
-        charge::{Charge, Component, list},
-        inventory::majority,
-    },
+    report::{Finding, Hardware, Port, Rank, Report},
+    verdict::inventory::majority,
 };
 
 /// From this many hosts, one of them can differ from a majority.
@@ -44,8 +38,8 @@ impl<'a> Host<'a> {
         self.ports.iter().filter(|port| !was_always_down(port)).count()
     }
 
-    fn charge(&self, all: &[Rank], code: FindingCode, weight: Weight, text: &str) -> Charge {
-        weight.charge(Finding::about(code, all, vec![self.rank.rank], text))
+    fn finding(&self, all: &[Rank], evidence: Hardware) -> Finding {
+        Finding::on_ranks(all, vec![self.rank.rank], evidence)
     }
 }
 
@@ -53,68 +47,59 @@ fn was_always_down(port: &Port) -> bool {
     port.up == Some(false) && port.was_up != Some(true)
 }
 
-pub fn find(report: &Report) -> Vec<Charge> {
+pub fn find(report: &Report) -> Vec<Finding> {
     let ranks = &report.ranks;
     // Of a host's ranks, the first that has ports stands for it.
     let all = ranks.iter().map(Host::of).sorted_by_key(|host| host.ports.is_empty());
     let hosts = all.unique_by(|host| host.rank.node());
     let by_model = hosts.into_group_map_by(|host| &host.rank.device.name);
-    let mut charges = Vec::new();
+    let mut findings = Vec::new();
     for (_, alike) in by_model.into_iter().sorted_by_key(|(name, _)| *name) {
-        charges.extend(too_few_ports(ranks, &alike, report.roster.nics));
-        charges.extend(lost_ports(ranks, &alike));
-        charges.extend(slow_ports(ranks, &alike));
+        findings.extend(too_few_ports(ranks, &alike, report.roster.nics));
+        findings.extend(lost_ports(ranks, &alike));
+        findings.extend(slow_ports(ranks, &alike));
         let counted = alike.iter().flat_map(|host| {
             host.ports.iter().filter(|port| port.was_up != Some(false)).map(|port| Counted {
                 rank: host.rank,
-                name: format!("port {}", port.name),
+                port: Some(&port.name),
                 errors: &port.errors,
                 seconds: host.seconds,
             })
         });
-        charges.extend(errors::find(ranks, FindingCode::NicErrors, &counted.collect_vec()));
+        findings.extend(errors::find(ranks, &counted.collect_vec()));
     }
-    charges.into_iter().map(|charge| Charge { component: Component::Nic, ..charge }).collect()
+    findings
 }
 
-fn too_few_ports(ranks: &[Rank], hosts: &[Host], expected: Option<usize>) -> Vec<Charge> {
-    // A host that shows no port at all may be in a container that hides them, or in an older report.
+fn too_few_ports(ranks: &[Rank], hosts: &[Host], expected: Option<usize>) -> Vec<Finding> {
+    // A host that shows no port at all may be in a container that hides them.
     let is_judged = |host: &&Host| expected.is_some() || !host.ports.is_empty();
     let usual = majority(hosts.iter().filter(is_judged).map(Host::working));
     let Some(wanted) = expected.or(usual) else { return Vec::new() };
-    let charge = |host: &Host| {
+    let finding = |host: &Host| {
         let down =
-            host.ports.iter().filter(|port| was_always_down(port)).map(|port| &port.name).collect_vec();
-        let reference = if expected.is_some() {
-            format!("{wanted} are expected")
-        } else {
-            format!("most hosts have {wanted}")
-        };
-        let (weight, cause) = match (down.is_empty(), expected) {
-            (false, _) => (Weight::Fault, format!("down: {}", list(&down))),
-            (true, Some(_)) => (Weight::Fault, "a NIC is missing".to_owned()),
-            (true, None) => (Weight::Suspicious, "a NIC may be missing".to_owned()),
-        };
-        let text = format!("has {} NIC ports up, where {reference}; {cause}", host.working());
-        host.charge(ranks, FindingCode::NicDown, weight, &text)
+            host.ports.iter().filter(|port| was_always_down(port)).map(|port| port.name.clone()).collect();
+        host.finding(
+            ranks,
+            Hardware::FewPorts { up: host.working(), wanted, is_stated: expected.is_some(), down },
+        )
     };
-    hosts.iter().filter(is_judged).filter(|host| host.working() < wanted).map(charge).collect()
+    hosts.iter().filter(is_judged).filter(|host| host.working() < wanted).map(finding).collect()
 }
 
-fn lost_ports(ranks: &[Rank], hosts: &[Host]) -> Vec<Charge> {
-    let mut charges = Vec::new();
+fn lost_ports(ranks: &[Rank], hosts: &[Host]) -> Vec<Finding> {
+    let mut findings = Vec::new();
     for host in hosts {
         for port in host.ports.iter().filter(|port| port.was_up == Some(true) && port.up == Some(false)) {
-            let text = format!("port {} went down during the run; check its cable", port.name);
-            charges.push(host.charge(ranks, FindingCode::NicDown, Weight::Fault, &text));
+            findings.push(host.finding(ranks, Hardware::PortLost { port: port.name.clone() }));
         }
     }
-    charges
+    findings
 }
 
 /// In a fleet, a port is compared with the same port of the other hosts. Otherwise it is compared with its host's
 /// ports of the same model, one of which may be slower by design.
-fn slow_ports<'a>(ranks: &[Rank], hosts: &'a [Host]) -> Vec<Charge> {
+fn slow_ports<'a>(ranks: &[Rank], hosts: &'a [Host]) -> Vec<Finding> {
     let is_fleet = hosts.iter().filter(|host| !host.ports.is_empty()).count() >= FLEET;
     let kind =
         |host: &'a Host, port: &'a Port| (if is_fleet { &port.name } else { &host.rank.host }, &port.model);
@@ -126,17 +111,12 @@ fn slow_ports<'a>(ranks: &[Rank], hosts: &'a [Host]) -> Vec<Charge> {
     let rates = rated().map(|(host, port, rate)| (kind(host, port), rate)).into_group_map();
     let usual: HashMap<_, u64> =
         rates.into_iter().filter_map(|(kind, rates)| Some((kind, majority(rates)?))).collect();
-    let charge = |(host, port, rate): (&'a Host, &'a Port, u64)| {
+    let finding = |(host, port, rate): (&'a Host, &'a Port, u64)| {
         let usual = *usual.get(&kind(host, port)).filter(|&&usual| rate < usual)?;
-        let (weight, others) = if is_fleet {
-            (Weight::Fault, "that of most hosts runs")
-        } else {
-            (Weight::Suspicious, "most of the host's ports run")
-        };
-        let [rate, usual] = [rate, usual].map(|bits| bits as f64 / 1e9);
-        let text =
-            format!("port {} runs at {rate} Gb/s, where {others} at {usual}; check its cable", port.name);
-        Some(host.charge(ranks, FindingCode::NicDegraded, weight, &text))
+        Some(host.finding(
+            ranks,
+            Hardware::SlowPort { port: port.name.clone(), bits_per_second: rate, usual, is_fleet },
+        ))
     };
-    rated().filter_map(charge).collect()
+    rated().filter_map(finding).collect()
 }

@@ -2,47 +2,18 @@
 
 use itertools::Itertools;
 
-use crate::report::{
-    DeviceInfo, Finding,
-    FindingCode::{self, PowerCap, Throttled},
-    Rank, Record,
-    Severity::{self, Info, Warning},
-    Telemetry, Throttle,
-};
+use crate::report::{DeviceInfo, Finding, Hardware, Rank, Record, Telemetry, Throttle};
 
 /// The driver also reports a hardware slowdown for a moment whenever the clock changes.
 const FEWEST_READINGS: usize = 3;
 /// A hardware slowdown at least halves the clock. A GPU at its power cap stays above this share of its highest.
 const SLOWED_CLOCK: f64 = 0.6;
 
-struct ThrottleRule {
-    cause: Throttle,
-    code: FindingCode,
-    severity: Severity,
-    text: &'static str,
-}
-
-const fn fault(cause: Throttle, text: &'static str) -> ThrottleRule {
-    ThrottleRule { cause, code: Throttled, severity: Warning, text }
-}
-
-const THROTTLES: [ThrottleRule; 4] = [
-    fault(Throttle::Thermal, "was slowed by heat; check its cooling"),
-    fault(Throttle::Hardware, "was slowed by its hardware; check its cooling and power supply"),
-    fault(Throttle::PowerBrake, "was slowed by the power brake; check the node's power supply"),
-    ThrottleRule {
-        cause: Throttle::PowerCap,
-        code: PowerCap,
-        severity: Info,
-        text: "reached its power cap, which is normal under load",
-    },
-];
-
-/// Whether `cause` really held a GPU back during a case. Older reports do not say how long it lasted.
-fn was_throttled(cause: Throttle, gpu: &Telemetry, device: Option<&DeviceInfo>) -> bool {
+/// Whether `cause` really held a GPU back during a case.
+fn was_throttled(cause: Throttle, gpu: &Telemetry, device: &DeviceInfo) -> bool {
     let lasted = gpu.slowdown.is_none_or(|slowdown| slowdown.readings >= FEWEST_READINGS);
     let clock = gpu.slowdown.map_or(gpu.clock_hertz, |slowdown| slowdown.clock_hertz);
-    let clocks = clock.zip(device.and_then(|device| device.clock_hertz));
+    let clocks = clock.zip(device.clock_hertz);
     let was_slow = clocks.is_none_or(|(clock, highest)| clock < SLOWED_CLOCK * highest);
     gpu.throttle.contains(&cause)
         && match cause {
@@ -53,22 +24,28 @@ fn was_throttled(cause: Throttle, gpu: &Telemetry, device: Option<&DeviceInfo>) 
 }
 
 pub fn find(ranks: &[Rank], results: &[Record]) -> Vec<Finding> {
-    let throttled = THROTTLES.into_iter().filter_map(|ThrottleRule { cause, code, severity, text }| {
+    let finding = |reason| {
         let readings =
             results.iter().flat_map(|record| record.members.iter().zip(&record.per_rank.telemetry));
-        let device = |rank: usize| ranks.get(rank).map(|rank| &rank.device);
-        let found = readings.filter(|&(&rank, gpu)| was_throttled(cause, gpu, device(rank)));
+        let found = readings.filter(|&(&rank, gpu)| was_throttled(reason, gpu, &ranks[rank].device));
         let found = found.map(|(&rank, _)| rank).sorted().dedup().collect_vec();
-        (!found.is_empty())
-            .then(|| Finding { severity, ..Finding::about(code, ranks, found, &format!("the GPU {text}")) })
-    });
-    throttled.collect()
+        (!found.is_empty()).then(|| Finding::on_ranks(ranks, found, Hardware::Slowed { reason }))
+    };
+    [Throttle::Thermal, Throttle::Hardware, Throttle::PowerBrake, Throttle::PowerCap]
+        .into_iter()
+        .filter_map(finding)
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{Report, Slowdown};
+    use crate::report::{
+        FindingCode::{self, PowerCap, Throttled},
+        Report,
+        Severity::{self, Info, Warning},
+        Slowdown,
+    };
 
     fn found(change: impl FnOnce(&mut Report)) -> Vec<(FindingCode, Severity)> {
         let mut report = Report::fixture();

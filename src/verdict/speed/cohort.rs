@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::{
     report::{
-        PairTime, Rank, Record, Spread,
+        Rank, Record, Spread,
         case::{AttentionCase, GemmCase, Judged, LayerCase},
     },
     types::{DeviceKind, Link},
@@ -49,37 +49,16 @@ pub struct Observation {
     pub times: Spread,
 }
 
-/// Each member's times.
-fn of_members(record: &Record) -> impl Iterator<Item = (usize, Spread)> {
-    record.members.iter().enumerate().filter_map(|(index, &rank)| {
-        let median = *record.per_rank.seconds.get(index)?;
-        Some((rank, record.spread_of_member(index).unwrap_or(Spread::flat(median))))
-    })
-}
-
-/// The links that a result measured. The first release kept a copy between GPUs only under its sender.
-pub fn pairs(ranks: &[Rank], record: &Record) -> Vec<PairTime> {
-    let (Judged::PeerCopies { distance }, []) = (record.judged(), &record.pairs[..]) else {
-        return record.pairs.clone();
-    };
-    let nodes = of_members(record).into_group_map_by(|&(rank, _)| ranks[rank].node());
-    let of_node = |mut members: Vec<(usize, Spread)>| {
-        members.sort_by_key(|&(rank, _)| ranks[rank].local_rank);
-        let targets = members.iter().cycle().skip(distance % members.len());
-        let pair = |(&(from, times), &(to, _))| PairTime::new([from, to], Link::IntraNode, times);
-        members.iter().zip(targets).map(pair).collect_vec()
-    };
-    nodes.into_values().flat_map(of_node).sorted_by_key(|pair| pair.ranks).collect()
-}
-
 /// The time of each link if the result has links, and otherwise of each rank.
-pub fn observations(ranks: &[Rank], record: &Record) -> Vec<Observation> {
+pub fn observations(_: &[Rank], record: &Record) -> Vec<Observation> {
     let mut all = match record.judged() {
-        Judged::Links | Judged::PeerCopies { .. } => pairs(ranks, record)
+        Judged::Links | Judged::PeerCopies { .. } => record
+            .pairs
             .iter()
             .map(|pair| Observation { subject: Subject::Pair(pair.ranks), times: pair.spread() })
             .collect_vec(),
-        _ => of_members(record)
+        _ => record
+            .member_times()
             .map(|(rank, times)| Observation { subject: Subject::Rank(rank), times })
             .collect(),
     };

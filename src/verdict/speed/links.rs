@@ -18,9 +18,8 @@ use super::{
     symptom::{Ailment, Confidence},
 };
 use crate::{
-    report::{FindingCode, HostStatus, Rank},
+    report::{Finding, FindingCode, Grade, HostStatus, Part, Rank, Severity, Speed},
     types::{DeviceKind, Link},
-    verdict::charge::{Charge, Component},
 };
 
 /// A cause is plausible if more than this share of its links are slow.
@@ -69,16 +68,16 @@ enum Cause<'a> {
 }
 
 /// `accused` ranks have a finding already, which also explains their links.
-pub fn find(ranks: &[Rank], evidence: &[CaseEvidence], mut accused: BTreeSet<usize>) -> Vec<Charge> {
+pub fn find(ranks: &[Rank], evidence: &[CaseEvidence], mut accused: BTreeSet<usize>) -> Vec<Finding> {
     let mut charges = Vec::new();
     let mut mentioned = HashSet::new();
     for (network, mut edges) in networks(ranks, evidence) {
         edges.retain(|ends, _| !ends.iter().any(|end| accused.contains(end)));
         for charge in (Graph { ranks, network, edges }).explain() {
             if charge.status.is_listed() {
-                accused.extend(&charge.finding.ranks);
+                accused.extend(&charge.ranks);
             }
-            if mentioned.insert((charge.finding.ranks.clone(), charge.finding.severity, charge.status)) {
+            if mentioned.insert((charge.ranks.clone(), charge.severity, charge.status)) {
                 charges.push(charge);
             }
         }
@@ -136,7 +135,7 @@ struct Reach {
 }
 
 impl<'a> Graph<'a> {
-    fn explain(&self) -> Vec<Charge> {
+    fn explain(&self) -> Vec<Finding> {
         let mut unexplained: BTreeSet<Ends> = self.slow(self.edges.keys()).collect();
         let mut charges = Vec::new();
         let slow_links = unexplained.len();
@@ -152,13 +151,13 @@ impl<'a> Graph<'a> {
             }
         }
         // Several groups that are all slow to each other are the shape of the network, and no fault.
-        let is_group = |charge: &Charge| charge.finding.code == FindingCode::SlowGroup;
+        let is_group = |charge: &Finding| charge.code == FindingCode::SlowGroup;
         let knows_switches = self.ranks.iter().any(|rank| !rank.switches.is_empty());
         if !knows_switches
             && 2 * slow_links > self.edges.len()
             && charges.iter().filter(|charge| is_group(charge)).count() > 1
         {
-            let excuse = |charge: Charge| Charge { status: HostStatus::Ok, ..charge.informative() };
+            let excuse = |charge: Finding| charge.graded(Grade::NOTE);
             charges = charges
                 .into_iter()
                 .map(|charge| if is_group(&charge) { excuse(charge) } else { charge })
@@ -278,7 +277,7 @@ impl<'a> Graph<'a> {
     }
 
     /// A charge about some links, whose message starts with `subject`.
-    fn charge(&self, links: &[Ends], ranks: Vec<usize>, blame: Blame) -> Charge {
+    fn charge(&self, links: &[Ends], ranks: Vec<usize>, blame: Blame) -> Finding {
         let Network { ailment, link, .. } = self.network;
         let signs =
             self.signs(links).sorted_by(|a, b| a.symptom.excess.total_cmp(&b.symptom.excess)).collect_vec();
@@ -292,12 +291,22 @@ impl<'a> Graph<'a> {
             }
         };
         let text = format!("{} {how} in {}", blame.subject, title(record));
-        let component = if link == Link::InterNode { Component::Nic } else { Component::Device };
-        let charge = Charge { component, ..Charge::on_ranks(code, blame.status, self.ranks, ranks, &text) };
-        sentence(charge, ailment, confidence.unwrap_or(symptom.confidence), &blame.fix)
+        let part = if link == Link::InterNode { Part::Nic } else { Part::PeerLink };
+        let speed = Speed {
+            code,
+            grade: Grade { status: blame.status, ..Grade::FAULT },
+            part,
+            cause: text,
+            action: blame.fix,
+        };
+        Finding::on_ranks(
+            self.ranks,
+            ranks,
+            sentence(speed, ailment, confidence.unwrap_or(symptom.confidence)),
+        )
     }
 
-    fn blame(&self, cause: &Cause, reach: &Reach) -> Charge {
+    fn blame(&self, cause: &Cause, reach: &Reach) -> Finding {
         let slow = self.slow(&reach.links).collect_vec();
         let link = self.network.link;
         let of_host = |fix: String| Blame {
@@ -337,7 +346,7 @@ impl<'a> Graph<'a> {
     }
 
     /// Links that no single cause explains. Either end may be at fault, or the route between them.
-    fn blame_pairs(&self, links: &[Ends]) -> Charge {
+    fn blame_pairs(&self, links: &[Ends]) -> Finding {
         let Network { link, device, is_latency, .. } = self.network;
         let blame = Blame {
             code: FindingCode::SlowLink,
@@ -351,7 +360,7 @@ impl<'a> Graph<'a> {
         let charge = self.charge(links, links.iter().flatten().copied().sorted().dedup().collect(), blame);
         // Some cores of a CPU are further apart than others by design.
         if link == Link::IntraNode && device == DeviceKind::Cpu && is_latency {
-            charge.informative()
+            Finding { severity: Severity::Info, ..charge }
         } else {
             charge
         }

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 pub use self::{
-    cohort::{NOISY_CPU, Observation, Subject, cohorts, observations, pairs, sample_noise},
+    cohort::{NOISY_CPU, Observation, Subject, cohorts, observations, sample_noise},
     evidence::{have_own_hardware, tolerance_for},
     outliers::{middle, robust_deviation},
 };
@@ -25,17 +25,16 @@ pub(super) use self::{
     ranks::sentence,
     symptom::{Ailment, Confidence, repeats_to_confirm},
 };
-use super::charge::Charge;
-use crate::report::{Report, case::Judged};
+use crate::report::{Finding, Report, case::Judged};
 
 /// `tolerance` is how much longer than comparable ones a rank or link may take, as a fraction.
-pub(super) fn find(report: &Report, tolerance: f64) -> Vec<Charge> {
+pub(super) fn find(report: &Report, tolerance: f64) -> Vec<Finding> {
     let evidence = evidence::gather(report, tolerance);
-    let mut charges = ranks::find(&report.ranks, &evidence);
-    let accused = charges.iter().filter(|charge| charge.status.is_listed());
-    let accused: BTreeSet<usize> = accused.flat_map(|charge| charge.finding.ranks.iter().copied()).collect();
-    charges.extend(links::find(&report.ranks, &evidence, accused));
-    charges
+    let mut findings = ranks::find(&report.ranks, &evidence);
+    let accused = findings.iter().filter(|finding| finding.status.is_listed());
+    let accused: BTreeSet<usize> = accused.flat_map(|finding| finding.ranks.iter().copied()).collect();
+    findings.extend(links::find(&report.ranks, &evidence, accused));
+    findings
 }
 
 /// For each family of results, each rank's time over the median of the ranks with the same device.

@@ -13,12 +13,7 @@ const FEW: usize = 4;
 /// ln 1.5. A gap this wide is not explained by scatter among the slow values.
 const WIDE_GAP: f64 = 0.405;
 
-/// The lower of the two middle values, or 0 if there are none.
-pub fn middle(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values = values.into_iter().collect_vec();
-    let position = values.len().saturating_sub(1) / 2;
-    if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(position, f64::total_cmp).1 }
-}
+pub use crate::statistics::lower_median as middle;
 
 /// The standard deviation of normal noise, from the median absolute deviation.
 pub fn robust_deviation(values: &[f64]) -> f64 {

@@ -8,9 +8,8 @@ use super::{
     symptom::{Ailment, Confidence, Symptom},
 };
 use crate::{
-    report::{FindingCode, HostStatus, Rank, Record},
+    report::{Finding, FindingCode, Grade, Part, Rank, Record, Speed},
     types::DeviceKind,
-    verdict::charge::{Charge, list},
 };
 
 /// A symptom, with the result that shows it.
@@ -20,7 +19,7 @@ pub struct Sign<'a> {
     pub symptom: &'a Symptom,
 }
 
-pub fn find(ranks: &[Rank], evidence: &[CaseEvidence]) -> Vec<Charge> {
+pub fn find(ranks: &[Rank], evidence: &[CaseEvidence]) -> Vec<Finding> {
     let signs = evidence
         .iter()
         .flat_map(|case| case.symptoms.values().map(|symptom| Sign { record: case.record, symptom }));
@@ -35,20 +34,19 @@ pub fn find(ranks: &[Rank], evidence: &[CaseEvidence]) -> Vec<Charge> {
 }
 
 /// The status and the severity that a rank's or link's best evidence warrants, and the end of its message.
-pub fn sentence(mut charge: Charge, ailment: Ailment, confidence: Confidence, fix: &str) -> Charge {
-    let (status, ending) = match confidence {
-        Confidence::Confirmed => (charge.status, format!("it repeated; {fix}")),
-        Confidence::Strong if ailment == Ailment::Slow => (charge.status, fix.to_owned()),
-        Confidence::Strong => (HostStatus::Suspect, fix.to_owned()),
-        Confidence::Doubtful => (HostStatus::Suspect, "this may be noise, so measure it again".to_owned()),
-        Confidence::Cleared | Confidence::Faint => (HostStatus::Ok, "it did not repeat".to_owned()),
+pub fn sentence(speed: Speed, ailment: Ailment, confidence: Confidence) -> Speed {
+    let Speed { grade, action, .. } = &speed;
+    let (grade, action) = match confidence {
+        Confidence::Confirmed => (*grade, format!("it repeated; {action}")),
+        Confidence::Strong if ailment == Ailment::Slow => (*grade, action.to_owned()),
+        Confidence::Strong => (Grade::SUSPECT, action.to_owned()),
+        Confidence::Doubtful => (Grade::HINT, "this may be noise, so measure it again".to_owned()),
+        Confidence::Cleared | Confidence::Faint => (Grade::NOTE, "it did not repeat".to_owned()),
     };
-    charge.status = status;
-    charge.finding.message += &format!("; {ending}");
-    if confidence < Confidence::Strong { charge.informative() } else { charge }
+    Speed { grade, action, ..speed }
 }
 
-fn charge(ranks: &[Rank], evidence: &[CaseEvidence], rank: usize, mut signs: Vec<Sign>) -> Charge {
+fn charge(ranks: &[Rank], evidence: &[CaseEvidence], rank: usize, mut signs: Vec<Sign>) -> Finding {
     let weight = |sign: &Sign| {
         let Symptom { confidence, ailment, .. } = *sign.symptom;
         (confidence.min(Confidence::Strong), confidence == Confidence::Confirmed || ailment == Ailment::Slow)
@@ -82,7 +80,7 @@ fn charge(ranks: &[Rank], evidence: &[CaseEvidence], rank: usize, mut signs: Vec
         let normal = normal.map(|case| title(case.record)).unique().collect_vec();
         for (heading, cases) in [("also slow", also), ("normal", normal)] {
             if !cases.is_empty() {
-                text += &format!("; {heading} in {}", list(&cases));
+                text += &format!("; {heading} in {}", cases.iter().take(6).join(", "));
             }
         }
     }
@@ -90,10 +88,7 @@ fn charge(ranks: &[Rank], evidence: &[CaseEvidence], rank: usize, mut signs: Vec
         Some(pci) if on_gpu => format!("check the clocks, cooling and link of GPU {pci}"),
         _ => "check its binding, its memory and other load on the node".to_owned(),
     };
-    sentence(
-        Charge::on_ranks(code, HostStatus::Faulty, ranks, vec![rank], &text),
-        worst.ailment,
-        confidence,
-        &fix,
-    )
+    let speed =
+        Speed { code, grade: Grade::FAULT, part: Part::of_device(record.device), cause: text, action: fix };
+    Finding::on_ranks(ranks, vec![rank], sentence(speed, worst.ailment, confidence))
 }

@@ -109,7 +109,9 @@ fn four_jobs_on_one_host_are_four_gpus_and_the_finding_is_a_diagnosis() {
     let [message] = warnings(&report)[..] else { panic!("{report:#}") };
     let (slow, normal) = message.split_once("normal in").unwrap();
     assert!(
-        slow.starts_with("rank 2 (n0): takes 4.00x") && slow.contains("d2h") && normal.contains("h2d"),
+        slow.starts_with("rank 2 (n0): GPU 0000:01:00.0 takes 4.00x")
+            && slow.contains("d2h")
+            && normal.contains("h2d"),
         "{message}"
     );
 }
@@ -184,7 +186,7 @@ fn direct_copies_between_gpus_are_links() {
     assert_eq!(verdicts(&with_slow(|_| false)), NOBODY);
     let one_gpu = with_slow(|ends| ends.contains(&6));
     assert!(
-        matches!(warnings(&one_gpu)[..], [only] if only.starts_with("rank 6 (n1): 3 of its 3")),
+        matches!(warnings(&one_gpu)[..], [only] if only.starts_with("rank 6 (n1): GPU 0002:01:00.0: 3 of its 3")),
         "{:#}",
         one_gpu["findings"]
     );

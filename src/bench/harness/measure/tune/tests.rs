@@ -124,7 +124,7 @@ fn a_rank_without_room_for_scratch_makes_all_skip() {
         // Rank 0 runs out while it tunes, and rank 1 when it prepares the choice.
         for full in [0, 1] {
             device.has_room.set(tuner.ranks.rank() != full);
-            let reason = catch_skipped(tuner.prepare(gemm.clone())).unwrap().err().unwrap();
+            let reason = catch_skipped(tuner.prepare(gemm.clone())).unwrap().err().unwrap().reason;
             assert!(reason.starts_with(&format!("rank {full} ")) && reason.ends_with("no room for scratch"));
         }
         device.has_room.set(true);
