@@ -3,9 +3,11 @@
 //! A [`Device`] allocates each [`Matrix`], and prepares [`Work`] on them into a [`Launch`], which runs on a [`Queue`]
 //! and is timed between two [`Event`]s. A [`Gemm`] names a kernel of the [`ladder`] and one of its variants.
 //! An [`Attention`] is one pass of causal attention. `cache` keeps compiled kernels and tuning results on disk.
+//! `clock` tells the time on the host.
 
 mod attention;
 pub mod cache;
+pub mod clock;
 pub mod counters;
 pub mod cpu;
 pub mod cuda;

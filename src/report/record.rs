@@ -55,6 +55,8 @@ named_enum! {
         Predicted = "predicted",
         /// It repeats the measurement of an earlier case that is the same work
         Reused = "reused",
+        /// A test scripted the clock, so the times are made up
+        ScriptedClock = "scripted_clock",
     }
 }
 

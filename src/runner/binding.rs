@@ -18,7 +18,7 @@ use crate::{
         world::{Group, World, launcher},
     },
     device::{
-        Device, cache,
+        Device, cache, clock,
         cpu::Cpu,
         cuda,
         cuda::{Cuda, Visible, sensors},
@@ -215,6 +215,9 @@ pub fn bind_rank(
     let is_own = |gpu: &&Visible| own.is_some_and(|own| own.gpu == Some(identity(gpu)));
     let own_gpu = visible.iter().flatten().find(is_own).cloned();
     let occupancy = occupancy(node, early, own_gpu.as_ref());
+    if !on_gpus {
+        clock::script_if_asked()?;
+    }
     let visible = visible?;
     let mut placements = placements?;
     ensure!(options.dead_rank != Some(all.rank()), "--inject asked for its device not to start");

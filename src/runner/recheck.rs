@@ -2,8 +2,7 @@
 
 use std::{
     sync::{Mutex, PoisonError},
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -12,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::job::{Job, Task};
 use crate::{
     bench::{Experiment, Experiments, harness::Session},
+    device::clock,
     report::{Record, Report, Status},
     types::DeviceKind,
     verdict::{
@@ -61,14 +61,14 @@ pub fn settle(
     }
     let spent: Duration = origins.iter().map(|origin| origin.took).sum();
     let least = if matches!(job.task, Task::Health) { LEAST_BUDGET_OF_HEALTH } else { LEAST_BUDGET };
-    let deadline = Instant::now() + (spent / 2).max(least);
+    let deadline = clock::now() + (spent / 2).max(least);
     let mut can_repeat: Vec<bool> = origins.iter().map(|origin| origin.took <= LONGEST_REPEATED).collect();
     let mut repeats_of = vec![0; origins.len()];
     let lock = || report.map(|report| report.lock().unwrap_or_else(PoisonError::into_inner));
     loop {
         let mut next = None;
         let order = lock().map(|report| {
-            let has_time = Instant::now() < deadline;
+            let has_time = clock::now() < deadline;
             let can_repeat = |index: usize| has_time && can_repeat[index];
             next = recheck::next(&report, job.criteria.tolerance, can_repeat)
                 .or_else(|| expected::next_repeat(&report, &job.criteria.expected, can_repeat));
@@ -78,7 +78,7 @@ pub fn settle(
         let Some(Order { experiment, pairs, pause }) = session.world.all.broadcast(order) else {
             return Ok(());
         };
-        thread::sleep(pause);
+        clock::sleep(pause);
         let experiment = &*experiments[experiment];
         let records = run(experiment.between(session, &pairs).as_deref().unwrap_or(experiment))?;
         if let Some((mut report, repeat)) = lock().zip(next) {

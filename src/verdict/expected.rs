@@ -49,7 +49,8 @@ fn floor_of_peak(record: &Record, device: &DeviceInfo) -> Option<f64> {
 /// Whether a result's rate can be held to an expected one. Only messages may fit the cache, as in OSU's method.
 pub fn is_comparable(record: &Record) -> bool {
     let harmless = |label: &Label| {
-        *label == Label::Injected || (*label == Label::CacheResident && !record.pairs.is_empty())
+        matches!(label, Label::Injected | Label::ScriptedClock)
+            || (*label == Label::CacheResident && !record.pairs.is_empty())
     };
     record.status == Status::Passed && record.labels.iter().all(harmless)
 }

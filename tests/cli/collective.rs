@@ -91,7 +91,8 @@ fn the_suite_runs_groups_of_sixteen_and_rests_the_other_ranks() {
 fn a_slow_link_slows_every_collective() {
     let report = quick_cpu("collective --bytes 1M --inject slow-link:1").on_ranks(2).passes();
     for result in results_of(&report, "collective") {
-        assert!(number(&result["seconds"]["min"]) > 2e-3 && has_label(result, "drill"), "{result:#}");
+        assert_scripted(&result["seconds"]["min"], scripted_seconds(1 << 20) + link_delay(1 << 20));
+        assert!(has_label(result, "drill"), "{result:#}");
     }
 }
 

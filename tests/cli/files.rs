@@ -132,7 +132,7 @@ fn a_bare_rate_gets_a_warning_and_a_latency_may_be_zero() {
 fn babelstream_prints_the_slowest_sample() {
     let arguments =
         "stream --test triad --bytes 4M --device cpu --quick --iterations 40 --format babelstream";
-    let ran = tpbench(arguments).exits(0);
+    let ran = tpbench(arguments).on_the_real_clock().exits(0);
     let seconds = &ran.passed_report()["results"][0]["seconds"];
     let row: Vec<&str> = ran.stdout.lines().last().unwrap().split_whitespace().collect();
     assert!(number(&seconds["max"]) > number(&seconds["p95"]), "{seconds}");

@@ -142,6 +142,8 @@ fn a_lone_process_fails_too() {
 
 #[test]
 fn a_slow_rank_is_labelled_but_right() {
-    let report = quick_cpu(&format!("tp {LAYER} --inject slow:1")).on_ranks(2).passes();
-    assert!(results_of(&report, "tp").iter().all(|result| has_label(result, "drill")), "{report:#}");
+    let report = quick_cpu(&format!("tp {LAYER} --inject slow:1")).on_ranks(2).exits(0).report();
+    for result in results_of(&report, "tp") {
+        assert!(result["status"] == "passed" && has_label(result, "drill"), "{result:#}");
+    }
 }

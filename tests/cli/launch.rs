@@ -47,7 +47,8 @@ fn ranks_with_other_flags_or_devices_are_refused() {
 fn a_dead_device_is_named_and_keep_going_measures_without_its_node() {
     on_two_nodes("gemm --size 32 --inject dead:3").exits(3).says_once(&["rank 3 on n1", "not to start"]);
     for (dead, excluded, kept) in [(0, "n0", "n1"), (3, "n1", "n0")] {
-        let ran = on_two_nodes(&format!("gemm --size 32 --inject dead:{dead} --keep-going")).exits(0);
+        let ran =
+            on_two_nodes(&format!("gemm --size 32 --inject dead:{dead} --keep-going")).degraded().exits(0);
         let report = ran.passed_report();
         assert_eq!(
             list(&report["ranks"])
@@ -98,7 +99,7 @@ fn poor_placement_is_a_finding_and_no_failure() {
 #[test]
 fn an_error_or_a_killed_rank_ends_the_job_at_once() {
     for fault in ["error", "kill", "panic"] {
-        let ran = quick_cpu(&format!("--inject {fault}:1")).on_ranks(3).run();
+        let ran = quick_cpu(&format!("--inject {fault}:1")).on_ranks(3).alone().run();
         assert!(ran.status != Some(0) && ran.took < Duration::from_secs(10), "{:?}: {ran}", ran.took);
         assert_eq!(ran.report()["run"]["complete"], false);
     }
@@ -133,7 +134,9 @@ fn a_signal_leaves_a_whole_report_of_the_finished_results() {
 #[test]
 fn a_full_disk_keeps_the_last_report_and_the_summary_has_the_rest() {
     let limit = "until [ -f r.json ]; do sleep 0.01; done; prlimit --pid $! --fsize=20000";
-    let ran = shell(&format!("$0 {} & {limit}; wait $!", MANY_CASES.replace("9000", "40"))).exits(3);
+    let ran = shell(&format!("$0 {} & {limit}; wait $!", MANY_CASES.replace("9000", "40")))
+        .on_the_real_clock()
+        .exits(3);
     ran.says_once(&["cannot write the report"]);
     assert!(ran.stdout.contains("50 passed"), "{ran}");
     assert_partial(&ran);
@@ -147,7 +150,7 @@ fn jobs_of_one_second_take_different_names() {
 
 #[test]
 fn the_report_says_where_the_time_went() {
-    let report = quick_cpu("--only gemm,p2p,tp --profile").on_ranks(2).passes();
+    let report = quick_cpu("--only gemm,p2p,tp --profile").on_ranks(2).on_the_real_clock().exits(0).report();
     let spent = &report["run"]["spent"];
     let parts = ["compute", "communication", "other"].map(|part| number(&spent[part]));
     assert!(

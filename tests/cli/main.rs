@@ -4,6 +4,7 @@
 
 mod attention;
 mod block;
+mod clock;
 mod collective;
 mod daemons;
 mod exports;

@@ -98,8 +98,8 @@ fn copies_are_checked_alone_and_together() {
 
 #[test]
 fn a_burn_lasts_its_duration_and_keeps_a_series() {
-    let report = tpbench("burn --device cpu --quick --cpu stream --duration 0.6").on_ranks(2).passes();
-    assert!(number(&report["run"]["seconds"]) >= 0.6, "{report:#}");
+    let report =
+        tpbench("burn --device cpu --quick --cpu stream --bytes 64K --duration 0.6").on_ranks(2).passes();
     for (rank, burn) in list(&report["results"][0]["burn"]).iter().enumerate() {
         let series = list(&burn["series"]);
         assert!(
@@ -107,6 +107,8 @@ fn a_burn_lasts_its_duration_and_keeps_a_series() {
             "{burn:#}"
         );
         assert!(series.iter().map(|moment| number(&moment["seconds"])).is_sorted(), "{burn:#}");
+        // It ends with the sample that passes the duration, and a sample is a twentieth of that.
+        assert!((0.59..0.64).contains(&number(&burn["seconds"])), "{burn:#}");
     }
 }
 

@@ -28,7 +28,7 @@ fn hosts(report: &Value) -> Vec<&str> {
 #[test]
 fn slow_link_names_the_host_with_the_slow_cable_once() {
     let p2p = quick_cpu("p2p --test bw --pairs all --bytes 512K --window 4 --strict --format hostlist");
-    let Some(launch) = on_hosts("1,1,1,1", "n2", p2p) else { return };
+    let Some(launch) = on_hosts("1,1,1,1", "n2", p2p.on_the_real_clock()) else { return };
     let ran = launch.exits(1);
     let report = ran.report();
     assert_eq!((hosts(&report), ran.stdout.as_str()), (vec!["n0", "n1", "n2", "n3"], "n2\n"), "{ran}");

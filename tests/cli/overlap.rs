@@ -176,25 +176,27 @@ fn a_result_explains_its_step() {
     );
 }
 
-/// The machine's other work can only lower a healthy figure, so that is the best run's. A busy core can even out a fault
-/// on the other rank but not on its own, so each rank gets the fault in turn, and the lower median counts.
 #[test]
 fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
-    let ascending = |factor: &str, case: &str| {
-        let arguments = format!("tp --device cpu --overlap none --iterations 15 {case}");
-        let run = |()| number(&tpbench(&arguments).on_ranks(2).passes()["results"][0]["pop"]["host"][factor]);
-        let mut figures = [(); 5].map(run);
-        figures.sort_by(f64::total_cmp);
-        figures
+    let host_factors = |inject: &str| {
+        let layer = "tp --layer column --overlap none --tokens 64 --hidden 128 --ffn 256";
+        quick_cpu(&format!("{layer} {inject}")).on_ranks(2).exits(0).report()["results"][0]["pop"]["host"]
+            .take()
     };
-    let long = "--tokens 256 --hidden 256 --ffn 2048";
-    let short = "--tokens 64 --hidden 128 --ffn 256";
-    for (factor, layer, fault) in [("load_balance", long, "slow"), ("communication", short, "slow-link")] {
-        let [.., healthy] = ascending(factor, layer);
-        let medians = [0, 1].map(|rank| ascending(factor, &format!("{layer} --inject {fault}:{rank}"))[2]);
-        assert!(
-            medians.iter().any(|&faulty| faulty < 0.9 * healthy),
-            "{fault}: {medians:?} beside {healthy}"
-        );
+    // A step is three GEMMs, an all-gather of Y and an all-reduce of dX.
+    let compute = 3.0 * scripted_seconds(2 * 64 * 128 * 256 / 2);
+    let messages = [4 * 64 * 256, 4 * 64 * 128];
+    let transfer: f64 = messages.map(scripted_seconds).iter().sum();
+    let delay: f64 = messages.map(link_delay).iter().sum();
+    let healthy = host_factors("");
+    assert_scripted(&healthy["load_balance"], 1.0);
+    assert_scripted(&healthy["communication"], compute / (compute + transfer));
+    for rank in [0, 1] {
+        let slow = host_factors(&format!("--inject slow:{rank}"));
+        assert_scripted(&slow["load_balance"], 0.75);
+        assert_scripted(&slow["communication"], 2.0 * compute / (2.0 * compute + transfer));
+        let slow_link = host_factors(&format!("--inject slow-link:{rank}"));
+        assert_scripted(&slow_link["load_balance"], 1.0);
+        assert_scripted(&slow_link["communication"], compute / (compute + transfer + delay));
     }
 }

@@ -91,14 +91,16 @@ fn the_suite_measures_every_pair_of_a_node() {
     results_of(&report, "p2p").into_iter().for_each(|result| assert_eq!(pairs(result).len(), 6));
 }
 
-/// The drill makes 32 MiB take 34 ms, which is many times what they take without it.
 #[test]
 fn a_slow_link_slows_the_pairs_of_its_rank_alone() {
-    let arguments = "p2p --test bw --bytes 256K --window 128 --pairs all --inject slow-link:1";
-    let result =
-        &tpbench(&format!("{arguments} --device cpu --iterations 5")).on_ranks(3).passes()["results"][0];
-    let [with_first, without, with_last] = [0, 1, 2].map(|index| number(&result["pairs"][index]["seconds"]));
-    assert!(with_first.min(with_last) > without.max(262_144e-9), "{result:#}");
+    let launch = quick_cpu("p2p --test bw --bytes 256K --window 8 --pairs all --inject slow-link:1");
+    let result = &launch.on_ranks(3).exits(0).report()["results"][0];
+    let healthy = scripted_seconds(8 << 18) / 8.0;
+    let slow = healthy + link_delay(8 << 18) / 8.0;
+    assert_eq!(pairs(result), [[0, 1], [0, 2], [1, 2]]);
+    for (pair, seconds) in list(&result["pairs"]).iter().zip([slow, healthy, slow]) {
+        assert_scripted(&pair["seconds"], seconds);
+    }
     assert!(ids(text(&result["worst"]["members"])).contains(&1), "{result:#}");
 }
 

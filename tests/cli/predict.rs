@@ -161,7 +161,7 @@ fn a_measured_layer_gives_the_link_that_explains_it() {
 
 #[test]
 fn links_come_from_the_suite_and_their_labels_follow() {
-    let suite = quick_cpu("--skip tp,scale --inject slow:1").on_ranks(2).passes();
+    let suite = quick_cpu("--skip tp,scale --inject slow:1").on_ranks(2).exits(0).report();
     let result = &predicted("--ranks 2", &suite)["results"][0];
     let basis = result["resolved"]["basis"].to_string();
     assert!(

@@ -159,7 +159,7 @@ fn a_dead_gpu_is_named_and_keep_going_leaves_its_node_out() {
 
 #[test]
 fn a_gpu_that_hangs_before_mpi_starts_is_named() {
-    let ran = Node::new().topo("export STAND_IN_HUNG=1", "--start-timeout 3", 2).times_out_starting();
+    let ran = Node::new().topo("export STAND_IN_HUNG=1", "--start-timeout 3", 2).alone().times_out_starting();
     let cause = ["rank 1 on", "starting the GPU has not finished in 3 s"];
     if is_open_mpi() {
         ran.says_once(&cause);

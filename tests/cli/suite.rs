@@ -110,7 +110,7 @@ pub fn check_suite(ran: &Ran, ranks: usize, device: &str) -> Value {
 
 /// The summary is printed once, quotes the block, and fits a screen.
 pub fn check_summary(ran: &Ran) {
-    assert_eq!(right_verdicts(&ran.stdout), 1, "{ran}");
+    assert_eq!(ran.stdout.matches("PASSED").count(), 1, "{ran}");
     assert!(ran.stdout.lines().any(|line| line.starts_with("scale ") && line.contains("block")), "{ran}");
     assert!(ran.stdout.lines().count() <= 55, "the summary is too long: {ran}");
     assert!(ran.stdout.lines().all(|line| line.chars().count() <= 120), "the summary is too wide: {ran}");

@@ -8,7 +8,7 @@ use std::{
     io::{self, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::{Mutex, PoisonError},
+    sync::{PoisonError, RwLock},
     time::{Duration, Instant},
 };
 
@@ -21,19 +21,36 @@ const LIMIT_SECONDS: &str = "120";
 const TIMED_OUT: i32 = 124;
 
 /// Open MPI 4 and 5 otherwise refuse root and more ranks than cores, linger after a failure, and spend 0.2 s of
-/// each start looking for fabrics. UCX would warn of made-up NICs on standard output.
-const MPI_SETTINGS: [(&str, &str); 7] = [
+/// each start looking for fabrics. Its waiting ranks would spin on cores that other tests' jobs need. UCX would warn of
+/// made-up NICs on standard output.
+const MPI_SETTINGS: [(&str, &str); 8] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
     ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
     ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
     ("OMPI_MCA_mtl", "^psm,psm2,ofi"),
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
     ("UCX_LOG_FILE", "stderr"),
 ];
 
-/// Jobs take turns: their ranks would starve each other of cores.
-static TURN: Mutex<()> = Mutex::new(());
+/// Commands run on a scripted clock at `RATE`, unless a test gives this variable another value.
+pub const CLOCK: &str = "TPBENCH_SCRIPTED_CLOCK";
+/// FLOP or bytes per second.
+pub const RATE: f64 = 1e10;
+
+/// Commands share it for reading. One whose test depends on real time takes it for writing.
+static MACHINE: RwLock<()> = RwLock::new(());
+
+/// What a kernel or a transfer of so many FLOP or bytes takes on the scripted clock.
+pub fn scripted_seconds(size: usize) -> f64 {
+    (1e6 + size as f64) / RATE
+}
+
+/// What `--inject slow-link` adds to a transfer.
+pub fn link_delay(bytes: usize) -> f64 {
+    1e-3 + 1e-9 * bytes as f64
+}
 
 /// The binary under test.
 pub fn binary() -> PathBuf {
@@ -53,8 +70,15 @@ pub struct Launch {
     words: Vec<OsString>,
     environment: Vec<(String, OsString)>,
     folder: TempDir,
+    expected: Expected,
+    is_alone: bool,
+}
+
+/// What a report that passes may hold.
+struct Expected {
+    outcome: &'static str,
     /// Part of each reason for which a case may be skipped.
-    allowed_skips: Vec<&'static str>,
+    skips: Vec<&'static str>,
 }
 
 /// tpbench with these arguments, which are split at spaces.
@@ -72,9 +96,10 @@ impl Launch {
     pub fn of(words: impl IntoIterator<Item: Into<OsString>>) -> Self {
         Self {
             words: Vec::new(),
-            environment: Vec::new(),
+            environment: vec![(CLOCK.to_owned(), RATE.to_string().into())],
             folder: TempDir::new().unwrap(),
-            allowed_skips: Vec::new(),
+            expected: Expected { outcome: "passed", skips: Vec::new() },
+            is_alone: false,
         }
         .args(words)
     }
@@ -97,8 +122,25 @@ impl Launch {
 
     /// Lets a report that passes hold cases that were skipped with this in their reason.
     pub fn may_skip(mut self, reason: &'static str) -> Self {
-        self.allowed_skips.push(reason);
+        self.expected.skips.push(reason);
         self
+    }
+
+    /// Requires the outcome `degraded` in place of `passed`: every result is right, but some hardware is accused.
+    pub fn degraded(mut self) -> Self {
+        self.expected.outcome = "degraded";
+        self
+    }
+
+    /// Keeps other tests' commands from running meanwhile, for a test of a short timeout or of how long this one takes.
+    pub fn alone(mut self) -> Self {
+        self.is_alone = true;
+        self
+    }
+
+    /// Really measures, and so runs alone.
+    pub fn on_the_real_clock(self) -> Self {
+        self.env(CLOCK, "").alone()
     }
 
     /// Runs the command through another, such as a launcher.
@@ -119,7 +161,8 @@ impl Launch {
         leave_any_allocation(&mut command);
         command.envs(MPI_SETTINGS).envs(self.environment).stdin(Stdio::null());
         let (output, took) = {
-            let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+            let _whole = self.is_alone.then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
+            let _shared = (!self.is_alone).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
             let started = Instant::now();
             (command.output().expect("coreutils' timeout is on PATH"), started.elapsed())
         };
@@ -131,7 +174,7 @@ impl Launch {
             took,
             words: self.words,
             folder: self.folder,
-            allowed_skips: self.allowed_skips,
+            expected: self.expected,
         };
         assert!(ran.status.is_some_and(|status| status != TIMED_OUT), "it hung or was killed: {ran}");
         ran
@@ -164,11 +207,6 @@ impl Launch {
     }
 }
 
-/// How often a text says that all results were right. On a shared machine, one rank's core can really be slow.
-pub fn right_verdicts(text: &str) -> usize {
-    text.matches("PASSED").count() + text.matches("DEGRADED").count()
-}
-
 pub fn is_open_mpi() -> bool {
     Launch::of(["mpirun", "--version"]).run().stdout.contains("Open MPI")
 }
@@ -189,7 +227,7 @@ pub struct Ran {
     pub took: Duration,
     words: Vec<OsString>,
     folder: TempDir,
-    allowed_skips: Vec<&'static str>,
+    expected: Expected,
 }
 
 impl fmt::Display for Ran {
@@ -223,13 +261,18 @@ impl Ran {
     #[track_caller]
     pub fn passed_report(&self) -> Value {
         let report = self.report();
-        // A drill's slow rank, or a node that was left out, makes the run `degraded`.
-        let outcome = text(&report["run"]["outcome"]);
-        assert!(["passed", "degraded"].contains(&outcome) && report["run"]["complete"] == true, "{self}");
+        assert!(
+            report["run"]["outcome"] == self.expected.outcome && report["run"]["complete"] == true,
+            "{self}"
+        );
         let alone = (list(&report["ranks"]).len() == 1).then_some(&"needs two ranks");
         for result in list(&report["results"]).iter().filter(|result| result["status"] != "passed") {
-            let allowed =
-                self.allowed_skips.iter().chain(alone).any(|reason| text(&result["reason"]).contains(reason));
+            let allowed = self
+                .expected
+                .skips
+                .iter()
+                .chain(alone)
+                .any(|reason| text(&result["reason"]).contains(reason));
             assert!(result["status"] == "skipped" && allowed, "{result:#}\n{self}");
         }
         report
@@ -307,6 +350,12 @@ pub fn has_label(result: &Value, label: &str) -> bool {
 #[track_caller]
 pub fn assert_close(got: &Value, want: f64) {
     assert!((number(got) - want).abs() <= 1e-9 * want.abs(), "{got} is not {want}");
+}
+
+/// Asserts a figure that follows from scripted times, which are rounded to nanoseconds.
+#[track_caller]
+pub fn assert_scripted(got: &Value, want: f64) {
+    assert!((number(got) - want).abs() <= 1e-5 * want, "{got} is not {want}");
 }
 
 /// The suite on one H200, as the first release saved it.

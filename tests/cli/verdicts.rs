@@ -38,9 +38,12 @@ fn a_slow_rank_is_named_fails_a_strict_run_and_is_in_the_hostlist() {
 }
 
 #[test]
-fn a_wide_tolerance_lets_a_slow_rank_pass() {
-    let Some(launch) = two_nodes("--inject slow:1 --tolerance 900% --format hostlist") else { return };
-    assert_eq!(launch.exits(0).stdout, "\n");
+fn a_rank_at_half_speed_passes_only_a_tolerance_above_that() {
+    for (tolerance, listed) in [("50%", "n1\n"), ("110%", "\n")] {
+        let arguments = format!("--inject slow:1 --tolerance {tolerance} --format hostlist");
+        let Some(launch) = two_nodes(&arguments) else { return };
+        assert_eq!(launch.exits(0).stdout, listed);
+    }
     assert!(tpbench("--tolerance fast").exits(2).stderr.contains("10%"));
 }
 
@@ -98,9 +101,8 @@ fn ranks_and_links_under_the_sites_table_are_measured_again() {
     for (case, ranks) in
         [("gemm --kernel best", json!([[0], [1]])), ("p2p --test bw --bytes 1M", json!([[0, 1]]))]
     {
-        let launch =
-            quick_cpu(&format!("{case} --expected site.csv --tolerance 900%")).file("site.csv", table);
-        let report = launch.on_ranks(2).passes();
+        let launch = quick_cpu(&format!("{case} --expected site.csv")).file("site.csv", table);
+        let report = launch.on_ranks(2).degraded().passes();
         let rechecks =
             list(&report["results"]).iter().filter_map(|result| result.get("rechecks")).flat_map(list);
         let repeated = rechecks.map(|recheck| &recheck["ranks"]).collect_vec();

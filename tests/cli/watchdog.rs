@@ -11,14 +11,16 @@ use crate::{
     support::*,
 };
 
-/// tpbench on three hosts of one rank each, after a line of shell in which `$RANK` is set.
+/// tpbench on three hosts of one rank each, after a line of shell in which `$RANK` is set. The clock is real,
+/// as the watchdog's always is.
 fn on_three_hosts(prelude: &str, arguments: &str) -> Launch {
     let script = format!(
         "RANK=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}
          {prelude}
          TPBENCH_HOST=n$RANK exec $0 {arguments} --device cpu --quick --output r.json"
     );
-    Launch::of(["bash", "-c", &script]).args([binary()]).on_ranks(3)
+    let launch = Launch::of(["bash", "-c", &script]).args([binary()]).on_ranks(3).env(CLOCK, "");
+    if arguments.contains("timeout") { launch.alone() } else { launch }
 }
 
 /// Runs `commands` on one rank's process, `$$`, during the first case.

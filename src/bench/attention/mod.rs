@@ -88,7 +88,7 @@ impl Experiment for Comparison {
             match catch_skipped(all.agree_to_run(inputs.passes(device, kernel)))? {
                 Ok(passes) => {
                     planned.push(self.record(kernel));
-                    candidates.push(TimedPasses::new(device, passes, &session.injector())?);
+                    candidates.push(TimedPasses::new(device, passes, &session.injector()));
                 }
                 Err(reason) => records.push(self.record(kernel).skipped(reason)),
             }

@@ -177,12 +177,12 @@ pub struct TimedPasses<'a> {
 }
 
 impl<'a> TimedPasses<'a> {
-    pub fn new(device: &'a dyn Device, passes: Passes, injector: &Injector) -> Result<Self> {
-        Ok(Self {
-            forward: Rotation::new(device, passes.forward, injector.clone())?,
-            backward: Rotation::new(device, passes.backward, injector.clone())?,
+    pub fn new(device: &'a dyn Device, passes: Passes, injector: &Injector) -> Self {
+        Self {
+            forward: Rotation::new(device, passes.forward, injector.clone()),
+            backward: Rotation::new(device, passes.backward, injector.clone()),
             forward_shares: Vec::new(),
-        })
+        }
     }
 
     pub fn written(&self) -> Result<Vec<Output>> {

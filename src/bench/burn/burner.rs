@@ -1,11 +1,6 @@
 //! One load, run sample after sample. Its kernels are deterministic, so each result must repeat the first bit for bit.
 
-use std::{
-    collections::HashMap,
-    rc::Rc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, rc::Rc, time::Duration};
 
 use anyhow::{Result, ensure};
 use itertools::{Itertools, chain};
@@ -16,9 +11,9 @@ use crate::{
         BufferSet, Injector,
         check::Checked,
         check_outputs,
-        measure::{Measurable, accounting},
+        measure::{Measurable, time_kernels},
     },
-    device::{Device, Launch, Matrix, Queue, Sensors, Work, cache::fingerprint},
+    device::{Device, Launch, Matrix, Queue, Sensors, Work, cache::fingerprint, clock},
     profiling::span,
     report::Resolved,
     types::{Checking, format_bytes},
@@ -197,34 +192,28 @@ impl Measurable for Burner<'_> {
         let drill = round.lap(drilled, checking);
         let after = round.batches(device, batched - early, checking)?;
         let Turn { operation, result, check, .. } = &round.turns[0];
-        let start = device.event()?;
-        let end = device.event()?;
         if is_warm {
-            thread::sleep(self.idle);
+            clock::sleep(self.idle);
         }
 
         let _span = span!(Compute, size = operations, "burn");
-        let began = Instant::now();
         injector.note_output(device, result)?;
-        start.record(Queue::MAIN)?;
-        before.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
-        if let [spoilt, rest @ ..] = &drill[..] {
-            spoilt.run(Queue::MAIN)?;
-            injector.flip_bit(device, result)?;
-            rest.iter().try_for_each(|launch| launch.run(Queue::MAIN))?;
-        }
-        after.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
-        operation.run(Queue::MAIN)?;
-        injector.delay_compute(device, began)?;
-        end.record(Queue::MAIN)?;
+        let seconds = time_kernels(device, injector, || {
+            before.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
+            if let [spoilt, rest @ ..] = &drill[..] {
+                spoilt.run(Queue::MAIN)?;
+                injector.flip_bit(device, result)?;
+                rest.iter().try_for_each(|launch| launch.run(Queue::MAIN))?;
+            }
+            after.iter().try_for_each(|batch| batch.run(Queue::MAIN))?;
+            operation.run(Queue::MAIN)
+        })?;
         if is_warm {
             injector.damage_result(device, result)?;
             injector.damage_sample(device, result, sample)?;
         }
         check.run(Queue::MAIN)?;
 
-        let seconds = end.seconds_since(&*start)?;
-        accounting::spend(seconds, 0.0);
         let ran = batched + drilled + 1;
         self.judge(index, if checking == Checking::Every { ran } else { 1 })?;
         Ok(seconds / ran as f64)

@@ -1,6 +1,6 @@
 //! One library's collective as something to time.
 
-use std::{rc::Rc, time::Instant};
+use std::rc::Rc;
 
 use anyhow::Result;
 
@@ -16,7 +16,7 @@ use crate::{
         comm::StreamWaiter,
         world::{Group, waiting},
     },
-    device::{Launch, Matrix, Queue, Work},
+    device::{Launch, Matrix, Queue, Work, clock},
     error::{Skip, catch_skipped},
     profiling::span,
     reference::Random,
@@ -109,7 +109,7 @@ impl<'a> Timed<'a> {
 
     /// The seconds that `count` calls take, back to back, with one wait at the end.
     fn calls(&mut self, count: usize) -> Result<f64> {
-        let started = Instant::now();
+        let started = clock::now();
         for _ in 0..count {
             self.injector.delay_transfer(self.session.device(), self.variant.problem.bytes())?;
             let call = self.repeated.as_ref().filter(|_| self.has_run).unwrap_or(&self.checked);
@@ -117,7 +117,7 @@ impl<'a> Timed<'a> {
             self.has_run = true;
         }
         self.waiter.as_ref().map_or(Ok(()), StreamWaiter::wait)?;
-        Ok(started.elapsed().as_secs_f64())
+        Ok(clock::since(started).as_secs_f64())
     }
 
     /// Checks what the timed calls wrote, unless the library does not define that.

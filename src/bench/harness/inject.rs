@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 
 use crate::{
-    device::{Device, Matrix, Queue, Work},
+    device::{Device, Matrix, Queue, Work, clock},
     types::Fault,
 };
 
@@ -143,7 +143,7 @@ impl Injector {
 
     /// Idles for as long as the work that began at `began` has taken, if the rank is to be slow. Returns the delay.
     pub fn delay_compute(&self, device: &dyn Device, began: Instant) -> Result<f64> {
-        if self.fault == Some(Fault::Slow) { idle(device, || began.elapsed()) } else { Ok(0.0) }
+        if self.fault == Some(Fault::Slow) { idle(device, || clock::since(began)) } else { Ok(0.0) }
     }
 
     /// Idles before a transfer of `bytes`, if the rank's link is to be slow. Returns the delay.
@@ -162,7 +162,7 @@ fn idle(device: &dyn Device, time: impl FnOnce() -> Duration) -> Result<f64> {
     drained.record(Queue::MAIN)?;
     drained.seconds_since(&*drained)?;
     let time = time();
-    let began = Instant::now();
-    thread::sleep(time);
-    Ok(began.elapsed().as_secs_f64())
+    let began = clock::now();
+    clock::sleep(time);
+    Ok(clock::since(began).as_secs_f64())
 }

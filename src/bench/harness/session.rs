@@ -85,6 +85,7 @@ impl<'a> Session<'a> {
             rank.shares_cores.then_some(Label::Oversubscribed),
             settings.inject.map(|_| Label::Injected),
             profiler::mode().profile.then_some(Label::Profiled),
+            crate::device::clock::is_scripted().then_some(Label::ScriptedClock),
         ];
         Self {
             world,

@@ -56,7 +56,7 @@ impl Session<'_> {
         let mut rotations = Vec::new();
         for Candidate { record, workload } in candidates {
             planned.push(record);
-            rotations.push(Rotation::new(device, workload, self.injector())?);
+            rotations.push(Rotation::new(device, workload, self.injector()));
         }
         let mut timed: Vec<&mut dyn Measurable> =
             rotations.iter_mut().map(|rotation| rotation as _).collect();

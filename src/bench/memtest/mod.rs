@@ -5,7 +5,7 @@
 
 mod pass;
 
-use std::{iter, rc::Rc, time::Instant};
+use std::{iter, rc::Rc};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -17,7 +17,7 @@ use super::{
     harness::{
         Injector, Measured, Session,
         check::Checked,
-        measure::{Batch, Measurable, Sampling, accounting, is_cache_resident, measure},
+        measure::{Batch, Measurable, Sampling, is_cache_resident, measure, time_kernels},
     },
 };
 use crate::{
@@ -264,23 +264,18 @@ impl Measurable for Tester<'_> {
     fn run(&mut self, count: usize) -> Result<f64> {
         let operations: Vec<Operation> =
             (self.operations..self.operations + count).map(|index| self.operation(index)).try_collect()?;
-        let start = self.device.event()?;
-        let end = self.device.event()?;
-        let began = Instant::now();
-        start.record(Queue::MAIN)?;
-        for (index, Operation { write, verifying }) in operations.iter().enumerate() {
-            match self.samples.filter(|_| index == count / 2) {
-                Some(sample) => self.write_with_faults(&**write, sample)?,
-                None => write.run(Queue::MAIN)?,
+        let seconds = time_kernels(self.device, &self.injector, || {
+            for (index, Operation { write, verifying }) in operations.iter().enumerate() {
+                match self.samples.filter(|_| index == count / 2) {
+                    Some(sample) => self.write_with_faults(&**write, sample)?,
+                    None => write.run(Queue::MAIN)?,
+                }
+                verifying.iter().try_for_each(|pass| pass.run(Queue::MAIN))?;
             }
-            verifying.iter().try_for_each(|pass| pass.run(Queue::MAIN))?;
-        }
-        self.injector.delay_compute(self.device, began)?;
-        end.record(Queue::MAIN)?;
+            Ok(())
+        })?;
         self.operations += count;
         self.samples = self.samples.map(|samples| samples + 1);
-        let seconds = end.seconds_since(&*start)?;
-        accounting::spend(seconds, 0.0);
         Ok(self.time_scale * seconds / count as f64)
     }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use crate::{
     device::{
-        CustomKernel, Device, Launch, Matrix, Queue, Work,
+        CustomKernel, Device, Launch, Matrix, Queue, Work, clock,
         cpu::{Cpu, Threads, row_mut},
         cuda::{Cuda, Source},
     },
@@ -134,6 +134,7 @@ impl CustomKernel for Pass {
         let pass = self.clone();
         let threads = cpu.threads();
         Ok(Rc::new(move |_: Queue| {
+            clock::count(pass.memory.extent() as f64);
             pass.run_on(&threads);
             Ok(())
         }))

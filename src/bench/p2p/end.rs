@@ -1,6 +1,6 @@
 //! One rank's end of an exchange: its buffers, its timed loop and its check.
 
-use std::{rc::Rc, time::Instant};
+use std::rc::Rc;
 
 use anyhow::Result;
 use memmap2::{MmapMut, MmapRaw};
@@ -16,7 +16,7 @@ use crate::{
         comm::{Communicator, Route, StreamWaiter},
         world::{Group, waiting},
     },
-    device::{Device, Launch, Matrix, Queue, Work},
+    device::{Device, Launch, Matrix, Queue, Work, clock},
     error::Skip,
     profiling::span,
     reference::mix,
@@ -140,13 +140,14 @@ impl Measurable for End<'_> {
         let _span = span!(Communication, size = bytes, "p2p {test}");
         let _waiting = waiting();
         let messages = if test == PairTest::Latency { 2 } else { window };
-        let started = Instant::now();
+        let started = clock::now();
         for _ in 0..iterations {
             self.injector.delay_transfer(self.device, messages * bytes.max(1))?;
+            clock::count((messages * bytes) as f64);
             self.iteration.run(Queue::MAIN)?;
             self.waiter.as_ref().map_or(Ok(()), StreamWaiter::wait)?;
         }
-        let seconds = started.elapsed().as_secs_f64();
+        let seconds = clock::since(started).as_secs_f64();
         accounting::spend(0.0, seconds);
         accounting::count("send-receive", iterations * messages, bytes, seconds);
         Ok(seconds / (iterations * messages) as f64)

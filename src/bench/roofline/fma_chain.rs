@@ -8,7 +8,7 @@ use pulp::{Simd, WithSimd};
 use crate::{
     bench::harness::{Expected, Operands, Output, Workload},
     device::{
-        CustomKernel, Launch, Matrix, Queue,
+        CustomKernel, Launch, Matrix, Queue, clock,
         cpu::{Cpu, Lane, Threads, row, row_mut},
         cuda::{Cuda, Source},
     },
@@ -85,6 +85,7 @@ impl CustomKernel for Chains {
         let chains = self.clone();
         let threads = cpu.threads();
         Ok(Rc::new(move |_: Queue| {
+            clock::count((chains.c.extent() + 2 * chains.chain.steps * chains.c.cols()) as f64);
             match chains.c.dtype() {
                 Dtype::Fp64 => chains.run_on(&threads, chains.chain.factor()),
                 _ => chains.run_on(&threads, chains.chain.factor() as f32),

@@ -122,7 +122,7 @@ impl Arrays {
         }
         let all = &session.world.all;
         let with = |stores: Stores| {
-            Rotation::new(device, buffers.workload(device, test, stores)?, Injector::default())
+            anyhow::Ok(Rotation::new(device, buffers.workload(device, test, stores)?, Injector::default()))
         };
         let sampling =
             Sampling { warmup: 0, samples: Some(3), reported: false, ..session.sampling(Regime::Burst) };

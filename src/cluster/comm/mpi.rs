@@ -6,7 +6,6 @@ use std::{
     ptr,
     rc::Rc,
     slice,
-    time::Instant,
 };
 
 use anyhow::Result;
@@ -22,7 +21,7 @@ use mpi::{
 use super::{Communicator, Route, elements, pair::Pair, shared_memory::note_given_to_mpi};
 use crate::{
     cluster::world::{Group, waiting},
-    device::{Launch, Matrix, Queue, cpu::Background},
+    device::{Launch, Matrix, Queue, clock, cpu::Background},
     error::skip,
     types::{Collective, Dtype},
 };
@@ -45,10 +44,15 @@ impl Communicator for Mpi {
         [from, to].iter().for_each(|matrix| note_given_to_mpi(&**matrix.allocation()));
         let exchange = Rc::new(Exchange::new(&self.group, collective, from, to)?);
         let background = self.background.clone();
+        let bytes = from.extent().max(to.extent()) as f64;
         Ok(Rc::new(move |queue: Queue| {
             match background.as_ref().filter(|_| queue != Queue::MAIN) {
-                Some(background) => background.push(Exchange::task(Rc::clone(&exchange))),
+                Some(background) => {
+                    timed(|| clock::count(bytes));
+                    background.push(Exchange::task(Rc::clone(&exchange)));
+                }
                 None => timed(|| {
+                    clock::count(bytes);
                     exchange.start(None);
                     exchange.finish();
                 }),
@@ -65,9 +69,9 @@ impl Communicator for Mpi {
 
 fn timed<T>(call: impl FnOnce() -> T) -> T {
     let _waiting = waiting();
-    let began = Instant::now();
+    let began = clock::now();
     let result = call();
-    SECONDS_INSIDE.set(SECONDS_INSIDE.get() + began.elapsed().as_secs_f64());
+    SECONDS_INSIDE.set(SECONDS_INSIDE.get() + clock::since(began).as_secs_f64());
     result
 }
 

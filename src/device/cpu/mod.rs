@@ -20,7 +20,9 @@ pub use self::{
     memory::{row, row_mut},
     threads::Threads,
 };
-use super::{Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, in_order, pages};
+use super::{
+    Allocation, Deviation, Device, Event, Gemm, Launch, Matrix, Queue, Work, clock, in_order, pages,
+};
 use crate::{
     error::skip,
     report::{DeviceInfo, Resolved},
@@ -109,8 +111,21 @@ impl Job {
     }
 }
 
+/// The FLOP or bytes that a scripted clock counts.
+fn size(work: &Work) -> f64 {
+    match work {
+        Work::Gemm(gemm) => gemm.shape().flops(),
+        Work::Attention(pass) if pass.gradients.is_some() => pass.shape.backward_flops(),
+        Work::Attention(pass) => pass.shape.forward_flops(),
+        Work::Stream { test, a, .. } => (test.arrays_moved() * a.cols() * a.dtype().bytes()) as f64,
+        Work::Copy { to, .. } => to.extent() as f64,
+        _ => 0.0,
+    }
+}
+
 impl Launch for Job {
     fn run(&self, _: Queue) -> Result<()> {
+        clock::count(size(&self.work));
         let pool = &*self.pool;
         match &self.work {
             Work::Gemm(gemm) => self.multiply(gemm)?,
@@ -156,19 +171,19 @@ struct Moment {
 impl Moment {
     fn wait(&self) -> Instant {
         self.background.advance_until(|| self.time.get().is_some());
-        self.time.get().unwrap_or_else(Instant::now)
+        self.time.get().unwrap_or_else(clock::now)
     }
 }
 
 impl Event for Moment {
     fn record(&self, queue: Queue) -> Result<()> {
         if queue == Queue::MAIN || self.background.is_idle() {
-            self.time.set(Some(Instant::now()));
+            self.time.set(Some(clock::now()));
         } else {
             self.time.set(None);
             let time = Rc::clone(&self.time);
             self.background.push(move || {
-                time.set(Some(Instant::now()));
+                time.set(Some(clock::now()));
                 true
             });
         }
@@ -255,7 +270,7 @@ impl Device for Cpu {
     }
 
     fn event(&self) -> Result<Box<dyn Event>> {
-        Ok(Box::new(Moment { background: self.background(), time: Rc::new(Cell::new(Some(Instant::now()))) }))
+        Ok(Box::new(Moment { background: self.background(), time: Rc::new(Cell::new(Some(clock::now()))) }))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -10,7 +10,7 @@ use super::{
     threads::{Threads, share},
 };
 use crate::{
-    device::{Launch, Matrix, Queue, Raw},
+    device::{Launch, Matrix, Queue, Raw, clock},
     reference::{NORM_EPSILON, NormBackward, NormForward, PerToken, Residual},
     types::Dtype,
 };
@@ -31,6 +31,7 @@ fn prepare_as<T: Float + Send + Sync + 'static>(
         _ => Vec::new(),
     };
     Rc::new(move |_: Queue| {
+        clock::count(kernel.input().extent() as f64);
         let threads = pool.size();
         let tokens = kernel.input().rows();
         let own_tokens = |thread| share(tokens, 1, thread, threads);

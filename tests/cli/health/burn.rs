@@ -54,7 +54,8 @@ fn types_kernels_and_seeds_rotate_and_a_kernel_that_is_lacking_is_skipped() {
 
 #[test]
 fn idle_alternates_with_load() {
-    let report = tpbench("burn --device cpu --quick --size 32 --idle 0.2 --iterations 3").passes();
+    let report =
+        tpbench("burn --device cpu --quick --size 32 --idle 0.2 --iterations 3").on_the_real_clock().passes();
     let loaded = number(&report["results"][0]["burn"][0]["seconds"]);
     assert!(number(&report["run"]["seconds"]) >= 0.6 + loaded, "{report:#}");
     tpbench("burn --device cpu --idle 1m").exits(2).says_once(&["--duration"]);

@@ -35,8 +35,7 @@ fn a_node_without_gpus_has_its_cpu_and_memory_checked_without_mpi() {
 
 #[test]
 fn ranks_work_together_and_the_report_is_saved_on_request() {
-    let report =
-        saved(&on_cpu("--ranks-per-device 3 --tolerance 900% --output r.json --tag rack=7").exits(0));
+    let report = saved(&on_cpu("--ranks-per-device 3 --output r.json --tag rack=7").exits(0));
     assert!(report["run"]["outcome"] == "passed" && report["run"]["tags"]["rack"] == "7", "{report:#}");
     let benchmarks = list(&report["results"]).iter().map(|result| text(&result["benchmark"])).collect_vec();
     assert_eq!(benchmarks, ["gemm", "gemm", "stream", "memtest"]);

@@ -67,7 +67,7 @@ fn the_hosts_ecc_counters_are_read_around_it() {
             sys.write(&format!("devices/system/edac/mc/{file}"), "40");
         }
         let sys = sys.change_after_first_reading(&format!("devices/system/edac/mc/mc1/{counter}"), "42");
-        assert_eq!(findings(&sys.under(quick_cpu("memtest --bytes 4K")).passes()), [finding]);
+        assert_eq!(findings(&sys.under(quick_cpu("memtest --bytes 4K")).exits(0).report()), [finding]);
     }
 }
 

@@ -98,7 +98,7 @@ fn a_fleet_shows_the_host_whose_port_is_down_or_slow() {
 #[test]
 fn the_counters_are_read_around_a_link_test() {
     let sys = Sysfs::infiniband().change_after_first_reading(&format!("{PORT}/counters/link_downed"), "4");
-    let report = sys.under(quick_cpu("p2p --test bw --bytes 1K")).on_ranks(2).passes();
+    let report = sys.under(quick_cpu("p2p --test bw --bytes 1K")).on_ranks(2).degraded().passes();
     assert_eq!(findings(&report), ["warning nic_errors [0]"]);
     assert!(report["hosts"][0]["ranks"][0]["nic"] == "faulty" && report["ranks"][1].get("health").is_none());
 }

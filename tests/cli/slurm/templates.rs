@@ -68,7 +68,7 @@ fn log(submitted: &Ran) -> String {
 
 #[track_caller]
 fn report_of(submitted: &Ran, ranks: usize) -> Value {
-    assert!(right_verdicts(&log(submitted)) > 0, "{submitted}-- the job's log\n{}", log(submitted));
+    assert!(log(submitted).contains("PASSED"), "{submitted}-- the job's log\n{}", log(submitted));
     let report = submitted.passed_report();
     assert_eq!(list(&report["ranks"]).len(), ranks);
     assert_eq!(report["run"]["environment"]["SLURM_JOB_ID"], submitted.stdout.trim());
@@ -126,7 +126,7 @@ fn reports(series: &Ran) -> Vec<Value> {
     let report = |line: &str| {
         let path = line.split_once(": ").unwrap().1;
         let log = read(series, &path.replace(".json", ".out"));
-        assert!(right_verdicts(&log) > 0, "{series}-- the job's log\n{log}");
+        assert!(log.contains("PASSED"), "{series}-- the job's log\n{log}");
         read_json(&series.folder().join(path))
     };
     series.stdout.lines().map(report).collect()

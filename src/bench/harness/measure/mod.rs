@@ -5,10 +5,7 @@ mod energy;
 mod rotation;
 mod tune;
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use anyhow::Result;
 pub use energy::Draw;
@@ -17,8 +14,9 @@ pub use tune::{Choices, Tuner};
 
 use self::energy::EnergyUsed;
 use crate::{
+    bench::harness::Injector,
     cluster::world::{Group, launcher},
-    device::Sensors,
+    device::{Device, Queue, Sensors, clock},
     profiling::{profiler, progress, span},
     report::{Slowdown, Telemetry},
     statistics::median,
@@ -46,6 +44,24 @@ pub trait Measurable {
     fn sensors(&self) -> Option<&dyn Sensors> {
         None
     }
+}
+
+/// Times the kernels that `enqueue` puts on the main queue, with any injected delay, and adds them to the run's account.
+pub fn time_kernels(
+    device: &dyn Device,
+    injector: &Injector,
+    enqueue: impl FnOnce() -> Result<()>,
+) -> Result<f64> {
+    let start = device.event()?;
+    let end = device.event()?;
+    let began = clock::now();
+    start.record(Queue::MAIN)?;
+    enqueue()?;
+    injector.delay_compute(device, began)?;
+    end.record(Queue::MAIN)?;
+    let seconds = end.seconds_since(&*start)?;
+    accounting::spend(seconds, 0.0);
+    Ok(seconds)
 }
 
 /// What the loop recorded for one candidate.
@@ -159,8 +175,8 @@ pub fn measure(
     for candidate in candidates.iter_mut() {
         batches.push(calibrate(&mut **candidate, sampling, &slowest)?);
     }
-    let heating = Instant::now();
-    while sampling.heating > 0.0 && slowest(heating.elapsed().as_secs_f64()) < sampling.heating {
+    let heating = clock::now();
+    while sampling.heating > 0.0 && slowest(clock::since(heating).as_secs_f64()) < sampling.heating {
         for (candidate, &batch) in candidates.iter_mut().zip(&batches) {
             candidate.run(batch)?;
         }
@@ -175,20 +191,22 @@ pub fn measure(
     let mut order: Vec<usize> = (0..candidates.len()).collect();
     while !order.is_empty() {
         for &index in &order {
-            group.inspect(|group| group.barrier());
-            let started = Instant::now();
+            if let Some(group) = group {
+                group.barrier();
+            }
+            let started = clock::now();
             let Timing { energy, batch, metered, .. } = &mut timings[index];
             let seconds = energy.during(|| candidates[index].run(batches[index]))?;
             *batch = batches[index];
-            *metered += if sampling.rest > 0.0 { 0.0 } else { started.elapsed().as_secs_f64() };
+            *metered += if sampling.rest > 0.0 { 0.0 } else { clock::since(started).as_secs_f64() };
             timings[index].samples.push(seconds);
             timings[index].readings.extend(candidates[index].sensors().map(Sensors::read));
             if sampling.rest > 0.0 {
-                thread::sleep(Duration::from_secs_f64(
+                clock::sleep(Duration::from_secs_f64(
                     (sampling.rest * seconds * batches[index] as f64).min(LONGEST_REST),
                 ));
             }
-            spent[index] += started.elapsed().as_secs_f64();
+            spent[index] += clock::since(started).as_secs_f64();
         }
         progress::beat();
         let goes_on = |&index: &usize| match sampling.samples {

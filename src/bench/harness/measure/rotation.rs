@@ -1,13 +1,13 @@
 //! Timing one kernel over several sets of buffers, so that it does not find its data in the cache.
 
-use std::{rc::Rc, time::Instant};
+use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{Measurable, accounting};
+use super::{Measurable, time_kernels};
 use crate::{
     bench::harness::{Injector, Output, Workload},
-    device::{Device, Event, Launch, Queue, Sensors, Work},
+    device::{Device, Launch, Queue, Sensors, Work},
     profiling::span,
     report::Resolved,
 };
@@ -33,8 +33,6 @@ pub struct Rotation<'a> {
     /// Launches since the outputs were poisoned. They start at the first set.
     launched: usize,
     lap: Option<Lap>,
-    start: Box<dyn Event>,
-    end: Box<dyn Event>,
     injector: Injector,
 }
 
@@ -45,16 +43,8 @@ struct Lap {
 }
 
 impl<'a> Rotation<'a> {
-    pub fn new(device: &'a dyn Device, workload: Workload, injector: Injector) -> Result<Self> {
-        Ok(Self {
-            device,
-            workload,
-            launched: 0,
-            lap: None,
-            start: device.event()?,
-            end: device.event()?,
-            injector,
-        })
+    pub fn new(device: &'a dyn Device, workload: Workload, injector: Injector) -> Self {
+        Self { device, workload, launched: 0, lap: None, injector }
     }
 
     /// The outputs that the timed launches wrote, with any injected fault applied.
@@ -95,14 +85,9 @@ impl Measurable for Rotation<'_> {
     fn run(&mut self, operations: usize) -> Result<f64> {
         let (launches, operations) = self.launches(operations)?;
         let _span = span!(Compute, size = operations, "{}", self.workload.name);
-        let began = Instant::now();
-        self.start.record(Queue::MAIN)?;
-        launches.iter().try_for_each(|launch| launch.run(Queue::MAIN))?;
-        self.injector.delay_compute(self.device, began)?;
-        self.end.record(Queue::MAIN)?;
+        let enqueue = || launches.iter().try_for_each(|launch| launch.run(Queue::MAIN));
+        let seconds = time_kernels(self.device, &self.injector, enqueue)?;
         self.launched += operations;
-        let seconds = self.end.seconds_since(&*self.start)?;
-        accounting::spend(seconds, 0.0);
         Ok(seconds / operations as f64)
     }
 

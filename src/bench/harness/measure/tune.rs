@@ -206,7 +206,7 @@ impl Tuner<'_> {
                 name: format!("variant {variant}"),
                 sets: sets.iter().map(prepare).try_collect()?,
             };
-            Rotation::new(self.device, workload, Injector::default())
+            anyhow::Ok(Rotation::new(self.device, workload, Injector::default()))
         };
         let mut rotations: Vec<Rotation> = variants.iter().map(rotation).try_collect()?;
         let mut candidates: Vec<&mut dyn Measurable> =

@@ -1,6 +1,6 @@
 //! One training step, ready to run any number of times.
 
-use std::{mem, time::Instant};
+use std::mem;
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     bench::harness::measure::{Measurable, Tuner, accounting},
     cluster::{comm, world::waiting},
-    device::{Device, Event, Queue, Sensors},
+    device::{Device, Event, Queue, Sensors, clock},
     layer::{Communication, Schedule},
     profiling::{Kind, prepared_span},
     report::{Interval, Resolved},
@@ -124,13 +124,13 @@ impl<'a> Step<'a> {
             for prepared in self.launches.iter().filter(|prepared| prepared.operation.phase == phase) {
                 let _span = prepared.span.enter();
                 let queue = Queue(prepared.operation.queue);
-                let began = Instant::now();
+                let began = clock::now();
                 if queue != Queue::MAIN && last_on_queue[queue.0].replace(prepared).is_none() {
                     start.wait_in(queue)?;
                 }
                 let delays = self.launch(prepared, timed)?;
                 self.host.link_delay += delays.link;
-                self.host.in_calls += began.elapsed().as_secs_f64() - delays.compute;
+                self.host.in_calls += clock::since(began).as_secs_f64() - delays.compute;
             }
             last_on_queue.iter().flatten().try_for_each(|last| last.end.wait_in(Queue::MAIN))?;
             end.record(Queue::MAIN)?;
@@ -152,7 +152,7 @@ impl<'a> Step<'a> {
         if timed {
             start.record(queue)?;
         }
-        let began = Instant::now();
+        let began = clock::now();
         let link = injector.delay_transfer(context.device, operation.action.payload_bytes())?;
         prepared.launch.run(queue)?;
         let compute = if operation.action.communicates() {
@@ -169,7 +169,7 @@ impl<'a> Step<'a> {
     }
 
     fn await_step(&mut self, step: usize) -> Result<()> {
-        let began = Instant::now();
+        let began = clock::now();
         let Connections { blocking, overlapped, replicas, timeout, .. } = &self.connections;
         let communicators = [blocking, overlapped, replicas].into_iter().filter_map(Option::as_deref);
         let unfinished = || {
@@ -178,7 +178,7 @@ impl<'a> Step<'a> {
         };
         let end = &*self.events[step % 2].end;
         comm::wait_for_event(self.buffers.context.device, end, communicators, *timeout, unfinished)?;
-        self.host.in_calls += began.elapsed().as_secs_f64();
+        self.host.in_calls += clock::since(began).as_secs_f64();
         Ok(())
     }
 
@@ -219,7 +219,7 @@ struct InjectedDelays {
 
 impl Measurable for Step<'_> {
     fn run(&mut self, steps: usize) -> Result<f64> {
-        let began = Instant::now();
+        let began = clock::now();
         let mpi_before = comm::seconds_in_mpi();
         let last = steps - 1;
         let _waiting = (self.connections.ranks > 1).then(waiting);
@@ -230,13 +230,13 @@ impl Measurable for Step<'_> {
             step.checked_sub(1).map_or(Ok(()), |earlier| self.await_step(earlier))?;
         }
         self.run_up_end.record(Queue::MAIN)?;
-        let refreshing = Instant::now();
+        let refreshing = clock::now();
         self.buffers.refresh()?;
-        let paused = refreshing.elapsed();
+        let paused = clock::since(refreshing);
         self.enqueue(last, true)?;
         self.await_step(last)?;
 
-        let host = (began.elapsed() - paused).as_secs_f64();
+        let host = (clock::since(began) - paused).as_secs_f64();
         let per_step = |seconds: f64| seconds / steps as f64;
         let HostSeconds { link_delay, in_calls } = mem::take(&mut self.host);
         let mpi = link_delay + comm::seconds_in_mpi() - mpi_before;
