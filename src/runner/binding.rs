@@ -254,7 +254,7 @@ pub fn bind_rank(
         }
         None => Rc::clone(&cpu),
     };
-    record.device = device.info().clone();
+    record.device = DeviceInfo { serial: sensors::serial(device.info()), ..device.info().clone() };
     let state = StateWatch::begin(record.device.kind, occupancy, node.is_root());
     record.health = state.read(device.sensors());
     Ok(BoundRank { record, devices: Devices { measured: device, host: cpu }, state, excluded: Vec::new() })

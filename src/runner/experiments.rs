@@ -144,7 +144,12 @@ fn begin_report(
     own.nccl = (rank.device.kind == DeviceKind::Cuda).then(|| comm::nccl_version().ok()).flatten();
     let libraries: Libraries = world.all.broadcast(Some(own.clone()));
     let ranks = world.all.gather(&Rank { libraries: (own != libraries).then_some(own), ..rank.clone() })?;
-    Some(Report::new(Run { excluded, ..Run::begin(job.settings.seed, job.tags.clone(), libraries) }, ranks))
+    Some(Report::new(Run { excluded, ..begin_run(job, libraries) }, ranks))
+}
+
+pub(super) fn begin_run(job: &Job, libraries: Libraries) -> Run {
+    let drill = job.settings.inject.map(|inject| inject.to_string());
+    Run { drill, ..Run::begin(job.settings.seed, job.tags.clone(), libraries) }
 }
 
 pub(super) fn list(task: &Task, session: &Session) -> Result<Experiments> {

@@ -19,14 +19,14 @@ use self::{
     children::{Children, Failure, Patience},
     protocol::{LastReading, Message, Survey},
 };
-use super::{Job, require_injected_rank};
+use super::{Job, experiments::begin_run, require_injected_rank};
 use crate::{
     cluster::{
         placement::Gpu,
         world::{World, launcher},
     },
     error::usage,
-    report::{Health, Libraries, Lost, Rank, Report, Run},
+    report::{Health, Libraries, Lost, Rank, Report},
     types::{DeviceKind, parse_count_up_to},
     verdict::diagnose,
 };
@@ -64,8 +64,7 @@ pub fn examine(options: &Options, job: &Job) -> Result<Examination> {
         );
     }
     let started = Instant::now();
-    let mut report =
-        Report::new(Run::begin(job.settings.seed, job.tags.clone(), Libraries::default()), Vec::new());
+    let mut report = Report::new(begin_run(job, Libraries::default()), Vec::new());
     let mut monitor = Children::start(1, |_, supervisor| monitor::serve(supervisor, job.binding.device))?;
     let obstacle = match monitor.next(patience(job, DeviceKind::Cuda)) {
         Ok(Some(Message::Survey(survey))) => test_surveyed(options, job, *survey, &mut monitor, &mut report)?,

@@ -20,7 +20,7 @@ use crate::{
             sensors::{Census, Monitor},
         },
     },
-    report::{Health, Occupancy, Rank},
+    report::{DeviceInfo, Health, Occupancy, Rank},
     runner::{
         binding::{describe, identity},
         state::StateWatch,
@@ -119,7 +119,10 @@ pub fn serve(supervisor: &Supervisor, device: DeviceChoice) -> Result<()> {
             slurm_node: launcher::slurm_node(),
             visible_gpus: Some(present),
             health: one.read(supervisor, false),
-            device: one.gpu.as_ref().map_or(on_cpu.device.clone(), |gpu| gpu.info.clone()),
+            device: one.gpu.as_ref().map_or(on_cpu.device.clone(), |gpu| DeviceInfo {
+                serial: sensors::serial(&gpu.info),
+                ..gpu.info.clone()
+            }),
             ..on_cpu
         });
     }

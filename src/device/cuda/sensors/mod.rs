@@ -20,7 +20,7 @@ use nvml_wrapper::{
 
 use self::{nvml::Field, snapshot::Snapshot};
 pub use self::{
-    nvml::{Census, census, driver_version},
+    nvml::{Census, census, driver_version, serial},
     snapshot::{is_reserved, occupancy},
 };
 use super::Visible;

@@ -18,10 +18,14 @@ pub fn driver_version() -> Option<String> {
 
 /// NVML's own numbering ignores `CUDA_VISIBLE_DEVICES`. A MIG instance's UUID is not its GPU's, but its PCI id is.
 pub fn whole_gpu(info: &DeviceInfo) -> Option<Device<'static>> {
+    let uuid = info.uuid.as_deref()?;
     let nvml = NVML.as_ref()?;
-    nvml.device_by_uuid(info.uuid.as_deref()?)
-        .ok()
-        .or_else(|| nvml.device_by_pci_bus_id(info.pci.as_deref()?).ok())
+    nvml.device_by_uuid(uuid).ok().or_else(|| nvml.device_by_pci_bus_id(info.pci.as_deref()?).ok())
+}
+
+/// The number on the GPU's board. Reading it starts only this GPU.
+pub fn serial(info: &DeviceInfo) -> Option<String> {
+    whole_gpu(info)?.serial().ok().filter(|serial| !serial.trim_matches('0').is_empty())
 }
 
 /// The MIG instance that CUDA shows as this device, or else the whole GPU.
