@@ -25,7 +25,8 @@ fn output(arguments: &str) -> String {
 /// A page's words, with a line for each block. Styles, scripts and the geometry of charts are left out.
 fn outline(page: &str) -> String {
     let mut outline = String::new();
-    for piece in page.split('<').skip(1) {
+    let (words, _script) = page.rsplit_once("<script>").unwrap_or_default();
+    for piece in words.split('<').skip(1) {
         let (tag, text) = piece.split_once('>').unwrap();
         match tag.split_whitespace().next().unwrap() {
             "style" | "script" => continue,

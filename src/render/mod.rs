@@ -1,30 +1,31 @@
-//! A report in each output format.
+//! Reports in each output format. Nothing here judges: `verdict` has already added the findings.
 //!
-//! Each format is a file with a function from a report to text, and a line in `formats!` below. `text` and `html` are
-//! for people, and take each benchmark's columns from its case type; `table` and `chart` draw for them. The others are exports, or copy another tool's
-//! output so that existing scripts can parse it. Nothing here prints or judges: `verdict` has already added the findings.
+//! An output for people is a list of `topics`. Each topic is built once, from the pieces in `block` and `chart`, and
+//! `print` turns those into text, Markdown or a page. `export` has the outputs for programs.
 
+mod block;
 mod chart;
-mod comparison;
 pub mod export;
 mod health;
-mod html;
-mod markdown;
-mod roofline;
-mod table;
-mod text;
+mod print {
+    pub mod html;
+    pub mod markdown;
+    pub mod text;
+}
+mod topics;
+mod words;
 
 use anyhow::Result;
 use serde::Serialize;
 
-pub use health::line as health_line;
-pub use roofline::{has_roofline, plots as roofline_plots};
-pub use text::{dry_run, ranks};
-
-use self::export::labelled;
+use self::block::{Document, Table};
+pub use self::{
+    health::line as health_line,
+    topics::roofline::{has_roofline, plots as roofline_plots},
+};
 use crate::{
-    report::{BenchmarkName, Report},
-    types::{Method, named_enum},
+    report::{BenchmarkName, PlannedCase, Rank, Report},
+    types::{Method, format_bytes, named_enum},
     verdict::{compare::Comparison, history::History},
 };
 
@@ -41,21 +42,50 @@ pub enum View {
     Html,
 }
 
-pub fn report(report: &Report, view: View) -> Result<String> {
-    match view {
-        View::Text => Ok(text::summary(report)),
-        View::Tables => Ok(text::tables(report)),
-        View::Markdown => Ok(markdown::render(report)),
-        View::Html => html::render(report),
+impl View {
+    /// The most findings, hosts or skips in a list.
+    fn most_lines(self) -> usize {
+        if self == Self::Text { 8 } else { usize::MAX }
+    }
+
+    /// The most rows of a table that grows with the fleet or the profile. The JSON has every row.
+    fn most_rows(self) -> usize {
+        if self == Self::Text { 40 } else { 200 }
+    }
+
+    fn print(self, mut document: Document) -> Result<String> {
+        document.topics.retain(|topic| !topic.blocks.is_empty());
+        match self {
+            Self::Text | Self::Tables => Ok(print::text::document(&document)),
+            Self::Markdown => Ok(print::markdown::document(&document)),
+            Self::Html => print::html::document(document),
+        }
     }
 }
 
-pub fn comparison(found: &Comparison, view: View) -> Result<String> {
-    if view == View::Html { html::history::comparison(found) } else { Ok(comparison::comparison(found)) }
+pub fn report(report: &Report, view: View) -> Result<String> {
+    view.print(topics::report(report, view)?)
 }
 
-pub fn history(found: &History, view: View) -> Result<String> {
-    if view == View::Html { html::history::history(found) } else { Ok(comparison::history(found)) }
+pub fn comparison(comparison: &Comparison, view: View) -> Result<String> {
+    view.print(topics::compare::document(comparison, view))
+}
+
+pub fn history(history: &History, view: View) -> Result<String> {
+    view.print(topics::history::document(history, view))
+}
+
+/// Where each rank is bound.
+pub fn ranks(ranks: &[Rank]) -> String {
+    print::text::block(topics::about::ranks(ranks))
+}
+
+/// The cases of a dry run, each with the bytes that a rank needs.
+pub fn dry_run(cases: &[PlannedCase]) -> String {
+    let table = Table::of(cases)
+        .left("case", |planned| Some(&planned.case))
+        .right("memory per rank", |planned| Some(format_bytes(planned.bytes)));
+    print::text::block(table.block())
 }
 
 pub fn json(document: &impl Serialize) -> Result<String> {
@@ -147,50 +177,6 @@ impl Format {
             Self::Osu => Some(Method::Osu),
             Self::NcclTests => Some(Method::NcclTests),
             _ => None,
-        }
-    }
-}
-
-/// A C++ kernel's own name, without its namespaces, template arguments or parameters, in at most `most` characters.
-/// A very short name keeps its template arguments, since some libraries put the real name there.
-fn short_name(name: &str, most: usize) -> String {
-    let plain = name
-        .trim_start_matches("void ")
-        .replace("<unnamed>::", "")
-        .replace("unnamed>::", "")
-        .replace("(anonymous namespace)::", "");
-    let (path, rest) = plain.split_at(plain.find(['<', '(']).unwrap_or(plain.len()));
-    let own = path.rsplit("::").next().unwrap_or(path);
-    let text = if own.len() < 8 && rest.starts_with('<') { format!("{own}{rest}") } else { own.to_owned() };
-    let mut short: String = text.chars().filter(|c| !c.is_control()).take(most).collect();
-    if text.chars().count() > most {
-        short.pop();
-        short.push('…');
-    }
-    short
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::ValueEnum;
-
-    use super::*;
-
-    /// Other people's scripts parse these, so they must stay as the first release printed them.
-    #[test]
-    fn the_peers_formats_are_as_released() {
-        let files = [
-            ("osu", "osu-p2p"),
-            ("osu", "osu-collective"),
-            ("nccl-tests", "nccl-tests"),
-            ("babelstream", "babelstream"),
-            ("node-burn", "node-burn"),
-        ];
-        for (format, file) in files {
-            let path = std::path::Path::new("tests/fixtures/released").join(file);
-            let report = Report::load(&path.with_extension("json")).unwrap();
-            let printed = Format::from_str(format, false).unwrap().render(&report).unwrap();
-            assert_eq!(printed, std::fs::read_to_string(path.with_extension("txt")).unwrap());
         }
     }
 }

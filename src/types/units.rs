@@ -11,14 +11,48 @@ pub fn digits(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-fn scaled(value: f64, units: &[(f64, &str)]) -> String {
-    let (scale, unit) =
-        units.iter().find(|(scale, _)| value.abs() >= *scale).unwrap_or(&units[units.len() - 1]);
-    format!("{} {unit}", digits(value / scale))
+/// What a number in base units measures.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Quantity {
+    FlopRate,
+    ByteRate,
+    Seconds,
+    /// A fraction, shown as a percentage.
+    Share,
+    /// A number whose unit is named elsewhere.
+    Number,
+}
+
+#[derive(Clone, Copy)]
+pub struct Unit {
+    pub name: &'static str,
+    pub size: f64,
+}
+
+impl Quantity {
+    /// The largest unit of which `value` is at least one, or else the smallest.
+    pub fn unit(self, value: f64) -> Unit {
+        let units: &[(&str, f64)] = match self {
+            Self::FlopRate => &[("TFLOP/s", 1e12), ("GFLOP/s", 1e9), ("MFLOP/s", 1e6)],
+            Self::ByteRate => &[("GB/s", 1e9), ("MB/s", 1e6)],
+            Self::Seconds => &[("s", 1.0), ("ms", 1e-3), ("us", 1e-6)],
+            Self::Share => &[("%", 0.01)],
+            Self::Number => &[("", 1.0)],
+        };
+        // The margin lets a computed power of ten count as one.
+        let fitting = units.iter().find(|(_, size)| value.abs() >= (1.0 - 1e-9) * size);
+        let &(name, size) = fitting.unwrap_or(&units[units.len() - 1]);
+        Unit { name, size }
+    }
+
+    pub fn format(self, value: f64) -> String {
+        let Unit { name, size } = self.unit(value);
+        format!("{} {name}", digits(value / size)).trim_end().to_owned()
+    }
 }
 
 pub fn seconds(value: f64) -> String {
-    scaled(value, &[(1.0, "s"), (1e-3, "ms"), (1e-6, "us")])
+    Quantity::Seconds.format(value)
 }
 
 /// A timeout or a run's length: whole seconds, unless rounding would change a short time.
@@ -31,15 +65,19 @@ pub fn seconds_between(low: f64, high: f64) -> String {
 }
 
 pub fn flop_rate(value: f64) -> String {
-    scaled(value, &[(1e12, "TFLOP/s"), (1e9, "GFLOP/s"), (1e6, "MFLOP/s")])
+    Quantity::FlopRate.format(value)
 }
 
 pub fn byte_rate(value: f64) -> String {
-    scaled(value, &[(1e9, "GB/s"), (1e6, "MB/s")])
+    Quantity::ByteRate.format(value)
 }
 
 pub fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
+}
+
+pub fn signed_percent(share: f64) -> String {
+    format!("{:+.0}%", 100.0 * share)
 }
 
 pub fn ratio(value: f64) -> String {

@@ -16,6 +16,7 @@ mod judge;
 mod launch;
 mod merge;
 mod network;
+pub mod parts;
 pub mod speed;
 mod tracked;
 mod unused_rows;

@@ -81,15 +81,59 @@ fn an_all_reduce_of_eight_bytes_is_quoted_as_a_time() {
 }
 
 #[test]
-fn a_hosts_name_cannot_leave_the_markdown_fence() {
+fn markdown_has_headings_and_tables_in_which_names_stay_text() {
     let mut report = real_report();
-    report["ranks"][0]["host"] = json!("n```<b>");
+    report["ranks"][0]["host"] = json!("*n*|`<b>`[x](y)\n# z");
     let printed = export("markdown", &report).exits(0).stdout;
-    let parts = printed.split("````").collect_vec();
-    assert!(
-        matches!(parts[..], [verdict, tables, "\n"] if verdict.starts_with("**PASSED") && tables.contains("n```<b>")),
-        "{printed}"
-    );
+    assert!(printed.starts_with(r"# PASSED: No fault found on \*n\*\|\`\<b\>\`\[x\](y)\# z"), "{printed}");
+    let table = printed.split("\n\n").skip_while(|paragraph| *paragraph != "## GEMM").nth(1).unwrap();
+    assert!(table.lines().map(|row| row.matches('|').count()).all_equal(), "{table}");
+    assert!(table.contains("\n| --- | --- |") && table.contains("| 57.8 TFLOP/s |"), "{table}");
+}
+
+/// Only the run says that it is a drill, as where the fault hit none of the cases that have a result.
+#[test]
+fn a_drill_is_marked_in_every_format() {
+    let mut drill = export("json", &real_report()).exits(0).json();
+    drill["run"]["drill"] = json!("hang:0");
+    for (format, mark) in [
+        ("text", " [drill]\n"),
+        ("tables", " [drill]\n"),
+        ("markdown", " \\[drill\\]\n"),
+        ("html", "<span class=\"tag\">drill</span>"),
+        ("csv", ",drill,"),
+        ("devices", ",drill\n"),
+        ("prometheus", "\ntpbench_run_drill 1\n"),
+        ("bencher", " [drill]\": {"),
+        ("perfetto", " [passed, drill], rank 0"),
+    ] {
+        assert!(export(format, &drill).exits(0).stdout.contains(mark), "{format}");
+        assert!(!export(format, &real_report()).exits(0).stdout.contains(mark), "{format}");
+    }
+    export("expected", &drill).exits(2).says_once(&["this report is a drill"]);
+    let hostlist = export("hostlist", &drill).exits(0);
+    assert_eq!(hostlist.stdout, "");
+    hostlist.says_once(&["this is a drill (--inject hang:0)"]);
+}
+
+#[test]
+fn a_host_has_slurms_name_in_every_output() {
+    let mut report = real_report();
+    report["ranks"][0]["host"] = json!("long-name");
+    report["ranks"][0]["slurm_node"] = json!("nid7");
+    report["results"][0]["status"] = json!("failed");
+    report["results"][0]["check"]["failed_ranks"] = json!([0]);
+    for format in ["text", "tables", "markdown", "html", "hostlist", "devices", "prometheus"] {
+        let printed = export(format, &report).exits(1).stdout;
+        assert!(printed.contains("nid7") && !printed.contains("long-name"), "{printed}");
+    }
+}
+
+#[test]
+fn the_hostlist_is_folded_and_is_an_empty_file_without_bad_hosts() {
+    assert_eq!(export("hostlist", &real_report()).exits(0).stdout, "");
+    let absent = export("hostlist --expect-hosts vm,n08,n09,n10,n12", &real_report()).exits(0);
+    assert_eq!(absent.stdout, "n[08-10,12]\n");
 }
 
 #[test]

@@ -124,7 +124,9 @@ fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
     let matrix = figure_in(&seen, "Links");
     let slow = strings(&matrix["slow"]);
     assert_eq!(slow.len(), 64 * 64 - 56 * 56 - 8, "every link of the switch's hosts, but none inside them");
-    assert!(slow.iter().all(|link| under_switch.iter().any(|host| link.contains(host))));
+    assert!(
+        slow.iter().all(|link| under_switch.iter().any(|host| link.contains(host.trim_start_matches("nid"))))
+    );
     assert!(strings(&matrix["words"]).contains(&"nid000040"), "{}", matrix["words"]);
 }
 
@@ -254,7 +256,10 @@ fn one_gpu_in_the_first_format_has_a_ladder_and_no_section_that_needs_several() 
     assert!(text(&figure_in(&seen, "Roofline")["caption"]).contains("derived peaks"));
     let rows = list(&seen["rows"]).iter().map(strings).collect_vec();
     assert!(rows.iter().any(|row| row.contains(&"57.8 TFLOP/s")));
-    assert!(rows.iter().any(|row| row.starts_with(&["dW", "2.73 ms"])), "no operations in {rows:?}");
+    assert!(
+        rows.iter().any(|row| row.starts_with(&["backward", "dW", "2.73 ms"])),
+        "no operations in {rows:?}"
+    );
 }
 
 #[test]

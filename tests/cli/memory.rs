@@ -124,7 +124,8 @@ fn a_burn_fails_every_drill_and_its_series_shows_when() {
 #[test]
 fn the_babelstream_format_has_the_best_sample_and_nothing_else() {
     let ran = quick_cpu("stream --bytes 1M --format babelstream").exits(0);
-    let rows = ran.stdout.lines().skip(4).map(|line| line.split_whitespace().collect_vec()).collect_vec();
+    assert!(ran.stdout.starts_with("# Labels: ") && ran.stdout.contains("scripted_clock\n"), "{ran}");
+    let rows = ran.stdout.lines().skip(5).map(|line| line.split_whitespace().collect_vec()).collect_vec();
     assert_eq!(
         rows.iter().map(|row| row[0]).collect_vec(),
         ["Function", "Copy", "Mul", "Add", "Triad", "Dot"]
@@ -140,8 +141,9 @@ fn the_node_burn_format_has_a_line_a_rank_with_its_mean() {
     {
         let ran = quick_cpu(&format!("burn --cpu {load} --format node-burn")).on_ranks(2).exits(0);
         let report = ran.report();
-        assert_eq!(ran.stdout.lines().count(), 2, "{ran}");
-        for (line, burn) in ran.stdout.lines().zip(list(&report["results"][0]["burn"])) {
+        // The first line is the comment on the scripted clock.
+        assert_eq!(ran.stdout.lines().count(), 3, "{ran}");
+        for (line, burn) in ran.stdout.lines().skip(1).zip(list(&report["results"][0]["burn"])) {
             let rate = format!("{:.2}", work * number(&burn["operations"]) / number(&burn["seconds"]) / 1e9);
             let start = format!("{}:cpu", text(&report["ranks"][0]["host"]));
             assert_eq!(

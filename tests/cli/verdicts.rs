@@ -39,7 +39,7 @@ fn a_slow_rank_is_named_fails_a_strict_run_and_is_in_the_hostlist() {
 
 #[test]
 fn a_rank_at_half_speed_passes_only_a_tolerance_above_that() {
-    for (tolerance, listed) in [("50%", "n1\n"), ("110%", "\n")] {
+    for (tolerance, listed) in [("50%", "n1\n"), ("110%", "")] {
         let arguments = format!("--inject slow:1 --tolerance {tolerance} --format hostlist");
         let Some(launch) = two_nodes(&arguments) else { return };
         assert_eq!(launch.exits(0).stdout, listed);
@@ -56,7 +56,7 @@ fn a_sites_own_table_replaces_the_published_one() {
     let row = |rate: &str| {
         format!("\u{feff}device,case,published,floor,source\r\n*H200,stream/cuda/*,{rate},0.9,ours\r\n")
     };
-    assert_eq!(judge(&row("4000 GB/s")).exits(0).stdout, "\n");
+    assert_eq!(judge(&row("4000 GB/s")).exits(0).stdout, "");
     assert_eq!(judge(&row("6T")).exits(1).stdout, "vm\n");
     assert!(judge(&row("fast")).exits(2).stderr.contains("line 2: `published` is 'fast'"));
     assert!(judge("case,rate\n").exits(2).stderr.contains("no line is a header"));

@@ -8,7 +8,7 @@ use plotters::coord::{
     types::RangedCoordf64,
 };
 
-use crate::report::Record;
+use crate::types::units::{Quantity, Unit};
 
 const MOST_TICKS: usize = 8;
 /// A logarithmic axis that is any longer leaves out some powers of ten.
@@ -16,54 +16,13 @@ const MOST_DECADES: f64 = 10.0;
 /// Values that span more than this factor get a logarithmic axis from [`Axis::fitted`].
 const WIDE_SPAN: f64 = 40.0;
 
-/// What an axis measures. Its values are in base units.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Quantity {
-    FlopRate,
-    ByteRate,
-    Seconds,
-    /// A fraction, shown as a percentage.
-    Share,
-    /// A number whose unit is in the axis's name.
-    Number,
-}
-
-#[derive(Clone, Copy)]
-pub struct Unit {
-    pub name: &'static str,
-    pub size: f64,
-}
-
-impl Quantity {
-    /// What a result's rate counts.
-    pub fn rate_of(record: &Record) -> Self {
-        if record.metrics.flops_per_second.is_some() { Self::FlopRate } else { Self::ByteRate }
-    }
-
-    /// The largest unit of which `value` is at least one.
-    pub fn unit(self, value: f64) -> Unit {
-        let units: &[(&str, f64)] = match self {
-            Self::FlopRate => &[("TFLOP/s", 1e12), ("GFLOP/s", 1e9), ("MFLOP/s", 1e6), ("kFLOP/s", 1e3)],
-            Self::ByteRate => &[("GB/s", 1e9), ("MB/s", 1e6), ("kB/s", 1e3)],
-            Self::Seconds => &[("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)],
-            Self::Share => &[("%", 0.01)],
-            Self::Number => &[("", 1.0)],
-        };
-        let fitting = units.iter().find(|(_, size)| value >= 0.999 * size);
-        let &(name, size) = fitting.unwrap_or(&units[units.len() - 1]);
-        Unit { name, size }
-    }
-}
-
-impl Unit {
-    /// A tick's round value in this unit, without the error of the division.
-    fn count(self, value: f64) -> String {
-        let count = value / self.size;
-        if count == 0.0 || (0.99e-4..1e7).contains(&count.abs()) {
-            ((count * 1e6).round() / 1e6 + 0.0).to_string()
-        } else {
-            format!("{count:.0e}")
-        }
+/// A tick's round value in a unit, without the error of the division.
+fn in_unit(value: f64, unit: Unit) -> String {
+    let count = value / unit.size;
+    if count == 0.0 || (0.99e-4..1e7).contains(&count.abs()) {
+        ((count * 1e6).round() / 1e6 + 0.0).to_string()
+    } else {
+        format!("{count:.0e}")
     }
 }
 
@@ -94,7 +53,7 @@ impl Axis {
         let unit = quantity.unit(range.end);
         let high = if range.end > range.start { range.end } else { range.start + unit.size };
         let counts = RangedCoordf64::from(range.start / unit.size..high / unit.size).key_points(MOST_TICKS);
-        let tick = |count: f64| Tick { value: count * unit.size, label: unit.count(count * unit.size) };
+        let tick = |count: f64| Tick { value: count * unit.size, label: in_unit(count * unit.size, unit) };
         Self {
             title: if unit.name.is_empty() { name.to_owned() } else { format!("{name} ({})", unit.name) },
             ticks: counts.into_iter().map(tick).collect(),
@@ -121,7 +80,7 @@ impl Axis {
             .flat_map(|exponent| multiples.iter().map(move |multiple| multiple * 10_f64.powi(exponent)));
         let tick = |value: f64| {
             let unit = quantity.unit(value);
-            Tick { value, label: format!("{} {}", unit.count(value), unit.name).trim_end().to_owned() }
+            Tick { value, label: format!("{} {}", in_unit(value, unit), unit.name).trim_end().to_owned() }
         };
         let ticks = values.filter(|value| (low..=high).contains(value)).map(tick).collect();
         Self { title: name.to_owned(), ticks, low, high, is_logarithmic: true }
@@ -151,7 +110,7 @@ impl Axis {
         let Range { start, end } = extent(values.into_iter().filter(|&value| value > 0.0), 1.0);
         let exponents = start.log2().floor() as i32..=end.log2().floor() as i32;
         let every = exponents.clone().count().div_ceil(MOST_TICKS);
-        let tick = |value: f64| Tick { value, label: Quantity::Number.unit(value).count(value) };
+        let tick = |value: f64| Tick { value, label: in_unit(value, Quantity::Number.unit(value)) };
         let ticks = exponents.step_by(every).map(|exponent| tick(2_f64.powi(exponent))).collect_vec();
         Self {
             title: title.to_owned(),
@@ -191,15 +150,12 @@ impl Axis {
     /// Drops ticks until they are at least `gap` apart, as a share of the axis.
     pub(super) fn thin(&mut self, gap: f64) {
         let mut last = f64::NEG_INFINITY;
-        let mut ticks = std::mem::take(&mut self.ticks);
-        ticks.retain(|tick| {
-            let is_clear = self.share(tick.value) - last >= gap;
-            if is_clear {
+        for tick in std::mem::take(&mut self.ticks) {
+            if self.share(tick.value) - last >= gap {
                 last = self.share(tick.value);
+                self.ticks.push(tick);
             }
-            is_clear
-        });
-        self.ticks = ticks;
+        }
     }
 
     pub(super) fn label_at(&self, value: f64) -> String {

@@ -30,17 +30,6 @@ pub fn text_width(text: &str) -> f64 {
     FONT_SIZE * text.chars().map(ems).sum::<f64>()
 }
 
-/// `text` without control characters, and with its middle left out if it has over `most` characters.
-pub fn shorten(text: &str, most: usize) -> String {
-    let letters = text.chars().filter(|letter| !letter.is_control()).collect_vec();
-    if letters.len() <= most {
-        return letters.into_iter().collect();
-    }
-    let head = &letters[..most / 2 - 1];
-    let tail = &letters[letters.len() - most.div_ceil(2)..];
-    head.iter().chain(&['…']).chain(tail).collect()
-}
-
 /// A place in the picture, from its top left corner.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pixel {
@@ -253,10 +242,5 @@ mod tests {
     #[test]
     fn a_stack_spreads_only_the_labels_that_touch() {
         assert_eq!(stack(&[0.0, 1.0, 100.0, 200.0, 200.0], 10.0, 400.0), [10.0, 25.0, 100.0, 192.5, 207.5]);
-    }
-
-    #[test]
-    fn a_long_name_keeps_both_ends() {
-        assert_eq!(shorten("rack-12-chassis-4-node-007", 12), "rack-…de-007");
     }
 }

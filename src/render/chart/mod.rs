@@ -4,6 +4,8 @@
 //! labels, so marks and labels are a layer over its picture. A series is named beside its line, not in a legend.
 
 mod axis;
+mod figure;
+pub mod heat;
 mod labels;
 mod pen;
 
@@ -14,10 +16,12 @@ use plotters::{prelude::*, style::text_anchor};
 
 use self::labels::{Area, FONT_SIZE, LINE_HEIGHT, Pixel, Placed, Placer, stack};
 pub use self::{
-    axis::{Axis, Quantity, Tick},
-    labels::{shorten, text_width},
+    axis::{Axis, Tick},
+    figure::*,
+    labels::text_width,
     pen::{Hue, Marker, Pen, Stroke, css},
 };
+use super::words::shorten;
 use pen::INK;
 
 const FONT: &str = "system-ui, Helvetica, Arial, sans-serif";
@@ -180,8 +184,12 @@ impl Chart {
         });
         for line in &self.lines {
             let pixels = line.marks.iter().map(pixel);
-            pixels.clone().tuple_windows().for_each(|(start, end)| placer.avoid_line(start, end));
-            pixels.filter(|_| line.pen.marker.is_some()).for_each(|centre| placer.avoid_mark(centre));
+            for (start, end) in pixels.clone().tuple_windows() {
+                placer.avoid_line(start, end);
+            }
+            for centre in pixels.filter(|_| line.pen.marker.is_some()) {
+                placer.avoid_mark(centre);
+            }
         }
         let mut labels = Vec::new();
         for line in &self.lines {

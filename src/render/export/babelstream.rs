@@ -1,10 +1,10 @@
 //! `stream` as BabelStream prints it: the best sample, in MB of 10^6 bytes.
 
+use super::warning_comment;
 use crate::{
     report::{BenchmarkName, Record, Report, Status, case::StreamCase},
     types::{Dtype, StreamTest},
 };
-use std::fmt::Write;
 
 fn name(record: &Record) -> Option<&'static str> {
     Some(match record.case.of::<StreamCase>()?.test {
@@ -24,23 +24,23 @@ fn block(records: &[&Record]) -> Option<String> {
     let precision = if case.dtype == Dtype::Fp32 { "float" } else { "double" };
     let mut text = format!("Running kernels {} times\nPrecision: {precision}\n", first.seconds?.samples);
     for (label, size) in [("Array", megabytes), ("Total", 3.0 * megabytes)] {
-        writeln!(text, "{label} size: {size:.1} MB").ok()?;
+        text += &format!("{label} size: {size:.1} MB\n");
     }
-    let mut row =
-        |cells: [&str; 5]| writeln!(text, "{}", cells.map(|cell| format!("{cell:<12}")).concat()).ok();
-    row(["Function", "MB/s", "Min (sec)", "Max", "Average"])?;
+    let row = |cells: [&str; 5]| cells.map(|cell| format!("{cell:<12}")).concat() + "\n";
+    text += &row(["Function", "MB/s", "Min (sec)", "Max", "Average"]);
     for record in records.iter().filter(|record| record.status == Status::Passed) {
         let seconds = record.seconds?;
         let best = record.metrics.bytes_per_second? * seconds.median / seconds.min / 1e6;
         // Reports of the first release have no maximum.
         let max = seconds.max.unwrap_or(seconds.p95);
         let time = |seconds: f64| format!("{seconds:.5}");
-        row([name(record)?, &format!("{best:.3}"), &time(seconds.min), &time(max), &time(seconds.mean)])?;
+        text +=
+            &row([name(record)?, &format!("{best:.3}"), &time(seconds.min), &time(max), &time(seconds.mean)]);
     }
     Some(text)
 }
 
-pub fn render(report: &Report) -> String {
+pub fn babelstream(report: &Report) -> String {
     let arrays = |record: &Record| {
         record
             .case
@@ -48,5 +48,6 @@ pub fn render(report: &Report) -> String {
             .map(|case: &StreamCase| (record.device, case.dtype, case.bytes, case.memory, case.threads))
     };
     let records = report.measured(BenchmarkName::Stream);
-    records.chunk_by(|a, b| arrays(a) == arrays(b)).filter_map(block).collect()
+    let blocks: String = records.chunk_by(|a, b| arrays(a) == arrays(b)).filter_map(block).collect();
+    warning_comment(report) + &blocks
 }

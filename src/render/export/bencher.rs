@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::labelled;
-use crate::report::{Record, Report, Status};
+use super::{labels, say_if_drill};
+use crate::{
+    render::{json, words::bracketed},
+    report::{Record, Report, Status},
+};
 
 const NANOSECONDS: f64 = 1e9;
 
@@ -33,7 +36,7 @@ struct Measures {
 }
 
 /// The format has only numbers, so labels go in the name, which keeps a labelled figure out of a clean one's history.
-fn benchmark(record: &Record) -> Option<(String, Measures)> {
+fn benchmark(report: &Report, record: &Record) -> Option<(String, Measures)> {
     let Record { seconds, metrics, .. } = record;
     let [value, lower_value, upper_value] =
         seconds.map(|time| [time.median, time.min, time.p95].map(|seconds| seconds * NANOSECONDS))?;
@@ -44,10 +47,11 @@ fn benchmark(record: &Record) -> Option<(String, Measures)> {
         bytes_per_second: rate(metrics.bytes_per_second),
         tokens_per_second: rate(metrics.tokens_per_second),
     };
-    Some((labelled(&record.name, &[record]), measures))
+    Some((bracketed(&record.name, labels(report, &[record])), measures))
 }
 
-pub fn render(report: &Report) -> Result<String> {
+pub fn bencher(report: &Report) -> Result<String> {
+    say_if_drill(report);
     let passed = report.results.iter().filter(|record| record.status == Status::Passed);
-    Ok(serde_json::to_string_pretty(&passed.filter_map(benchmark).collect::<BTreeMap<_, _>>())? + "\n")
+    json(&passed.filter_map(|record| benchmark(report, record)).collect::<BTreeMap<_, _>>())
 }

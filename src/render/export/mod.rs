@@ -2,10 +2,6 @@
 
 mod babelstream;
 mod bencher;
-pub(super) mod devices;
-mod expected;
-mod hostlist;
-mod layouts;
 mod nccl_tests;
 mod node_burn;
 mod osu;
@@ -13,35 +9,81 @@ mod perfetto;
 mod prometheus;
 mod spreadsheet;
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 
 pub use self::{
-    babelstream::render as babelstream,
-    bencher::render as bencher,
-    expected::render as expected,
-    hostlist::render as hostlist,
-    nccl_tests::render as nccl_tests,
-    node_burn::render as node_burn,
-    osu::render as osu,
-    perfetto::render as perfetto,
-    prometheus::render as prometheus,
-    spreadsheet::{cases as csv, devices},
+    babelstream::babelstream,
+    bencher::bencher,
+    nccl_tests::nccl_tests,
+    node_burn::node_burn,
+    osu::osu,
+    perfetto::perfetto,
+    prometheus::prometheus,
+    spreadsheet::{csv, devices, expected},
 };
-use crate::report::Record;
+use crate::{
+    files::say,
+    report::{Label, Record, Report},
+    types::HostList,
+};
 
-/// The labels that any of the records has, as a list.
-fn labels_of(records: &[&Record]) -> String {
-    records.iter().flat_map(|record| &record.labels).sorted().dedup().join(", ")
+/// The faulty and the unchecked hosts, for Slurm's `--exclude`.
+pub fn hostlist(report: &Report) -> String {
+    say_if_drill(report);
+    let listed: HostList =
+        report.hosts.iter().filter(|host| host.status.is_listed()).map(|host| host.node()).collect();
+    if listed.0.is_empty() { String::new() } else { format!("{listed}\n") }
 }
 
-/// A name with the labels that any of its records has.
-pub(super) fn labelled(name: impl std::fmt::Display, records: &[&Record]) -> String {
-    let labels = labels_of(records);
-    if labels.is_empty() { name.to_string() } else { format!("{name} [{labels}]") }
+/// Marks a drill on standard error, for an output that may have no place for the mark.
+fn say_if_drill(report: &Report) {
+    if let Some(fault) = &report.run.drill {
+        say(format!("tpbench: this is a drill (--inject {fault}), and says nothing about the machine"));
+    }
+}
+
+/// The labels that any of the records has. In a drill, they include `drill`.
+fn labels(report: &Report, records: &[&Record]) -> BTreeSet<Label> {
+    let own = records.iter().flat_map(|record| record.labels.iter().copied());
+    own.chain(report.is_drill().then_some(Label::Injected)).collect()
 }
 
 /// A comment line with the labels of any of the records, or nothing.
-fn label_comment(records: &[&Record]) -> String {
-    let labels = labels_of(records);
+fn label_comment(report: &Report, records: &[&Record]) -> String {
+    let labels = labels(report, records).iter().join(", ");
     if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
+}
+
+/// For a format that has no comments of its own: a comment line only if the figures are not the machine's.
+fn warning_comment(report: &Report) -> String {
+    let is_scripted = report.results.iter().any(|record| record.labels.contains(&Label::ScriptedClock));
+    if report.is_drill() || is_scripted {
+        label_comment(report, &report.results.iter().collect_vec())
+    } else {
+        String::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Other people's scripts parse these, so they must stay as the first release printed them.
+    #[test]
+    fn the_peers_formats_are_as_released_and_mark_a_drill_by_a_comment() {
+        let check = |file: &str, print: fn(&Report) -> String| {
+            let path = std::path::Path::new("tests/fixtures/released").join(file);
+            let mut report = Report::load(&path.with_extension("json")).unwrap();
+            assert_eq!(print(&report), std::fs::read_to_string(path.with_extension("txt")).unwrap());
+            report.run.drill = Some("slow:0".to_owned());
+            assert!(print(&report).lines().any(|line| line.starts_with("# Labels: drill")), "{file}");
+        };
+        check("osu-p2p", osu);
+        check("osu-collective", osu);
+        check("nccl-tests", nccl_tests);
+        check("babelstream", babelstream);
+        check("node-burn", node_burn);
+    }
 }

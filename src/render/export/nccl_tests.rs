@@ -16,7 +16,7 @@ const HEADER: &str = "\
 const NOT_MEASURED: &str = "      N/A     N/A     N/A    N/A";
 
 /// One table for each series of sizes.
-pub fn render(report: &Report) -> String {
+pub fn nccl_tests(report: &Report) -> String {
     let records = report.measured(BenchmarkName::Collective);
     let series = Record::grouped(records.iter().copied(), Record::sweep);
     series.iter().filter_map(|series| table(report, series)).collect()
@@ -41,7 +41,7 @@ fn table(report: &Report, series: &[&Record]) -> Option<String> {
         Collective::Broadcast => "broadcast_perf",
     };
     let mut text = format!("# Collective test starting: {program}\n# Library: {}\n", case.comm);
-    text += &format!("{}#\n# Using devices\n", label_comment(series));
+    text += &format!("{}#\n# Using devices\n", label_comment(report, series));
     for rank in &report.ranks {
         let pci = rank.device.pci.as_ref().map(|pci| format!("[{pci}] ")).unwrap_or_default();
         text += &format!("#  Rank {:2} on {:>10} {pci}{}\n", rank.rank, rank.host, rank.device.name);

@@ -1,5 +1,6 @@
 //! `burn` as node-burn prints it in batch mode: a line per rank and processor, with all its work over all its time.
 
+use super::warning_comment;
 use crate::{
     report::{BenchmarkName, Burn, Record, Report, case::BurnCase},
     types::DeviceKind,
@@ -25,10 +26,10 @@ fn line(report: &Report, record: &Record, burn: &Burn) -> Option<String> {
     })
 }
 
-pub fn render(report: &Report) -> String {
-    let records = report.measured(BenchmarkName::Burn);
-    records
-        .iter()
-        .flat_map(|record| record.burn.iter().filter_map(|burn| line(report, record, burn)))
-        .collect()
+pub fn node_burn(report: &Report) -> String {
+    let mut text = warning_comment(report);
+    for record in report.measured(BenchmarkName::Burn) {
+        text.extend(record.burn.iter().filter_map(|burn| line(report, record, burn)));
+    }
+    text
 }

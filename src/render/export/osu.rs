@@ -15,12 +15,12 @@ const LATENCY: &[&str] = &["Avg Latency(us)"];
 const BANDWIDTH: &[&str] = &["Bandwidth (MB/s)"];
 
 /// One table for each series of sizes.
-pub fn render(report: &Report) -> String {
+pub fn osu(report: &Report) -> String {
     let records = [BenchmarkName::P2p, BenchmarkName::Collective].map(|name| report.measured(name)).concat();
     let series = Record::grouped(records.iter().copied(), Record::sweep);
     let several_links =
         !records.iter().map(|record| record.case.of().map(|case: &P2pCase| case.link)).all_equal();
-    series.iter().filter_map(|series| table(series, several_links)).collect()
+    series.iter().filter_map(|series| table(report, series, several_links)).collect()
 }
 
 fn pair_test(record: &Record) -> Option<PairTest> {
@@ -44,7 +44,7 @@ fn headings(record: &Record) -> Option<(&'static str, &'static [&'static str])> 
     })
 }
 
-fn table(series: &[&Record], name_link: bool) -> Option<String> {
+fn table(report: &Report, series: &[&Record], name_link: bool) -> Option<String> {
     let first = series[0];
     let p2p: Option<&P2pCase> = first.case.of();
     let collective: Option<&CollectiveCase> = first.case.of();
@@ -71,7 +71,7 @@ fn table(series: &[&Record], name_link: bool) -> Option<String> {
         Some(Dtype::Fp64) => "MPI_DOUBLE".to_owned(),
         Some(other) => other.to_string(),
     };
-    text += &format!("{}# Datatype: {datatype}.\n", label_comment(series));
+    text += &format!("{}# Datatype: {datatype}.\n", label_comment(report, series));
     text += &line("# Size", columns.iter().map(ToString::to_string), "Validation");
     text.extend(series.iter().filter_map(|record| row(record)));
     Some(text)

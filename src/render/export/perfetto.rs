@@ -4,19 +4,23 @@ use anyhow::Result;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::report::{Interval, Record, Report};
+use super::labels;
+use crate::report::{Interval, Report};
 
 const MICROSECONDS: f64 = 1e6;
 
-/// Each saved step, with a name.
-fn steps(record: &Record) -> impl Iterator<Item = (String, &[Interval])> {
-    let notes = [record.status.to_string()].into_iter().chain(record.labels.iter().map(ToString::to_string));
-    let case = format!("{} [{}]", record.name, notes.format(", "));
-    let steps = record.timeline.iter().flat_map(move |line| {
-        [("", &line.overlapped), (", without overlap", &line.serial)]
-            .map(|(kind, step)| (format!("{case}, rank {}{kind}", line.rank), step.as_slice()))
-    });
-    steps.filter(|(_, step)| !step.is_empty())
+pub fn perfetto(report: &Report) -> Result<String> {
+    let mut steps = Vec::new();
+    for record in &report.results {
+        let labels: String = labels(report, &[record]).iter().map(|label| format!(", {label}")).collect();
+        for line in &record.timeline {
+            let name = format!("{} [{}{labels}], rank {}", record.name, record.status, line.rank);
+            steps.extend([(name.clone(), &line.overlapped), (name + ", without overlap", &line.serial)]);
+        }
+    }
+    steps.retain(|(_, step)| !step.is_empty());
+    let events = steps.iter().enumerate().flat_map(|(index, (name, step))| events(index, name, step));
+    Ok(json!({"traceEvents": events.collect_vec()}).to_string() + "\n")
 }
 
 /// A step is a process and a queue is a thread. Both count from 1, since 0 is the kernel's in Perfetto.
@@ -35,10 +39,4 @@ fn events(index: usize, name: &str, step: &[Interval]) -> Vec<Value> {
         })
     });
     [heading].into_iter().chain(queues).chain(slices).collect()
-}
-
-pub fn render(report: &Report) -> Result<String> {
-    let steps = report.results.iter().flat_map(steps).enumerate();
-    let events = steps.flat_map(|(index, (name, step))| events(index, &name, step)).collect_vec();
-    Ok(json!({"traceEvents": events}).to_string() + "\n")
 }

@@ -1,187 +1,189 @@
-//! CSV in base units, with a row per case or a row per GPU and NIC.
+//! CSV in base units, with a row per case, per layout, per GPU and NIC, or per expected rate.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
+use glob::Pattern;
 use itertools::Itertools;
 use serde::Serialize;
-use serde_json::{Map, Value};
-use serde_with::skip_serializing_none;
+use serde_json::{Map, Value, json};
 
-use super::devices::{Device, nics, processors};
-use crate::report::{Limit, Rank, Record, Report, Telemetry};
+use super::labels;
+use crate::{
+    error::usage,
+    render::words::labelled,
+    report::{HostStatus, Kind, Rank, Record, Report, Telemetry},
+    verdict::parts::{Device, HealthyRate, healthy_rates, nics, processors},
+};
 
-/// The cells that every table has, in their order.
-fn leading(record: &Record) -> [(&'static str, String); 8] {
-    [
-        ("case", record.name.clone()),
-        ("benchmark", record.benchmark().to_string()),
-        ("device", record.device.to_string()),
-        ("rank_count", record.rank_count.to_string()),
-        ("members", record.members.to_string()),
-        ("status", record.status.to_string()),
-        ("reason", record.reason.clone().unwrap_or_default()),
-        ("labels", record.labels.iter().join(" ")),
-    ]
+const CASE_COLUMNS: &str = "case benchmark device rank_count members status reason labels";
+const DEVICE_COLUMNS: &str = "kind host local_rank id model status celsius watts";
+const EXPECTED_COLUMNS: &str = "device case threads published floor source";
+const LAYOUT_COLUMNS: &str = "tp pp dp micro_batch recompute zero sequence_parallel fits seconds tokens_per_second mfu \
+    parts.compute parts.tensor_parallel parts.pipeline parts.data_parallel \
+    memory_bytes memory.weights memory.gradients memory.optimiser memory.activations memory.margin";
+
+/// Each row has a value for each of the `fixed` columns and then for each of the `others`.
+fn write(fixed: &str, others: &[String], rows: impl IntoIterator<Item = Vec<Value>>) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(fixed.split(' ').chain(others.iter().map(String::as_str)).map(inert))?;
+    for row in rows {
+        writer.write_record(row.iter().map(|value| match value {
+            Value::Null => String::new(),
+            Value::String(text) => inert(text),
+            other => other.to_string(),
+        }))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
 /// Text that a spreadsheet would take for a formula gets an apostrophe in front.
-fn inert(text: String) -> String {
-    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text }
+fn inert(text: &str) -> String {
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.to_owned() }
 }
 
-type Cells = BTreeMap<String, String>;
+/// A row of values of any types.
+macro_rules! row {
+    ($($value:expr),*) => { vec![$(json!($value)),*] };
+}
+
+pub fn csv(report: &Report) -> Result<String> {
+    match report.kind {
+        Kind::Plan => {
+            let cell =
+                |layout: &Value, column: &str| column.split('.').fold(layout, |part, key| &part[key]).clone();
+            let layouts = report.layouts.iter().map(|layout| json!(layout));
+            write(
+                LAYOUT_COLUMNS,
+                &[],
+                layouts.map(|layout| LAYOUT_COLUMNS.split(' ').map(|column| cell(&layout, column)).collect()),
+            )
+        }
+        _ if report.results.is_empty() => Ok(String::new()),
+        _ => cases(report),
+    }
+}
+
+type Cells = BTreeMap<String, Value>;
 
 /// A part's cells under the report's own keys, so that a new field needs no change here.
-fn cells(prefix: &str, part: &impl Serialize) -> Result<Cells> {
-    let fields: Option<Map<String, Value>> = serde_json::from_value(serde_json::to_value(part)?)?;
-    let cell = |value: Value| match value {
-        Value::String(text) => inert(text),
-        other => other.to_string(),
-    };
-    Ok(fields.into_iter().flatten().map(|(key, value)| (format!("{prefix}.{key}"), cell(value))).collect())
+fn cells(prefix: &str, part: impl Serialize) -> Cells {
+    let fields = if let Value::Object(fields) = json!(part) { fields } else { Map::new() };
+    let known = fields.into_iter().filter(|(_, value)| !value.is_null());
+    known.map(|(key, value)| (format!("{prefix}.{key}"), value)).collect()
 }
 
 /// A case's parameters, times and rates.
-fn measured(Record { case, seconds, metrics, .. }: &Record) -> Result<Cells> {
-    let parts = [
-        cells("params", &serde_json::to_value(case)?["params"])?,
-        cells("seconds", seconds)?,
-        cells("metrics", metrics)?,
-    ];
-    Ok(parts.into_iter().flatten().collect())
-}
-
-/// A case's place in its scaling series.
-#[skip_serializing_none]
-#[derive(Serialize)]
-struct ScalingCells {
-    base_rank_count: usize,
-    speedup: f64,
-    efficiency: f64,
-    limit: Option<Limit>,
+fn measured(Record { case, seconds, metrics, .. }: &Record) -> Cells {
+    let parts =
+        [cells("params", &json!(case)["params"]), cells("seconds", seconds), cells("metrics", metrics)];
+    parts.into_iter().flatten().collect()
 }
 
 /// What explains a case's time: its scaling, its POP efficiencies and its GPU's sensors.
-fn explaining(report: &Report, record: &Record) -> Result<Cells> {
-    let in_series = report
-        .scaling
-        .iter()
-        .find_map(|series| Some((series, series.points.iter().find(|point| point.case == record.name)?)));
-    let scaling = in_series.map(|(series, point)| ScalingCells {
-        base_rank_count: series.base_rank_count,
-        speedup: point.speedup,
-        efficiency: point.efficiency,
-        limit: point.limit,
+fn explaining(report: &Report, record: &Record) -> Cells {
+    let mut points =
+        report.scaling.iter().flat_map(|series| series.points.iter().map(move |point| (series, point)));
+    let in_series = points.find(|(_, point)| point.case == record.name);
+    let scaling = in_series.map(|(series, point)| {
+        json!({
+            "base_rank_count": series.base_rank_count, "speedup": point.speedup,
+            "efficiency": point.efficiency, "limit": point.limit,
+        })
     });
     // A point of a series has two more factors than its result.
     let pop = in_series.and_then(|(_, point)| point.pop.as_ref()).or(record.pop.as_deref());
-    let mut sensors = Cells::new();
-    if let Some(Telemetry { clock_hertz, watts, celsius, throttle, .. }) = &record.telemetry {
-        let readings = [("clock_hertz", clock_hertz), ("watts", watts), ("celsius", celsius)];
-        let known = readings.into_iter().filter_map(|(key, reading)| Some((key, (*reading)?.to_string())));
-        let all = known.chain([("throttle", throttle.iter().join(" "))]);
-        sensors.extend(all.map(|(key, text)| (format!("telemetry.{key}"), text)));
-    }
+    let sensors = record.telemetry.as_ref().map(|Telemetry { clock_hertz, watts, celsius, throttle, .. }| {
+        let [clock_hertz, watts, celsius] = [clock_hertz, watts, celsius].map(|reading| reading.map(|value| value.to_string()));
+        json!({"clock_hertz": clock_hertz, "watts": watts, "celsius": celsius, "throttle": throttle.iter().join(" ")})
+    });
     let parts = [
-        cells("scaling", &scaling)?,
-        cells("pop.host", &pop.map(|pop| &pop.host))?,
-        cells("pop.device", &pop.and_then(|pop| pop.device.as_ref()))?,
-        sensors,
+        cells("scaling", scaling),
+        cells("pop.host", pop.map(|pop| &pop.host)),
+        cells("pop.device", pop.and_then(|pop| pop.device.as_ref())),
+        cells("telemetry", sensors),
     ];
-    Ok(parts.into_iter().flatten().collect())
+    parts.into_iter().flatten().collect()
 }
 
 /// The columns that explain a time come last, so that the others stay where the first release had them.
-pub fn cases(report: &Report) -> Result<String> {
-    if report.plan.is_some() {
-        return super::layouts::spreadsheet(&report.layouts);
-    }
-    let Some(first) = report.results.first() else { return Ok(String::new()) };
-    let mut rows: Vec<Cells> = report.results.iter().map(measured).try_collect()?;
-    let explanations: Vec<Cells> =
-        report.results.iter().map(|record| explaining(report, record)).try_collect()?;
-    let keys_of = |rows: &[Cells]| rows.iter().flat_map(Cells::keys).unique().sorted().cloned().collect_vec();
-    let keys = [keys_of(&rows), keys_of(&explanations)].concat();
-    rows.iter_mut().zip(explanations).for_each(|(row, explanation)| row.extend(explanation));
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(leading(first).map(|(key, _)| key.to_owned()).iter().chain(&keys))?;
-    for (record, row) in report.results.iter().zip(&rows) {
-        let rest = keys.iter().map(|key| row.get(key).cloned().unwrap_or_default());
-        writer.write_record(leading(record).into_iter().map(|(_, text)| inert(text)).chain(rest))?;
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
+fn cases(report: &Report) -> Result<String> {
+    let parts =
+        report.results.iter().map(|record| [measured(record), explaining(report, record)]).collect_vec();
+    let keys_of = |part: usize| parts.iter().flat_map(move |own| own[part].keys()).unique().sorted().cloned();
+    let keys = keys_of(0).chain(keys_of(1)).collect_vec();
+    let rows = report.results.iter().zip(&parts).map(|(record, parts)| {
+        let Record { name, device, rank_count, members, status, reason, .. } = record;
+        let labels = labels(report, &[record]).iter().join(" ");
+        let mut row =
+            row![name, record.benchmark(), device, rank_count, members.to_string(), status, reason, labels];
+        row.extend(keys.iter().map(|key| json!(parts.iter().find_map(|part| part.get(key)))));
+        row
+    });
+    write(CASE_COLUMNS, &keys, rows)
 }
 
-/// The columns that come before a column for each case.
-#[derive(Default, Serialize)]
-struct DeviceCells {
-    kind: &'static str,
-    host: String,
-    local_rank: Option<usize>,
-    id: String,
-    model: String,
-    status: String,
-    celsius: Option<f64>,
-    watts: Option<f64>,
-}
-
-const DEVICE_HEADINGS: [&str; 8] =
-    ["kind", "host", "local_rank", "id", "model", "status", "celsius", "watts"];
-
-/// A host that has no rank gets a row too, so that none goes missing.
+/// A host that has no rank gets a row too, so that none goes missing. A drill has a last column that says so.
 pub fn devices(report: &Report) -> Result<String> {
-    let cells = |kind, device: &Device| DeviceCells {
-        kind,
-        host: inert(device.rank.node().to_owned()),
-        status: device.status.to_string(),
-        celsius: device.celsius,
-        watts: device.watts,
-        ..DeviceCells::default()
-    };
-    let processors = processors(report).into_iter().map(|device| {
-        let Rank { local_rank, device: info, .. } = device.rank;
-        let cells = DeviceCells {
-            local_rank: Some(*local_rank),
-            id: inert(info.uuid.clone().unwrap_or_default()),
-            model: inert(info.name.clone()),
-            ..cells(if info.uuid.is_some() { "gpu" } else { "cpu" }, &device)
-        };
-        (cells, device.rates)
-    });
-    let nics = nics(report).into_iter().map(|nic| {
-        (
-            DeviceCells {
-                id: inert(nic.rank.likely_nic().unwrap_or_default().to_owned()),
-                ..cells("nic", &nic)
-            },
-            nic.rates,
-        )
-    });
-    let present: HashSet<&str> = report.ranks.iter().map(Rank::node).collect();
-    let absent = report.hosts.iter().filter(|host| !present.contains(host.node())).map(|host| {
-        let name = inert(host.node().to_owned());
-        (
-            DeviceCells {
-                kind: "host",
-                host: name,
-                status: host.status.to_string(),
-                ..DeviceCells::default()
-            },
-            Vec::new(),
-        )
-    });
-    let rows = processors.chain(nics).chain(absent).collect_vec();
-    let cases =
-        rows.iter().flat_map(|(_, rates)| rates).map(|&(record, _)| record).unique_by(|record| &record.name);
-    let cases = cases.collect_vec();
-
-    let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new());
-    let case_headings = cases.iter().map(|&record| inert(super::labelled(&record.name, &[record])));
-    writer.write_record(DEVICE_HEADINGS.map(str::to_owned).into_iter().chain(case_headings))?;
-    for (cells, rates) in &rows {
-        let rates: HashMap<&String, f64> = rates.iter().map(|&(record, rate)| (&record.name, rate)).collect();
-        writer.serialize((cells, cases.iter().map(|record| rates.get(&record.name)).collect_vec()))?;
+    let mut rows = Vec::new();
+    for Device { rank, status, rates, celsius, watts } in processors(report) {
+        let Rank { local_rank, device, .. } = rank;
+        let kind = if device.uuid.is_some() { "gpu" } else { "cpu" };
+        rows.push((
+            row![kind, rank.node(), local_rank, device.uuid, device.name, status, celsius, watts],
+            rates,
+        ));
     }
-    Ok(String::from_utf8(writer.into_inner()?)?)
+    for Device { rank, status, rates, .. } in nics(report) {
+        rows.push((row!["nic", rank.node(), "", rank.likely_nic(), "", status, "", ""], rates));
+    }
+    let present: HashSet<&str> = report.ranks.iter().map(Rank::node).collect();
+    for host in report.hosts.iter().filter(|host| !present.contains(host.node())) {
+        rows.push((row!["host", host.node(), "", "", "", host.status, "", ""], Vec::new()));
+    }
+    let cases = rows.iter().flat_map(|(_, rates)| rates).map(|&(record, _)| record);
+    let cases = cases.unique_by(|record| &record.name).collect_vec();
+    let mut headings = cases.iter().map(|&record| labelled(&record.name, &[record])).collect_vec();
+    headings.extend(report.is_drill().then(|| "drill".to_owned()));
+    let rows = rows.into_iter().map(|(mut row, rates)| {
+        let rates: HashMap<&String, f64> = rates.iter().map(|&(record, rate)| (&record.name, rate)).collect();
+        row.extend(cases.iter().map(|record| json!(rates.get(&record.name))));
+        row.extend(report.run.drill.iter().map(|fault| json!(fault)));
+        row
+    });
+    write(DEVICE_COLUMNS, &headings, rows)
+}
+
+/// A site's table for `--expected`, from the healthy hosts of a report.
+pub fn expected(report: &Report) -> Result<String> {
+    if report.is_drill() {
+        usage!(
+            "this report is a drill, so it has no rate to expect: give the report of a run without --inject"
+        );
+    }
+    if report.hosts.iter().all(|host| host.status != HostStatus::Ok) {
+        usage!(
+            "no host of this report is ok, so it has no rate to expect: see its findings, and give the report of a healthy run"
+        );
+    }
+    let rates = healthy_rates(report);
+    if rates.is_empty() {
+        usage!(
+            "no healthy host has a rate to expect: give a full run's report, without --quick or --share-gpu"
+        );
+    }
+    let day = report.run.started.strftime("%Y-%m-%d").to_string();
+    let rows = rates.into_iter().map(|HealthyRate { device, record, threads, rate, count, floor }| {
+        let source = format!("the median of {count} at this site on {day}");
+        row![pattern_of(device), pattern_of(&record.name), threads, format!("{rate:.0}"), floor, source]
+    });
+    write(EXPECTED_COLUMNS, &[], rows)
+}
+
+/// A pattern that matches just this name. A first character that starts a formula or a comment goes in brackets.
+fn pattern_of(name: &str) -> String {
+    match name.strip_prefix(['=', '+', '-', '@', '#']) {
+        Some(rest) => format!("[{}]{}", &name[..1], Pattern::escape(rest)),
+        None => Pattern::escape(name),
+    }
 }

@@ -8,7 +8,7 @@ fn the_headline_the_outcome_and_the_status_agree() {
     let slow = Run::on([1], 1).case(GEMM, |_| 1.4).case(TO_GPU, |_| 1.0);
     let unfinished = Run::on([1], 1).set("/run/complete", json!(false));
     for (other, flags, headline, status, listed) in [
-        (Run::on([1], 1).healthy(), "--strict", "PASSED", 0, "\n"),
+        (Run::on([1], 1).healthy(), "--strict", "PASSED", 0, ""),
         (slow.clone(), "", "DEGRADED", 0, "n1\n"),
         (slow, "--strict", "FAILED", 1, "n1\n"),
         (unfinished.clone().set("/run/outcome", json!("incomplete")), "", "INCOMPLETE", 3, "n1\n"),
@@ -68,12 +68,12 @@ fn a_folder_is_held_to_its_roster_and_an_unreadable_file_in_it_is_named() {
             .file("roster", "n0\nn1\nn2\nn3\n")
     };
     let ran = folder("report . --strict --format hostlist").file("n2.json", "{\"schema\": 1, ").exits(1);
-    assert!(ran.stdout == "n2,n3\n" && ran.stderr.contains("n2.json"), "{ran}");
-    assert_eq!(folder("report n0.json n1.json --format hostlist").exits(0).stdout, "n2,n3\n");
-    assert_eq!(folder("report n0.json --strict --format hostlist").exits(0).stdout, "\n");
+    assert!(ran.stdout == "n[2-3]\n" && ran.stderr.contains("n2.json"), "{ran}");
+    assert_eq!(folder("report n0.json n1.json --format hostlist").exits(0).stdout, "n[2-3]\n");
+    assert_eq!(folder("report n0.json --strict --format hostlist").exits(0).stdout, "");
     assert_eq!(
         folder("report n0.json --expect-hosts n[0,7-8] --strict --format hostlist").exits(1).stdout,
-        "n7,n8\n"
+        "n[7-8]\n"
     );
     assert_eq!(folder("report n0.json --expect-gpus 4 --strict --format hostlist").exits(1).stdout, "n0\n");
     let gauges = folder("report . --format prometheus").exits(0).stdout;

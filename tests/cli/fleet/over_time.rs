@@ -72,7 +72,7 @@ fn a_good_fleet_gives_a_table_that_catches_a_lone_slow_node() {
         )
         .file("site.csv", &table)
     };
-    assert_eq!(judge(1.05).exits(0).stdout, "\n");
+    assert_eq!(judge(1.05).exits(0).stdout, "");
     assert_eq!(judge(1.2).exits(1).stdout, "n9\n");
 }
 

@@ -41,7 +41,7 @@ fn saved_faults_list_the_right_hosts() {
         ("drop-blames-all.json", "h2", 1),
         ("slow-link-3-hosts.json", "h1", 1),
         ("one-job-per-gpu", "node1", 1),
-        ("majority-slow", "node1,node2,node3", 1),
+        ("majority-slow", "node[1-3]", 1),
         ("one-direction-slow", "node2", 1),
         ("healthy-both-ranks-accused.json", "", 0),
         ("healthy-cpu-triad-8pct.json", "", 0),

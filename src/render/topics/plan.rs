@@ -1,0 +1,285 @@
+//! The layout to train with: the recommendation, its Megatron-LM flags, and the layouts that it beat.
+
+use itertools::Itertools;
+use maud::{Markup, html};
+
+use crate::{
+    render::{
+        View,
+        block::{Block, Headline, Table, Topic, first_rows},
+        chart::{Figure, Hue, css, css_percent, legend},
+        words::plural,
+    },
+    report::{AttentionForm, ParallelLayout, Recompute, Report, TrainingPlan},
+    types::{
+        Dtype, Overlap,
+        units::{digits, percent, seconds},
+    },
+};
+
+const SHORTLIST: usize = 8;
+/// The most layouts on a page.
+const MOST_ROWS: usize = 300;
+/// Flags wrap before this column.
+const FLAGS_WIDTH: usize = 100;
+const GIB: f64 = (1 << 30) as f64;
+const CAVEAT: &str = "These times are what the hardware allows. A framework has overheads of its own, so expect a longer step.";
+
+/// One part of a step's time or of a GPU's memory.
+struct Part {
+    name: &'static str,
+    hue: Hue,
+    /// Its shade of that hue.
+    depth: f64,
+    amount: fn(&ParallelLayout) -> f64,
+}
+
+const fn part(name: &'static str, hue: Hue, depth: f64, amount: fn(&ParallelLayout) -> f64) -> Part {
+    Part { name, hue, depth, amount }
+}
+
+const TIME: [Part; 4] = [
+    part("compute", Hue::Compute, 0.6, |layout| layout.parts.compute),
+    part("tensor-parallel collectives", Hue::Communication, 0.9, |layout| layout.parts.tensor_parallel),
+    part("pipeline bubble and transfers", Hue::Communication, 0.0, |layout| layout.parts.pipeline),
+    part("data-parallel collectives", Hue::Communication, 0.45, |layout| layout.parts.data_parallel),
+];
+
+const MEMORY: [Part; 5] = [
+    part("weights", Hue::Memory, 1.0, |layout| layout.memory.weights),
+    part("gradients", Hue::Memory, 0.66, |layout| layout.memory.gradients),
+    part("optimiser", Hue::Memory, 0.33, |layout| layout.memory.optimiser),
+    part("activations", Hue::Memory, 0.0, |layout| layout.memory.activations),
+    part("margin", Hue::Reference, 0.0, |layout| layout.memory.margin),
+];
+
+/// The fastest layout of each of the best few grids. If none fits, the smallest instead.
+fn shortlist(report: &Report) -> Vec<&ParallelLayout> {
+    let mut layouts = report.layouts.iter().filter(|layout| layout.fits).collect_vec();
+    if layouts.is_empty() {
+        layouts = report.layouts.iter().sorted_by(|a, b| a.memory_bytes.total_cmp(&b.memory_bytes)).collect();
+    }
+    let of_grids =
+        layouts.iter().copied().unique_by(|layout| (layout.tp, layout.pp)).take(SHORTLIST).collect_vec();
+    layouts.truncate(SHORTLIST);
+    if of_grids.len() > 1 { of_grids } else { layouts }
+}
+
+/// Adds the plan's answer to what every headline has.
+pub fn headline(report: &Report, common: Headline) -> Headline {
+    let Some(plan @ TrainingPlan { model, gpus, .. }) = &report.plan else { return common };
+    let (summary, answer) = match report.layouts.iter().find(|layout| layout.fits) {
+        Some(best) => (
+            format!("train with {}", name(best)),
+            format!("Train {model} on {} with {}", plural(*gpus, "GPU"), grid(best)),
+        ),
+        None => (shortfall(plan), format!("{model}: {}", shortfall(plan))),
+    };
+    Headline { outcome: "PREDICTED", summary, answer, labels: Vec::new(), ..common }
+}
+
+/// The job, the best layout's figures and its flags.
+pub fn recommendation(report: &Report) -> Topic {
+    let layouts = shortlist(report);
+    let (Some(plan), Some(&best)) = (&report.plan, layouts.first()) else { return Topic::new("", []) };
+    let TrainingPlan { model, gpus, global_batch, seq_len, dtype, .. } = *plan;
+    let job = format!(
+        "for {model} ({} billion parameters) in {dtype} on {gpus} x {}, with {global_batch} sequences of {seq_len} tokens per step",
+        digits(model.parameters() / 1e9),
+        gibibytes(plan.gpu_memory_bytes as f64)
+    );
+    let mut blocks = vec![Block::Lines(vec![job]), facts(plan, &layouts)];
+    if best.fits {
+        blocks.push(Block::Heading("Megatron-LM:".to_owned()));
+        blocks.push(Block::Code(wrapped(megatron_flags(plan, best))));
+    }
+    blocks.push(Block::Note(CAVEAT.to_owned()));
+    if plan.attention == AttentionForm::Unfused {
+        blocks.push(Block::Lines(vec![format!(
+            "Attention is taken to be unfused, with its scores in memory. If your framework has a fused kernel for heads \
+             of {},\npass --attention fused.",
+            model.head_dim
+        )]));
+    }
+    Topic::new("Recommendation", blocks)
+}
+
+fn facts(plan: &TrainingPlan, shortlist: &[&ParallelLayout]) -> Block {
+    let best = shortlist[0];
+    let beside_best = |other: &ParallelLayout| {
+        let ratio = best.fits.then(|| format!(" ({:.2}x as long)", other.seconds / best.seconds));
+        format!("{}: {}{}", name(other), seconds(other.seconds), ratio.unwrap_or_default())
+    };
+    let share = |part: &Part| format!("{} {}", percent((part.amount)(best) / best.seconds), part.name);
+    let time = TIME.iter().filter(|part| (part.amount)(best) > 0.0).map(share).join(", ");
+    let sizes = MEMORY.map(|part| format!("{} {}", part.name, digits((part.amount)(best) / GIB)));
+    let memory = format!("{} per GPU: {}", gibibytes(best.memory_bytes), sizes.join(", "));
+    let step = format!(
+        "{}, {:.0} tokens/s, {} MFU",
+        seconds(best.seconds),
+        best.tokens_per_second,
+        percent(best.mfu)
+    );
+    let mut facts =
+        if best.fits { vec![("Step", step), ("Time", time)] } else { vec![("Smallest", name(best))] };
+    facts.push(("Memory", memory));
+    facts.extend(shortlist.get(1).filter(|_| best.fits).map(|other| ("Runner-up", beside_best(other))));
+    facts.extend(plan.with_sequence_parallel.map(|other| ("With --sequence-parallel", beside_best(&other))));
+    Block::Facts(facts)
+}
+
+/// The best layouts or all of them. A page shows where their time and memory go.
+pub fn layouts(report: &Report, view: View) -> Topic {
+    let shortlist = shortlist(report);
+    let best = with_columns(Table::of(shortlist.iter().copied())).block();
+    let all = format!("All {}", plural(report.layouts.len(), "layout"));
+    let blocks = match view {
+        View::Text => vec![best, Block::Note(format!("{all}, and what they rest on: --format tables"))],
+        View::Tables | View::Markdown => vec![with_columns(Table::of(&report.layouts)).block()],
+        View::Html if report.layouts.len() == shortlist.len() => vec![figures(report, &shortlist), best],
+        View::Html => {
+            let rest = Block::folded(all, first_rows(&report.layouts, MOST_ROWS, with_columns));
+            vec![figures(report, &shortlist), best, rest]
+        }
+    };
+    Topic::new("Layouts", blocks)
+}
+
+fn with_columns(table: Table<&ParallelLayout>) -> Table<&ParallelLayout> {
+    table
+        .right("tp", |layout| Some(layout.tp))
+        .right("pp", |layout| Some(layout.pp))
+        .right("dp", |layout| Some(layout.dp))
+        .right("micro-batch", |layout| Some(layout.micro_batch))
+        .left("recompute", |layout| Some(layout.recompute))
+        .right("ZeRO", |layout| Some(layout.zero))
+        .left("SP", |layout| layout.sequence_parallel.then_some("yes"))
+        .right("step", |layout| Some(seconds(layout.seconds)))
+        .right("MFU", |layout| Some(percent(layout.mfu)))
+        .right("compute", |layout| Some(percent(layout.parts.compute / layout.seconds)))
+        .right("tensor", |layout| Some(percent(layout.parts.tensor_parallel / layout.seconds)))
+        .right("pipeline", |layout| Some(percent(layout.parts.pipeline / layout.seconds)))
+        .right("data", |layout| Some(percent(layout.parts.data_parallel / layout.seconds)))
+        .right("memory", |layout| Some(gibibytes(layout.memory_bytes)))
+        .left("", |layout| (!layout.fits).then_some("does not fit"))
+}
+
+/// A lone layout has nothing to be compared with, and so no figures.
+fn figures(report: &Report, layouts: &[&ParallelLayout]) -> Block {
+    let (Some(plan), [_, _, ..]) = (&report.plan, layouts) else { return Block::Figures(Vec::new()) };
+    let capacity = plan.gpu_memory_bytes as f64;
+    Block::Figures(vec![
+        Figure::new("Where a step's time goes", stacks(layouts, &TIME, 0.0, seconds))
+            .note("Communication counts only where nothing hides it."),
+        Figure::new("Memory per GPU", stacks(layouts, &MEMORY, capacity, gibibytes))
+            .note(format!("A GPU has {}.", gibibytes(capacity))),
+    ])
+}
+
+/// A stacked bar for each layout, on a track that is at least `shortest` long.
+fn stacks(layouts: &[&ParallelLayout], parts: &[Part], shortest: f64, format: fn(f64) -> String) -> Markup {
+    let total = |layout: &ParallelLayout| parts.iter().map(|part| (part.amount)(layout)).sum::<f64>();
+    let length = layouts.iter().map(|layout| total(layout)).fold(shortest, f64::max);
+    let grids_differ = layouts.iter().map(|layout| grid(layout)).all_unique();
+    let present = parts.iter().filter(|part| layouts.iter().any(|layout| (part.amount)(layout) > 0.0));
+    html! {
+        (legend(&present.clone().map(|part| (part.name, part.hue.shade(part.depth))).collect_vec()))
+        div.rows {
+            @for layout in layouts {
+                span title=(name(layout)) {
+                    @if grids_differ {
+                        (grid(layout))
+                    } @else {
+                        "micro-batch " (layout.micro_batch) ", " (layout.recompute) ", ZeRO " (layout.zero)
+                    }
+                }
+                span.stack {
+                    @for Part { name, hue, depth, amount } in present.clone() {
+                        i style={ "width:" (css_percent(amount(layout) / length)) ";background:" (css(hue.shade(*depth))) }
+                            title={ (name) ": " (format(amount(layout))) } {}
+                    }
+                }
+                span.figure { (format(total(layout))) }
+            }
+        }
+    }
+}
+
+fn grid(layout: &ParallelLayout) -> String {
+    format!("tp {} × pp {} × dp {}", layout.tp, layout.pp, layout.dp)
+}
+
+fn shortfall(TrainingPlan { gpus, fits_from_gpus, .. }: &TrainingPlan) -> String {
+    let remedy = match fits_from_gpus {
+        Some(enough) => format!("it takes {enough} GPUs"),
+        None => "no number of GPUs helps: allow more layouts, or shorten --seq-len".to_owned(),
+    };
+    format!("no layout fits on {}; {remedy}", plural(*gpus, "GPU"))
+}
+
+fn name(layout: &ParallelLayout) -> String {
+    let ParallelLayout { tp, pp, dp, micro_batch, recompute, zero, sequence_parallel, .. } = *layout;
+    let divided = if sequence_parallel { ", sequence-parallel" } else { "" };
+    format!(
+        "tp {tp}, pp {pp}, dp {dp}, micro-batch {micro_batch}, recompute {recompute}, ZeRO {zero}{divided}"
+    )
+}
+
+fn gibibytes(bytes: f64) -> String {
+    format!("{} GiB", digits(bytes / GIB))
+}
+
+/// The flags that set the layout. The model's own are left to the user's script.
+fn megatron_flags(plan: &TrainingPlan, layout: &ParallelLayout) -> Vec<String> {
+    let mut flags = vec![
+        format!("--tensor-model-parallel-size {}", layout.tp),
+        format!("--pipeline-model-parallel-size {}", layout.pp),
+        format!("--micro-batch-size {}", layout.micro_batch),
+        format!("--global-batch-size {}", plan.global_batch),
+        format!("--seq-length {}", plan.seq_len),
+    ];
+    if let Some(layers) = plan.model.stage_layers(layout.pp).filter(|layers| layers.last != layers.middle) {
+        flags.push(format!("--decoder-first-pipeline-num-layers {}", layers.first));
+        flags.push(format!("--decoder-last-pipeline-num-layers {}", layers.last));
+    }
+    let recompute: &[&str] = match layout.recompute {
+        Recompute::None => &[],
+        Recompute::Selective => {
+            &["--recompute-granularity selective", "--recompute-modules core_attn layernorm"]
+        }
+        Recompute::Full => {
+            &["--recompute-granularity full", "--recompute-method uniform", "--recompute-num-layers 1"]
+        }
+    };
+    let zero: &[&str] = match layout.zero {
+        0 => &[],
+        1 => &["--use-distributed-optimizer"],
+        _ => &[
+            "--use-megatron-fsdp",
+            "--data-parallel-sharding-strategy optim_grads_params",
+            "--ckpt-format fsdp_dtensor",
+        ],
+    };
+    let dtype: &[&str] = match plan.dtype {
+        Dtype::Bf16 => &["--bf16", "--grad-reduce-in-bf16"],
+        Dtype::Fp16 => &["--fp16"],
+        _ => &[],
+    };
+    let overlaps = plan.overlap != Overlap::None && layout.dp > 1;
+    let switches = [
+        layout.sequence_parallel.then_some("--sequence-parallel"),
+        overlaps.then_some("--overlap-grad-reduce"),
+        (overlaps && layout.zero > 0).then_some("--overlap-param-gather"),
+    ];
+    let fixed = [recompute, zero, dtype].concat().into_iter().chain(switches.into_iter().flatten());
+    flags.extend(fixed.map(str::to_owned));
+    flags
+}
+
+/// As lines that a shell reads as one.
+fn wrapped(flags: Vec<String>) -> String {
+    let fits_beside = |line: String, flag: String| {
+        if line.len() + flag.len() < FLAGS_WIDTH { Ok(format!("{line} {flag}")) } else { Err((line, flag)) }
+    };
+    flags.into_iter().coalesce(fits_beside).map(|line| format!("  {line}")).join(" \\\n")
+}

@@ -1,0 +1,273 @@
+//! How a layer scales: what each width gives, what limits it, and whether its model would fit.
+
+use itertools::Itertools;
+
+use super::{grouped, step};
+use crate::{
+    render::{
+        View,
+        block::{Block, Table, Topic},
+        chart::{Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, heights},
+        words::{Contrast, bracketed, common_labels, other_labels},
+    },
+    report::{Advice, BenchmarkName, Heads, Label, Point, Report, Series},
+    types::{
+        DeviceKind, LayerKind, ScalingMode, format_bytes,
+        units::{Quantity, percent, ratio, seconds, seconds_between},
+    },
+};
+
+const SEE_PLAN: &str = "`tpbench plan` ranks whole layouts, with data parallelism and ZeRO.";
+
+/// The series with at least `fewest_widths`. A page joins a layer's kernels and overlaps in one chart and one table.
+pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
+    let shown = report.scaling.iter().filter(|series| series.points.len() >= fewest_widths);
+    let mut blocks = Vec::new();
+    if view == View::Html {
+        let layers =
+            grouped(shown, |series| (series.mode, series.device, series.layer.title(), series.layer.regime));
+        for series in layers.iter().flat_map(|layer| layer.chunks(MOST_LINES)).take(MOST_FIGURES) {
+            blocks.extend(Study::of(series).blocks(report, view));
+        }
+    } else {
+        blocks.extend(shown.flat_map(|series| Study::of(&[series]).blocks(report, view)));
+    }
+    if matches!(view, View::Tables | View::Markdown) {
+        blocks.extend(step::efficiencies(report.measured(BenchmarkName::Scale)));
+    }
+    Topic::new("Scaling", blocks)
+}
+
+/// What a prediction of scaling advises, in a few words.
+pub fn answer(report: &Report) -> Option<String> {
+    let series = report.scaling.iter().find(|series| gives_advice(report, series))?;
+    let Some((Advice { width, pipeline_stages }, model)) = series.advice.zip(series.layer.config()) else {
+        return advice(series).into_iter().next();
+    };
+    let stages =
+        if pipeline_stages > 1 { format!(" with {pipeline_stages} pipeline stages") } else { String::new() };
+    Some(format!("Use width {width}{stages} for {model}"))
+}
+
+/// Advice comes from the series that are most like a model: strong before weak, and then a block before a part of one.
+fn gives_advice(report: &Report, series: &Series) -> bool {
+    let likeness =
+        |series: &Series| (series.mode == ScalingMode::Strong, series.layer.kind == LayerKind::Block);
+    !series.has_unequal_cores() && report.scaling.iter().all(|other| likeness(other) <= likeness(series))
+}
+
+fn advice(series: &Series) -> Vec<String> {
+    let mut usable = series.points.iter().filter(|point| point.is_usable());
+    let paying = series.pays_up_to.map(|width| match usable.find(|point| point.rank_count > width) {
+        Some(next) => format!(
+            "Scaling stops paying past width {width}: at {} the efficiency is {}.",
+            next.rank_count,
+            percent(next.efficiency)
+        ),
+        None => format!("Scaling still pays at width {width}, the widest usable one here."),
+    });
+    let fitting = where_it_fits(series).map(|sentence| [sentence, SEE_PLAN.to_owned()]);
+    paying.into_iter().chain(fitting.into_iter().flatten()).collect()
+}
+
+/// One sentence on where the model fits, which never contradicts the one on what pays.
+fn where_it_fits(Series { points, layer, advice, .. }: &Series) -> Option<String> {
+    let model = layer
+        .config()
+        .filter(|_| points.iter().any(|point| point.fit.is_some_and(|fit| fit.fits.is_some())))?;
+    let state = format!("weights, gradients, Adam state and activations of {model}");
+    let narrowest = points.iter().find(|point| point.is_usable() && point.fits());
+    Some(match (*advice, narrowest) {
+        (Some(Advice { width, pipeline_stages: 1 }), _) => {
+            format!("Use width {width}: with full recomputation, the {state} fit from width {width}.")
+        }
+        (Some(Advice { width, pipeline_stages }), _) => format!(
+            "Use width {width} with {pipeline_stages} pipeline stages: the {state} need at least that many, even with full recomputation."
+        ),
+        (None, Some(point)) => {
+            format!("With full recomputation, the {state} fit from width {}.", point.rank_count)
+        }
+        (None, None) => format!("The {state} fit at none of these widths."),
+    })
+}
+
+fn unequal_cores(series: &Series) -> Option<String> {
+    let cores = series.points.iter().filter_map(|point| point.cores_per_rank).dedup().join(" and ");
+    series.has_unequal_cores().then(|| format!(
+        "These points had {cores} cores per rank, so there is no advice on width. Give every run the same cores per rank."
+    ))
+}
+
+/// One layer in one mode, on one or more kernels and overlaps.
+struct Study<'a> {
+    title: String,
+    /// Each with the words that tell it from the others.
+    series: Vec<(&'a Series, String)>,
+}
+
+impl<'a> Study<'a> {
+    fn of(series: &[&'a Series]) -> Self {
+        let names = Contrast::of(series.iter().map(|Series { layer, base_rank_count, .. }| {
+            let mut words = vec![layer.regime.to_string()];
+            words.extend(layer.comm.map(|comm| comm.to_string()));
+            words.extend([format!("kernel {}", layer.kernel), format!("overlap {}", layer.overlap_name())]);
+            words.extend((*base_rank_count > 1).then(|| format!("against {base_rank_count} ranks")));
+            words
+        }));
+        let Series { mode, layer, .. } = series[0];
+        let each = if *mode == ScalingMode::Weak { " per rank" } else { "" };
+        Self {
+            title: format!("{mode} scaling: {}{each}, {}", layer.title(), names.shared),
+            series: series
+                .iter()
+                .copied()
+                .zip(names.own.iter().map(|name| name.replace("kernel ", "")))
+                .collect(),
+        }
+    }
+
+    fn blocks(&self, report: &Report, view: View) -> [Block; 6] {
+        let advising = self.series.iter().filter(|(series, _)| gives_advice(report, series));
+        let sentences = advising
+            .clone()
+            .flat_map(|(series, name)| advice(series).into_iter().map(move |sentence| (sentence, name)));
+        // A sentence that does not hold for every series names those for which it does.
+        let attributed = |alike: Vec<(String, &String)>| {
+            let names = alike.iter().map(|(_, name)| name).join(", ");
+            if alike.len() < self.series.len() {
+                format!("{names}: {}", alike[0].0)
+            } else {
+                alike[0].0.clone()
+            }
+        };
+        [
+            Block::Heading(self.title.clone()),
+            Block::Figures(vec![self.speed_chart(), self.step_chart()]),
+            speed_table(rows(&self.series), &common_labels(report)),
+            Block::Lines(
+                self.series.iter().filter_map(|(series, _)| unequal_cores(series)).unique().collect(),
+            ),
+            fit_table(
+                if view == View::Html { rows(&self.series) } else { rows(advising) },
+                self.series[0].0.device,
+            ),
+            Block::Lines(
+                grouped(sentences, |(sentence, _)| sentence.clone()).into_iter().map(attributed).collect(),
+            ),
+        ]
+    }
+
+    fn points(&self) -> impl Iterator<Item = &Point> {
+        self.series.iter().flat_map(|(series, _)| &series.points)
+    }
+
+    fn lines(&self, height: fn(&Point) -> f64) -> Vec<Line> {
+        let kernels_differ = self.series.iter().map(|(series, _)| series.layer.kernel).all_unique();
+        let mark = |point: &Point| {
+            let hover = format!(
+                "{}\n{} per step, speed-up {}, efficiency {}",
+                point.case,
+                seconds(point.seconds),
+                ratio(point.speedup),
+                percent(point.efficiency)
+            );
+            Mark::at(point.rank_count as f64, height(point)).hover(hover)
+        };
+        let mut lines = Vec::new();
+        for (index, (Series { layer, points, .. }, name)) in self.series.iter().enumerate() {
+            let pen = if kernels_differ {
+                Pen::of_kernel(layer.kernel)
+            } else {
+                Pen::nth(Hue::Compute, index, self.series.len())
+            };
+            let name = if name.is_empty() { layer.kernel.to_string() } else { name.clone() };
+            lines.push(Line::named(name, pen, points.iter().map(mark)));
+        }
+        lines
+    }
+
+    /// A chart over the widths, whose caption has the labels of any point.
+    fn figure(&self, caption: &str, axis: Axis, lines: Vec<Line>) -> Figure {
+        let labels = self.points().flat_map(|point| &point.labels).filter(|&&label| label != Label::Reused);
+        let widths = Axis::steps("width (ranks)", self.points().map(|point| point.rank_count), |width| {
+            width.to_string()
+        });
+        Figure::of_chart(bracketed(caption, labels.sorted().dedup()), Chart::new(widths, axis, lines))
+    }
+
+    /// Speed-up or efficiency, against the ideal.
+    fn speed_chart(&self) -> Figure {
+        let is_strong = self.series[0].0.mode == ScalingMode::Strong;
+        let base = self.series.iter().map(|(series, _)| series.base_rank_count).min().unwrap_or(1) as f64;
+        let widths = self.points().map(|point| point.rank_count).sorted().dedup().map(|width| width as f64);
+        let ideal = widths.map(|width| Mark::at(width, if is_strong { width / base } else { 1.0 }));
+        let mut lines = vec![Line::named("ideal", Pen::guide(), ideal)];
+        if is_strong {
+            lines.extend(self.lines(|point| point.speedup));
+            self.figure("Speed-up", Axis::doubling("speed-up", heights(&lines)), lines)
+        } else {
+            lines.extend(self.lines(|point| point.efficiency));
+            self.figure("Efficiency", Axis::from_zero("efficiency", Quantity::Share, heights(&lines)), lines)
+        }
+    }
+
+    /// The time of a step. A prediction has an upright line over its range.
+    fn step_chart(&self) -> Figure {
+        let range = |point: &Point| {
+            let ends =
+                [point.low_seconds?, point.high_seconds?].map(|end| Mark::at(point.rank_count as f64, end));
+            Some(Line::unnamed(Pen::line(Hue::Compute.shade(0.0)), ends))
+        };
+        let mut lines = self.points().filter_map(range).collect_vec();
+        let caption =
+            if lines.is_empty() { "Time of a step" } else { "Time of a step, with the prediction's range" };
+        lines.extend(self.lines(|point| point.seconds));
+        self.figure(caption, Axis::fitted("step", Quantity::Seconds, heights(&lines)), lines)
+    }
+}
+
+/// A row for each point, which starts with the name of its series.
+fn rows<'a>(series: impl IntoIterator<Item = &'a (&'a Series, String)>) -> Table<(&'a String, &'a Point)> {
+    let points =
+        series.into_iter().flat_map(|(series, name)| series.points.iter().map(move |point| (name, point)));
+    Table::of(points).left("", |(name, _)| Some(name))
+}
+
+/// POP's factors are the GPU's where there is one.
+fn speed_table(rows: Table<(&String, &Point)>, common: &[Label]) -> Block {
+    rows.right("ranks", |(_, point)| Some(point.rank_count))
+        .right("step", |(_, point)| Some(seconds(point.seconds)))
+        .right("range", |(_, point)| Some(seconds_between(point.low_seconds?, point.high_seconds?)))
+        .right("speed-up", |(_, point)| Some(ratio(point.speedup)))
+        .shares("efficiency", |(_, point)| Some(point.efficiency))
+        .right("comm/compute", |(_, point)| point.communication_to_compute.map(ratio))
+        .right("POP: compute", |(_, point)| {
+            point.pop.as_ref()?.working().computation_scalability.map(percent)
+        })
+        .right("balance", |(_, point)| Some(percent(point.pop.as_ref()?.working().load_balance)))
+        .right("comm", |(_, point)| Some(percent(point.pop.as_ref()?.working().communication)))
+        .right("orchestration", |(_, point)| {
+            Some(percent(point.pop.as_ref()?.device.as_ref()?.orchestration))
+        })
+        .left("", |(_, point)| Some(other_labels(&point.labels, common).join(", ")))
+        .block()
+}
+
+fn fit_table(rows: Table<(&String, &Point)>, device: DeviceKind) -> Block {
+    let device = if device == DeviceKind::Cuda { "GPU" } else { "rank" };
+    let heads = |heads| match heads {
+        Heads::Divide => "yes",
+        Heads::Replicated => "with key and value heads copied",
+        Heads::Uneven => "no",
+    };
+    rows.right("width", |(_, point)| Some(point.rank_count))
+        .right(format!("tokens/s per {device}"), |(_, point)| point.tokens_per_second.map(f64::round))
+        .left("limited by", |(_, point)| Some(point.limit?.to_string().replace('_', " ")))
+        .right(format!("state per {device}"), |(_, point)| {
+            Some(format_bytes(point.fit?.state_bytes as usize))
+        })
+        .right("with activations", |(_, point)| Some(format_bytes(point.fit?.memory_bytes? as usize)))
+        .left("fits", |(_, point)| Some(if point.fit?.fits? { "yes" } else { "no" }))
+        .left("heads divide", |(_, point)| Some(heads(point.fit?.heads)))
+        .block()
+}

@@ -1,0 +1,282 @@
+//! Where a layer's step spends its time: its timeline, its operations and its POP efficiencies.
+
+use std::{cmp::Reverse, collections::HashSet};
+
+use itertools::Itertools;
+use maud::html;
+
+use super::{grouped, usable};
+use crate::{
+    render::{
+        View,
+        block::{Block, Table, Topic},
+        chart::{
+            Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, Width, bar, css_percent,
+            heights, legend, stretch, text_width,
+        },
+        words::{Contrast, labelled, plural},
+    },
+    report::{
+        BenchmarkName, Efficiencies, Interval, Pop, Record, Report,
+        case::{LayerCase, overlap_name},
+    },
+    types::{
+        LayerKind, ScalingMode,
+        units::{Quantity, byte_rate, flop_rate, percent, ratio, seconds},
+    },
+};
+
+/// About how wide a timeline is, and how much of that an operation needs to show the start of a long name.
+const TRACK_PIXELS: f64 = 950.0;
+const NAME_PIXELS: f64 = 50.0;
+const MOST_STEPS_IN_TEXT: usize = 4;
+const MOST_STEPS_ON_PAGE: usize = 8;
+
+/// For text: the step of the fastest result of each layer and width.
+pub fn fastest(report: &Report, records: &[&Record], view: View) -> Vec<Block> {
+    let time = |step: &Step| step.record.seconds.map_or(f64::INFINITY, |seconds| seconds.median);
+    let steps = records.iter().filter_map(|record| Step::of(report, record));
+    let alike = grouped(steps, |step| (step.case.title(), step.record.rank_count)).into_iter();
+    let fastest = alike.filter_map(|steps| steps.into_iter().min_by(|a, b| time(a).total_cmp(&time(b))));
+    let mut blocks = fastest.take(MOST_STEPS_IN_TEXT).flat_map(|step| step.blocks()).collect_vec();
+    if view != View::Text {
+        blocks.extend(efficiencies(records.iter().copied()));
+    }
+    blocks
+}
+
+/// For a page. It opens with the step that is most like a model's: a block's, on the most ranks, and the fastest.
+pub fn topic(report: &Report) -> Topic {
+    let steps = usable(report).filter_map(|record| Step::of(report, record));
+    let distinct = steps.unique_by(|step| step.record.seconds.map(|time| time.median.to_bits()));
+    let likeness = |&Step { record, case, .. }: &Step| {
+        let rate = record.rate().map(|rate| rate as u64);
+        (!is_weak(record), case.kind == LayerKind::Block, record.rank_count, rate)
+    };
+    let mut steps = distinct.sorted_by_key(|step| Reverse(likeness(step))).take(MOST_STEPS_ON_PAGE);
+    let mut blocks = steps.next().iter().flat_map(Step::blocks).collect_vec();
+    blocks.push(Block::folded(plural(steps.len(), "more step"), steps.flat_map(|step| step.blocks())));
+    blocks.push(Block::Figures(against_speed(report)));
+    blocks.extend(efficiencies(usable(report).filter(|record| record.benchmark() == BenchmarkName::Tp)));
+    Topic::new("Inside a step", blocks)
+}
+
+/// A point of weak scaling is a layer that no model has.
+fn is_weak(record: &Record) -> bool {
+    record.case.of().is_some_and(|case: &LayerCase| case.mode == Some(ScalingMode::Weak))
+}
+
+/// A result that has a timeline.
+struct Step<'a> {
+    report: &'a Report,
+    record: &'a Record,
+    case: &'a LayerCase,
+}
+
+impl<'a> Step<'a> {
+    fn of(report: &'a Report, record: &'a Record) -> Option<Self> {
+        let case = record.case.of().filter(|_| !record.timeline.is_empty())?;
+        Some(Self { report, record, case })
+    }
+
+    fn blocks(&self) -> [Block; 4] {
+        [
+            Block::Heading(format!("step of {}", self.record.name)),
+            Block::Figures(Vec::from_iter(self.timeline())),
+            self.operations(),
+            Block::Lines(self.record.pop.as_deref().map(pop_products).unwrap_or_default()),
+        ]
+    }
+
+    fn is_memory_bound(&self, interval: &Interval) -> bool {
+        let rank = self.report.ranks.get(self.record.timeline[0].rank);
+        rank.is_some_and(|rank| interval.is_memory_bound(&rank.device, self.case.dtype))
+    }
+
+    fn hue(&self, interval: &Interval) -> Hue {
+        if interval.communicates {
+            Hue::Communication
+        } else if self.is_memory_bound(interval) {
+            Hue::Memory
+        } else {
+            Hue::Compute
+        }
+    }
+
+    /// A row for all launches of each operation of the first timeline. With overlap, the shares add up to over 100%.
+    fn operations(&self) -> Block {
+        let intervals = &self.record.timeline[0].overlapped;
+        let step = intervals.iter().map(|interval| interval.end).fold(f64::MIN_POSITIVE, f64::max);
+        let operations = grouped(intervals, |interval| (&interval.name, interval.phase));
+        let time = |launches: &[&Interval]| Interval::busy(launches.iter().copied());
+        let longest = operations.iter().map(|launches| time(launches)).fold(0.0, f64::max);
+        let rate = |launches: &[&Interval]| {
+            let seconds = Some(time(launches)).filter(|&seconds| seconds > 0.0)?;
+            let flops: Option<f64> = launches.iter().map(|launch| launch.flops).sum();
+            let bytes: Option<f64> = launches.iter().map(|launch| launch.bytes).sum();
+            match flops {
+                Some(flops) if !self.is_memory_bound(launches[0]) => Some(flop_rate(flops / seconds)),
+                _ => Some(byte_rate(bytes? / seconds)),
+            }
+        };
+        Table::of(operations.iter().map(Vec::as_slice))
+            .left("pass", |launches| Some(launches[0].phase))
+            .left("operation", |launches| Some(&launches[0].name))
+            .right("time", |launches| Some(seconds(time(launches))))
+            .right("share", |launches| Some(format!("{:.1}%", 100.0 * (time(launches) / step))))
+            .right("rate", rate)
+            .pictures("", |launches| Some(bar(time(launches) / longest, self.hue(launches[0]).colour())))
+            .block()
+    }
+
+    /// One rank's step, over the same step with no overlap.
+    fn timeline(&self) -> Option<Figure> {
+        let record = self.record;
+        let line = &record.timeline[0];
+        let resolved = &record.resolved;
+        let ran = overlap_name(resolved.overlap?, resolved.chunks, resolved.comm_sms);
+        let mut lanes = Vec::new();
+        for (overlap, step) in [(ran.as_str(), &line.overlapped), ("none", &line.serial)] {
+            let prefix = if record.rank_count > 1 { format!("overlap {overlap}, ") } else { String::new() };
+            for intervals in
+                grouped(step, |interval| interval.queue).into_iter().sorted_by_key(|lane| lane[0].queue)
+            {
+                lanes.push((format!("{prefix}queue {}", intervals[0].queue), intervals));
+            }
+        }
+        let all = || lanes.iter().flat_map(|(_, intervals)| intervals);
+        let end = all().map(|interval| interval.end).reduce(f64::max)?;
+        let axis = Axis::linear("time", Quantity::Seconds, 0.0..end);
+        let hues =
+            [(Hue::Compute, "compute"), (Hue::Memory, "memory-bound"), (Hue::Communication, "communication")];
+        let present = hues.into_iter().filter(|&(hue, _)| all().any(|interval| self.hue(interval) == hue));
+        let body = html! {
+            (legend(&present.map(|(hue, name)| (name, hue.colour())).collect_vec()))
+            div.rows.timeline {
+                @for (name, intervals) in &lanes {
+                    span { (name) }
+                    span.track {
+                        @for interval @ Interval { name, phase, start, end, .. } in intervals {
+                            @let share = axis.share(end - start);
+                            i style=(stretch(axis.share(*start), share, self.hue(interval)))
+                                title={ (name) ", " (phase) "\n" (seconds(end - start)) " from " (seconds(*start)) } {
+                                    @if share * TRACK_PIXELS > NAME_PIXELS.min(text_width(name) + 6.0) { (name) }
+                                }
+                        }
+                    }
+                }
+                span { small { (axis.title) } }
+                div.ruler {
+                    @for tick in &axis.ticks {
+                        small style={ "left:" (css_percent(axis.share(tick.value))) } { (tick.label) }
+                    }
+                }
+            }
+        };
+        let rank = (record.rank_count > 1).then(|| format!("Rank {} of {}.", line.rank, record.rank_count));
+        Some(
+            Figure::new(labelled("Timeline", &[record]), body)
+                .width(Width::Whole)
+                .note(rank.unwrap_or_default()),
+        )
+    }
+}
+
+/// The device's and the host's parallel efficiency, each as a product of its factors.
+fn pop_products(Pop { host, device }: &Pop) -> Vec<String> {
+    let factors = |Efficiencies { load_balance, communication, .. }: &Efficiencies| {
+        format!("load balance {} x communication {}", percent(*load_balance), percent(*communication))
+    };
+    let of_device = device.as_ref().map(|own| {
+        format!(
+            "POP device: parallel efficiency {} = {} x orchestration {}",
+            percent(own.common.parallel),
+            factors(&own.common),
+            percent(own.orchestration)
+        )
+    });
+    // A host that only launches kernels has an offload efficiency near 0, which as a factor would hide the others.
+    let of_host = match host.offload {
+        None => format!("parallel efficiency {} = {}", percent(host.common.parallel), factors(&host.common)),
+        Some(offload) => format!(
+            "MPI parallel efficiency {} = {}; offload {}",
+            percent(host.common.load_balance * host.common.communication),
+            factors(&host.common),
+            percent(offload)
+        ),
+    };
+    of_device.into_iter().chain([format!("POP host: {of_host}")]).collect()
+}
+
+/// The POP efficiencies of whatever runs the GEMMs. A lone rank neither waits nor communicates, so it has no row.
+pub fn efficiencies<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Block> {
+    let shared = records.into_iter().filter(|record| record.rank_count > 1);
+    let rows = shared.filter_map(|record| Some((&record.name, record.pop.as_deref()?))).collect_vec();
+    if rows.is_empty() {
+        return Vec::new();
+    }
+    let title = "POP efficiencies: parallel = load balance x communication x orchestration (on a GPU)";
+    let table = Table::of(rows)
+        .left("case", |(name, _)| Some(name))
+        .shares("parallel", |(_, pop)| Some(pop.working().parallel))
+        .shares("load balance", |(_, pop)| Some(pop.working().load_balance))
+        .shares("communication", |(_, pop)| Some(pop.working().communication))
+        .shares("orchestration", |(_, pop)| Some(pop.device.as_ref()?.orchestration));
+    vec![Block::Heading(title.to_owned()), table.block()]
+}
+
+/// The faster a layer's kernel, the more its communication weighs.
+fn against_speed(report: &Report) -> Vec<Figure> {
+    let shared = usable(report).filter(|record| record.rank_count > 1 && !is_weak(record));
+    let shared = shared.filter(|record| record.metrics.communication_to_compute > Some(0.0));
+    let layers = Record::grouped(shared, |record| record.case.of().map(LayerCase::title));
+    layers.into_iter().filter_map(layer_against_speed).take(MOST_FIGURES).collect()
+}
+
+/// A line for each width and overlap that ran on several kernels.
+fn layer_against_speed(records: Vec<&Record>) -> Option<Figure> {
+    let title = records[0].case.of().map(LayerCase::title).unwrap_or_default();
+    let words = |record: &Record| {
+        let case: &LayerCase = record.case.of()?;
+        Some(vec![format!("{} ranks", record.rank_count), format!("overlap {}", case.overlap_name())])
+    };
+    let kernel = |record: &Record| record.case.of().map(|case: &LayerCase| case.kernel);
+    let mut layers = Record::grouped(records, words);
+    layers.retain(|records| !records.iter().map(|record| kernel(record)).all_equal());
+    layers.sort_by_key(|records| Reverse(records[0].rank_count));
+    layers.truncate(MOST_LINES);
+    if layers.is_empty() {
+        return None;
+    }
+    let names = Contrast::of(layers.iter().filter_map(|records| words(records[0])));
+    let mark = |record: &&Record| {
+        let rate = record.rate()? * record.seconds?.median / record.metrics.compute_seconds?;
+        let weight = record.metrics.communication_to_compute?;
+        let hover =
+            format!("{}\n{}, communication {} times compute", record.name, flop_rate(rate), ratio(weight));
+        Some(Mark::at(rate, weight).hover(hover).label(kernel(record)?))
+    };
+    let line = |(index, (records, name)): (usize, (&Vec<&Record>, &String))| {
+        let marks = records
+            .iter()
+            .unique_by(|record| kernel(record))
+            .filter_map(mark)
+            .sorted_by(|a, b| a.x.total_cmp(&b.x));
+        Line::named(name, Pen::nth(Hue::Communication, index, layers.len()), marks)
+    };
+    let mut lines = layers.iter().zip(&names.own).enumerate().map(line).collect_vec();
+    // A kernel is at about the same rate on every line, so its name is printed once.
+    let mut named = HashSet::new();
+    for mark in lines.iter_mut().flat_map(|line| &mut line.marks) {
+        if !named.insert(mark.label.clone()) {
+            mark.label = None;
+        }
+    }
+    let rates = lines.iter().flat_map(|line| &line.marks).map(|mark| mark.x);
+    let speed = Axis::logarithmic("the kernels' rate per rank", Quantity::FlopRate, rates);
+    let weight = Axis::logarithmic("communication / compute", Quantity::Number, heights(&lines));
+    let caption = labelled("Communication against kernel speed", &layers.concat());
+    Some(
+        Figure::of_chart(caption, Chart::new(speed, weight, lines)).note(format!("{title} {}", names.shared)),
+    )
+}
