@@ -1,4 +1,9 @@
-//! The errors that decide what happens next. Any other error is a broken environment.
+//! The errors that decide what happens next. Any other error is a broken environment. [`say`] tells the user.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -70,6 +75,11 @@ pub struct Agreed {
     pub message: String,
     /// The hosts of the ranks that failed, unless all did.
     pub hosts: Vec<String>,
+}
+
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic on a closed pipe.
+pub fn say(line: impl Display) {
+    _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// Returns a [`Usage`] error.

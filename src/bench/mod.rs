@@ -22,7 +22,11 @@ use anyhow::Result;
 use clap::Subcommand;
 
 use self::harness::Session;
-use crate::report::{BenchmarkName, Record};
+use crate::{
+    flags::{Measuring, Mpi, Purpose, also_prints},
+    render::Format,
+    report::{BenchmarkName, Record},
+};
 
 /// Experiments that are set up and measured together, such as several kernels on one GEMM.
 pub trait Experiment {
@@ -57,29 +61,55 @@ trait Benchmark {
     fn experiments(&self, session: &Session) -> Result<Experiments>;
 }
 
-/// Makes each line a command and a part of the suite. Its module has `Options` and `suite`.
+/// Makes each line a command and a part of the suite. Its module has `Options` and `suite`. The line also has its
+/// heading in the help, any formats of its own, whether it takes `--cuda-aware`, and an example.
 macro_rules! benchmarks {
-    ($($(#[$about:meta])+ $name:ident: $module:ident, $example:literal;)+) => {
+    ($(
+        $(#[$about:meta])+
+        $name:ident: $module:ident, $purpose:ident, $(prints $($format:ident)|+,)? $(takes $mpi:ident,)? $example:literal;
+    )+) => {
         /// A benchmark as a command.
         #[derive(Clone, Debug, Subcommand)]
         pub enum Command {
             $(
                 $(#[$about])+
-                #[command(after_help = concat!("Example:\n  srun -n4 tpbench ", $example))]
-                $name($module::Options),
+                #[command(
+                    display_order = Purpose::$purpose as usize,
+                    after_help = concat!("Example:\n  srun -n4 tpbench ", $example),
+                    mut_arg("format", also_prints(&[$($(Format::$format),+)?]))
+                )]
+                $name {
+                    #[command(flatten)]
+                    options: $module::Options,
+                    #[command(flatten)]
+                    measuring: Measuring,
+                    $(#[command(flatten)] $mpi: Mpi,)?
+                },
             )+
         }
 
         impl Command {
             pub fn name(&self) -> BenchmarkName {
                 match self {
-                    $(Self::$name(_) => BenchmarkName::$name,)+
+                    $(Self::$name { .. } => BenchmarkName::$name,)+
+                }
+            }
+
+            pub fn measuring(&self) -> &Measuring {
+                let ($(Self::$name { measuring, .. })|+) = self;
+                measuring
+            }
+
+            pub fn mpi(&self) -> Mpi {
+                match self {
+                    $($(Self::$name { $mpi, .. } => *$mpi,)?)+
+                    _ => Mpi::default(),
                 }
             }
 
             pub fn experiments(&self, session: &Session) -> Result<Experiments> {
                 match self {
-                    $(Self::$name(options) => options.experiments(session),)+
+                    $(Self::$name { options, .. } => options.experiments(session),)+
                 }
             }
         }
@@ -96,23 +126,24 @@ macro_rules! benchmarks {
 
 benchmarks! {
     /// GEMMs on each rank's device, beside cuBLAS
-    Gemm: gemm, "gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16";
+    Gemm: gemm, Study, "gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16";
     /// Causal attention with grouped KV heads, forward and backward
-    Attention: attention, "attention --tokens 8192 --seq-len 2048,8192 --heads 32 --kv-heads 8 --kernel mma,best";
+    Attention: attention, Study, "attention --tokens 8192 --seq-len 2048,8192 --heads 32 --kv-heads 8 --kernel mma,best";
     /// STREAM-style memory bandwidth: copy, scale, add, triad and dot
-    Stream: stream, "stream --memory all";
+    Stream: stream, Study, prints Babelstream, "stream --memory all";
     /// Copies between host and GPU and between GPUs, by copy engine and by kernel
-    Copy: copy, "copy --test h2d,d2d --company together";
+    Copy: copy, Study, "copy --test h2d,d2d --company together";
     /// OSU-style bandwidth and latency between pairs of ranks, over MPI or NCCL
-    P2p: p2p, "p2p --test bw --bytes 4M --buffers dd --pairs all";
+    P2p: p2p, Study, prints Osu, takes mpi, "p2p --test bw --bytes 4M --buffers dd --pairs all";
     /// Collectives over MPI and NCCL side by side, with algorithm and bus bandwidth
-    Collective: collective, "collective --op all-reduce --bytes 8:1G --format nccl-tests";
+    Collective: collective, Study, prints Osu | NcclTests, takes mpi,
+        "collective --op all-reduce --bytes 8:1G --format nccl-tests";
     /// A tensor-parallel layer, forward and backward
-    Tp: tp, "tp --model llama3-70b --sequence-parallel --overlap none,best";
+    Tp: tp, Layout, prints Perfetto, "tp --model llama3-70b --sequence-parallel --overlap none,best";
     /// The layer on groups of growing width: strong and weak scaling
-    Scale: scale, "scale --model llama3-70b --mode strong --ranks 1,2,4";
+    Scale: scale, Layout, prints Perfetto, "scale --model llama3-70b --mode strong --ranks 1,2,4";
     /// The GPU and the CPU under load at once, checked throughout
-    Burn: burn, "burn --gpu gemm --cpu stream --duration 10m";
+    Burn: burn, Verdict, prints NodeBurn, "burn --gpu gemm --cpu stream --duration 10m";
     /// Patterns written to the device's free memory and verified
-    Memtest: memtest, "memtest --memory device,system --duration 1m";
+    Memtest: memtest, Verdict, "memtest --memory device,system --duration 1m";
 }

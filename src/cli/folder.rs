@@ -1,7 +1,7 @@
 //! Reading the reports that a command names, one by one or by their folder.
 
 use std::{
-    fs, mem,
+    fs, io, mem,
     path::{Path, PathBuf},
 };
 
@@ -9,8 +9,8 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::{
-    error::{Usage, usage},
-    files::say,
+    error::{Usage, say, usage},
+    files::open_input,
     report::{Finding, Kind, Report, Roster, Setup},
     types::HostList,
     verdict::merge,
@@ -20,13 +20,6 @@ use crate::{
 const ROSTER: &str = "roster";
 /// Far more than the longest host list that is accepted.
 const LARGEST_ROSTER_BYTES: u64 = 16 << 20;
-
-/// Several reports as one.
-pub struct Loaded {
-    pub report: Report,
-    /// The files that it came from.
-    pub files: Vec<PathBuf>,
-}
 
 /// The `.json` files in a folder and the folders in it, in the order of their names. Hidden ones are left out.
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -101,7 +94,7 @@ pub fn pass_over(file: &Path, report: &Report) {
 }
 
 /// The reports that [`find`] finds, merged.
-pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
+pub fn load(paths: &[PathBuf]) -> Result<Report> {
     let Found { reports, unreadable, files } = find(paths)?;
     let reports = Report::without_repeats(reports.into_iter().map(|(_, report)| report).collect());
     if let [first, _, ..] = &reports[..]
@@ -125,7 +118,7 @@ pub fn load(paths: &[PathBuf]) -> Result<Loaded> {
     for folder in files.iter().filter_map(|file| file.parent()).unique() {
         report.roster.extend(&roster(folder, &files)?);
     }
-    Ok(Loaded { report, files })
+    Ok(report)
 }
 
 /// A folder's roster. It applies only if all its reports are among `files`, so that one can be read by itself.
@@ -141,7 +134,10 @@ fn roster(folder: &Path, files: &[PathBuf]) -> Result<Roster> {
     if file.len() > LARGEST_ROSTER_BYTES {
         usage!("the roster {} is too large to be a list of hosts: remove it", path.display());
     }
-    let hosts = fs::read_to_string(&path).map_err(|error| error.to_string()).and_then(|text| text.parse());
+    let hosts = open_input(&path)
+        .and_then(io::read_to_string)
+        .map_err(|error| error.to_string())
+        .and_then(|text| text.parse());
     let HostList(hosts) =
         hosts.map_err(|error| Usage(format!("cannot read the roster {}: {error}", path.display())))?;
     Ok(Roster { hosts, ..Roster::default() })

@@ -1,32 +1,69 @@
 //! `tpbench health`: one line, one status, and a report only where `--output` asks for it.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
-use super::{print, shared::Shared};
+use super::{measure::plain_job, print};
 use crate::{
-    error::{Exit, usage},
-    files::say,
+    bench::harness::Settings,
+    error::{Exit, say},
+    flags::{Drill, HostJudging, LAUNCH, Output, Placing, Sampling, Tags},
     render,
     render::Format,
-    report::Store,
-    runner::{
-        Job, health,
-        health::{Examination, Options},
-    },
+    runner::{Job, Task, health, health::Examination},
+    types::parse_seconds,
     verdict::diagnose,
 };
 
-pub fn run(options: &Options, job: Job, shared: &Shared) -> Result<Exit> {
-    if shared.dry_run.is_some() {
-        usage!("health has no --dry-run: to leave the devices alone, pass --passive");
+/// Checks this node in under 10 s, with no launcher, and prints one line
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  tpbench health --expect-gpus 4 --expect-nics 4")]
+pub struct Options {
+    #[command(flatten)]
+    check: health::Options,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    sampling: Sampling,
+    #[command(flatten)]
+    judging: HostJudging,
+    #[command(flatten)]
+    placing: Placing,
+    /// How long a step may take before it counts as hung [default: 6 s on GPUs, 30 s on the CPU]
+    #[arg(long, help_heading = LAUNCH, value_name = "TIME", value_parser = parse_seconds)]
+    timeout: Option<f64>,
+    /// How long the driver may take to start [default: --timeout, or 30 s]
+    #[arg(long, help_heading = LAUNCH, value_name = "TIME", value_parser = parse_seconds)]
+    start_timeout: Option<f64>,
+    #[command(flatten)]
+    drill: Drill,
+    #[command(flatten)]
+    tags: Tags,
+}
+
+impl Options {
+    fn job(&self) -> Result<Job> {
+        Ok(Job {
+            binding: self.placing.options(),
+            settings: Settings { inject: self.drill.inject, ..self.sampling.settings() },
+            timeout: self.timeout,
+            start_timeout: self.start_timeout,
+            tags: self.tags.by_key(),
+            criteria: Arc::new(self.judging.criteria()?),
+            ..plain_job(Task::Health)
+        })
     }
-    let Examination { mut report, obstacle } = health::examine(options, &job)?;
+}
+
+pub fn run(options: &Options) -> Result<Exit> {
+    let job = options.job()?;
+    let Examination { mut report, obstacle } = health::examine(&options.check, &job)?;
     let diagnosis = diagnose(&mut report, &job.criteria);
     let line = render::health_line(&report, &diagnosis, obstacle.as_deref());
-    let printed = print(&if shared.format == Format::Text { line } else { shared.format.render(&report)? });
-    let saved =
-        shared.output.as_deref().map_or(Ok(()), |path| Store::new(Some(path), &report.run).save(&report));
-    let delivered = printed.and(saved);
+    let output = &options.output;
+    let printed = if output.format == Format::Text { print(&line) } else { output.print(&report) };
+    let delivered = printed.and(output.save(&report));
     if diagnosis.faults.is_empty() {
         return delivered.map(|()| if obstacle.is_some() { Exit::Broken } else { Exit::Fine });
     }

@@ -1,12 +1,12 @@
-//! The flags that describe a machine beyond its report. `predict` and `plan` share them.
+//! The flags that `predict` and `plan` share: a machine beyond its report, and where the result goes.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{output::deliver, shared::Shared};
 use crate::{
     error::{Exit, usage},
+    flags::{Output, Strictness, Tags},
     layer::JobInfo,
     planner::predict::{LaunchOverhead, LinkFlags, PerLink},
     report::{Finding, Kind, Outcome, Report, Run},
@@ -17,6 +17,7 @@ use crate::{
 pub const MOST_RANKS: usize = 1 << 16;
 /// The GPUs of a GH200 or A100 node, for a report of one rank.
 const USUAL_NODE: usize = 4;
+const MACHINE: &str = "Machine";
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -24,31 +25,40 @@ pub struct MachineOptions {
     /// A saved report, with the rates of GEMMs and of links
     pub file: PathBuf,
     /// Ranks on a node [default: as in the report, or 4 if that has one rank]
-    #[arg(long, value_name = "N", value_parser = parse_count)]
+    #[arg(long, help_heading = MACHINE, value_name = "N", value_parser = parse_count)]
     ranks_per_node: Option<usize>,
     /// How the ranks of a node are connected [default: as measured, or else mesh for GH200s and nodes of 4 GPUs]
-    #[arg(long, value_name = "KIND")]
+    #[arg(long, help_heading = MACHINE, value_name = "KIND")]
     intra_node_topology: Option<Topology>,
     /// What one rank can send to all others of its node together, such as 300GB/s [default: as measured]
-    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    #[arg(long, help_heading = MACHINE, value_name = "RATE", value_parser = parse_rate)]
     intra_node_bandwidth: Option<f64>,
     /// One hop inside a node, such as 2us [default: as measured]
-    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    #[arg(long, help_heading = MACHINE, value_name = "TIME", value_parser = parse_latency)]
     intra_node_latency: Option<f64>,
     /// What one rank can send to other nodes, such as 25GB/s [default: as measured]
-    #[arg(long, value_name = "RATE", value_parser = parse_rate)]
+    #[arg(long, help_heading = MACHINE, value_name = "RATE", value_parser = parse_rate)]
     inter_node_bandwidth: Option<f64>,
     /// One hop across nodes [default: as measured]
-    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    #[arg(long, help_heading = MACHINE, value_name = "TIME", value_parser = parse_latency)]
     inter_node_latency: Option<f64>,
     /// The host's time for each operation of a step [default on a GPU: tpbench's 10us in predict, eager PyTorch's 100us in plan]
-    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
+    #[arg(long, help_heading = MACHINE, value_name = "TIME", value_parser = parse_latency)]
     launch_overhead: Option<f64>,
+    /// The small default sizes of a quick run
+    #[arg(long, help_heading = "Sampling")]
+    quick: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    strictness: Strictness,
+    #[command(flatten)]
+    tags: Tags,
 }
 
 impl MachineOptions {
     /// The report's machine, as if it had any number of ranks.
-    pub fn job(&self, report: &Report, quick: bool) -> Result<JobInfo> {
+    pub fn job(&self, report: &Report) -> Result<JobInfo> {
         let Some(first) = report.ranks.first() else {
             usage!("{} is an imported profile: give the report of a run", self.file.display());
         };
@@ -57,7 +67,7 @@ impl MachineOptions {
         let has_few_cores = report.ranks.iter().any(|rank| SizeClass::are_few(rank.threads));
         Ok(JobInfo {
             device,
-            size_class: SizeClass::new(device, quick, has_few_cores),
+            size_class: SizeClass::new(device, self.quick, has_few_cores),
             sms: first.device.multiprocessors,
             ranks: MOST_RANKS,
             library: if has_nccl { Transport::Nccl } else { Transport::Mpi },
@@ -86,13 +96,16 @@ impl MachineOptions {
         &self,
         source: Report,
         notes: Vec<Finding>,
-        shared: &Shared,
         fill: impl FnOnce(Report) -> Report,
     ) -> Result<Exit> {
-        let run =
-            Run { complete: true, outcome: Outcome::Passed, notes, ..shared.begin_run(source.run.libraries) };
+        let run = Run {
+            complete: true,
+            outcome: Outcome::Passed,
+            notes,
+            ..self.tags.begin_run(source.run.libraries)
+        };
         let mut report = fill(Report { kind: Kind::Prediction, ..Report::new(run, source.ranks) });
-        analyse(&mut report, &shared.criteria());
-        deliver(&report, std::slice::from_ref(&self.file), shared)
+        analyse(&mut report, &self.strictness.criteria());
+        self.output.deliver(&report)
     }
 }

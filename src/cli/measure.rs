@@ -1,29 +1,28 @@
-//! The commands that need the machine: their flags as a job for the runner, and what they print.
+//! What the commands that need the machine share: their flags as a job for the runner, and the printing of its results.
 
-use std::{panic, path::PathBuf, sync::Arc};
+use std::{
+    panic,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::Result;
-use clap::ValueEnum;
 use itertools::Itertools;
 use tracing::Level;
 
-use super::{
-    args::{Cli, Command, Suite, Topo},
-    print, require_fitting_format, roofline,
-    shared::Shared,
-};
+use super::print;
 use crate::{
+    bench,
     bench::harness::{DryRun, Settings},
-    cluster::world::launcher,
     error::{Exit, Usage, usage},
+    flags::{Binding, DEFAULT_SEED, Launch, Measuring, Mpi, Output, Placing, Sampling, Strictness},
     profiling::profiler,
     render,
     render::Format,
-    report::{BenchmarkName, Kind, Libraries, PlannedCase, Report, Store},
+    report::Report,
     runner,
-    runner::{BindingOptions, Finished, Item, Job, Task},
+    runner::{BindingOptions, Finished, Job, Task},
     types::Fault,
-    verdict::analyse,
 };
 
 /// Makes a panic on one rank end the whole job, with one line of message.
@@ -31,146 +30,119 @@ pub fn catch_panics() {
     panic::set_hook(Box::new(|panic| runner::abort(Exit::Broken, &panic.to_string().replace('\n', " "))));
 }
 
-/// Whether this process is the one of its job that prints.
-pub fn is_first_rank() -> bool {
-    launcher::rank().is_none_or(|rank| rank == 0)
+/// Under a launcher the ranks first agree on an error in the flags, so that it is printed once.
+pub fn refuse(error: Usage) -> Result<Exit> {
+    if runner::has_other_ranks() { runner::run(Err(error.into()), &|_| Ok(())) } else { Err(error.into()) }
 }
 
-/// Ends with clap's help or error. Under a launcher the ranks first agree, so that an error is printed once.
-pub fn refuse(error: clap::Error) -> Result<Exit> {
-    if !error.use_stderr() || !runner::has_other_ranks() {
-        error.exit();
+/// A job with no flags.
+pub fn plain_job(task: Task) -> Job {
+    Job {
+        task,
+        binding: BindingOptions::default(),
+        settings: Settings { seed: DEFAULT_SEED, ..Settings::default() },
+        profiler: profiler::Mode::default(),
+        timeout: None,
+        start_timeout: None,
+        output: None,
+        tags: Default::default(),
+        criteria: Arc::new(Strictness::default().criteria()),
+        print_interrupted: Arc::new(|_| Ok(())),
+        log_level: Level::INFO,
     }
-    let message = error.to_string().trim_start_matches("error: ").trim_end().to_owned();
-    runner::run(Err(Usage(message).into()), &|_| Ok(()))
 }
 
-pub fn run(cli: &Cli) -> Result<Exit> {
-    let shared = &cli.shared;
-    match &cli.command {
-        Some(Command::Exec(options)) => runner::exec::run(options, &binding_options(shared)),
-        Some(Command::Health(options)) => super::health::run(options, job(cli)?, shared),
-        Some(Command::Topo(Topo { topology: Some(path), ranks })) => {
-            require_fitting_format(cli)?;
-            let ranks = runner::topo::plan_for(path, ranks.map(usize::from), &binding_options(shared))?;
-            print_topo(Report::new(shared.begin_run(Libraries::default()), ranks), shared)
-                .map(|()| Exit::Fine)
+impl Placing {
+    pub(super) fn options(self) -> BindingOptions {
+        BindingOptions { device: self.device, no_pin: self.no_pin, ..BindingOptions::default() }
+    }
+}
+
+impl Binding {
+    pub(super) fn options(&self) -> BindingOptions {
+        BindingOptions { share_gpu: self.share_gpu, ..self.placing.options() }
+    }
+}
+
+impl Sampling {
+    pub(super) fn settings(&self) -> Settings {
+        let Self { quick, iterations, warmup, duration, seed } = *self;
+        let warmup = warmup.map(|warmup| warmup as usize);
+        Settings { quick, iterations, warmup, duration, seed, ..Settings::default() }
+    }
+}
+
+impl Launch {
+    pub(super) fn job(&self, task: Task) -> Job {
+        let inject = self.drill.inject;
+        let dead_rank = inject.filter(|inject| inject.fault == Fault::Dead).map(|inject| inject.rank);
+        let plain = plain_job(task);
+        Job {
+            binding: BindingOptions { keep_going: self.keep_going, dead_rank, ..self.binding.options() },
+            settings: Settings { inject, ..plain.settings },
+            timeout: self.timeout,
+            start_timeout: self.start_timeout,
+            log_level: match self.verbose {
+                0 => Level::INFO,
+                1 => Level::DEBUG,
+                _ => Level::TRACE,
+            },
+            ..plain
         }
-        _ => runner::run(job(cli), &|finished| match finished {
-            Finished::Doctor(items) => print_doctor(&items, shared.format),
-            Finished::Topo(report) => print_topo(report, shared),
-            Finished::DryRun(cases) => print_dry_run(&cases, shared.format),
-            Finished::Measured { report, saved } => print_results(&report, saved, cli),
-        }),
     }
 }
 
-fn binding_options(shared: &Shared) -> BindingOptions {
-    let Shared { device, share_gpu, no_pin, keep_going, inject, .. } = *shared;
-    let dead_rank = inject.filter(|inject| inject.fault == Fault::Dead).map(|inject| inject.rank);
-    BindingOptions { device, share_gpu, no_pin, keep_going, dead_rank }
-}
-
-fn job(cli: &Cli) -> Result<Job> {
-    if cli.command.is_some() && cli.suite != Suite::default() {
-        usage!("--only and --skip choose from the suite: write them after `run`, or with no command");
+impl Measuring {
+    pub(super) fn job(&self, task: Task, mpi: Mpi) -> Result<Job> {
+        let format = self.output.format;
+        if let Some(file) = &self.output.file
+            && matches!(format, Format::Html | Format::Prometheus)
+            && self.output.format_of_suffix() == Some(format)
+        {
+            usage!(
+                "a run saves its JSON report to --output: for the {format} form, write `> {}`",
+                file.display()
+            );
+        }
+        Ok(Job {
+            settings: Settings {
+                inject: self.launch.drill.inject,
+                cuda_aware: mpi.cuda_aware,
+                method: format.method(),
+                dry_run: self.dry_run.map(|size| DryRun { size }),
+                ..self.sampling.settings()
+            },
+            profiler: profiler::Mode { profile: self.profile, capture: self.capture },
+            output: self.output.file.clone(),
+            tags: self.tags.by_key(),
+            criteria: Arc::new(self.judging.criteria()?),
+            print_interrupted: Arc::new(move |report| print(&format.render(report)?)),
+            ..self.launch.job(task)
+        })
     }
-    require_fitting_format(cli)?;
-    let shared = &cli.shared;
-    let Shared { quick, iterations, duration, seed, inject, cuda_aware, profile, capture, .. } = *shared;
-    let format = shared.format;
-    let warmup = shared.warmup.map(|warmup| warmup as usize);
-    Ok(Job {
-        task: match &cli.command {
-            Some(Command::Benchmark(command)) => Task::Benchmark(command.clone()),
-            Some(Command::Roofline(_)) => Task::Roofline,
-            Some(Command::Topo(_)) => Task::Topo,
-            Some(Command::Doctor) => Task::Doctor,
-            Some(Command::Health(_)) => Task::Health,
-            Some(Command::Run(suite)) => suite_task(suite)?,
-            _ => suite_task(&cli.suite)?,
-        },
-        binding: binding_options(shared),
-        settings: Settings {
-            quick,
-            iterations,
-            warmup,
-            duration,
-            seed,
-            inject,
-            cuda_aware,
-            method: shared.format.method(),
-            dry_run: shared.dry_run.map(|size| DryRun { size }),
-        },
-        profiler: profiler::Mode { profile, capture },
-        timeout: shared.timeout,
-        start_timeout: shared.start_timeout,
-        output: shared.output.clone(),
-        tags: shared.tag.iter().cloned().collect(),
-        criteria: Arc::new(shared.criteria()),
-        print_interrupted: Arc::new(move |report| print(&format.render(report)?)),
-        log_level: match shared.verbose {
-            0 => Level::INFO,
-            1 => Level::DEBUG,
-            _ => Level::TRACE,
-        },
-    })
 }
 
-/// The job that a command line asks for.
-#[cfg(test)]
-pub fn job_of(command_line: &str) -> Job {
-    job(&clap::Parser::parse_from(command_line.split(' '))).unwrap()
+pub fn benchmark(command: &bench::Command) -> Result<Exit> {
+    let flags = command.measuring();
+    run(flags.job(Task::Benchmark(Box::new(command.clone())), command.mpi()), &flags.output, |_, _| Ok(()))
 }
 
-fn suite_task(Suite { only, skip }: &Suite) -> Result<Task> {
-    let is_chosen = |name: &BenchmarkName| (only.is_empty() || only.contains(name)) && !skip.contains(name);
-    let benchmarks = BenchmarkName::value_variants().iter().copied().filter(is_chosen).collect_vec();
-    if benchmarks.is_empty() {
-        usage!("--only and --skip leave no benchmark to run: take one out of --skip");
-    }
-    Ok(Task::Suite(benchmarks))
-}
-
-fn print_doctor(items: &[Item], format: Format) -> Result<()> {
-    let line = |Item { name, found, fix }: &Item| match fix {
-        None => format!("ok    {name:15} {found}\n"),
-        Some(fix) => format!("LACK  {name:15} {found}\n{:22}fix: {fix}\n", ""),
-    };
-    print(&if format == Format::Json {
-        serde_json::to_string_pretty(items)? + "\n"
-    } else {
-        items.iter().map(line).collect()
-    })
-}
-
-/// Prints the ranks of a report without results. It is saved only where `--output` asks.
-fn print_topo(mut report: Report, shared: &Shared) -> Result<()> {
-    report.run.complete = true;
-    report.kind = Kind::Placement;
-    analyse(&mut report, &shared.criteria());
-    if let Some(path) = &shared.output {
-        Store::new(Some(path), &report.run).save(&report)?;
-    }
-    print(&if shared.format == Format::Text {
-        render::ranks(&report.ranks)
-    } else {
-        shared.format.render(&report)?
-    })
-}
-
-fn print_dry_run(cases: &[PlannedCase], format: Format) -> Result<()> {
-    print(&match format {
-        Format::Json => format!("{:#}\n", serde_json::json!({"cases": cases})),
-        _ => render::dry_run(cases),
+/// Runs a job of cases and prints its results. Rank 0 then calls `finish` with the report and the file that holds it.
+pub fn run(job: Result<Job>, output: &Output, finish: impl Fn(&Report, &Path) -> Result<()>) -> Result<Exit> {
+    runner::run(job, &|finished| match finished {
+        Finished::DryRun(cases) if output.format == Format::Json => {
+            print(&render::json(&serde_json::json!({"cases": cases}))?)
+        }
+        Finished::DryRun(cases) => print(&render::dry_run(&cases)),
+        Finished::Measured { report, saved } => finish(&report, &print_results(&report, saved, output)?),
+        Finished::Doctor(_) | Finished::Topo(_) => unreachable!("the job has cases"),
     })
 }
 
 /// The results are printed even if they could not be saved.
-fn print_results(report: &Report, saved: Result<PathBuf>, cli: &Cli) -> Result<()> {
-    let format = cli.shared.format;
-    print(&format.render(report)?)?;
-    if format.benchmarks().is_some() {
+fn print_results(report: &Report, saved: Result<PathBuf>, output: &Output) -> Result<PathBuf> {
+    print(&output.format.render(report)?)?;
+    if !Format::COMMON.contains(&output.format) {
         // Another tool's format has no place for skipped or failed cases.
         for record in report.results.iter().unique_by(|record| &record.reason) {
             if let Some(reason) = &record.reason {
@@ -180,11 +152,8 @@ fn print_results(report: &Report, saved: Result<PathBuf>, cli: &Cli) -> Result<(
     }
     let path = saved?;
     tracing::info!("report: {}", path.display());
-    if let Some(other) = super::output::format_of(&path) {
+    if let Some(other) = output.format_of_suffix() {
         tracing::warn!("a run saves JSON under any name: for the {other} form, use `tpbench report` on it");
     }
-    if let Some(Command::Roofline(options)) = &cli.command {
-        roofline::save_plots(options, report, &path)?;
-    }
-    Ok(())
+    Ok(path)
 }

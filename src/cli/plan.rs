@@ -4,13 +4,9 @@ use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use itertools::Itertools;
 
-use super::{
-    machine::{MOST_RANKS, MachineOptions},
-    shared::Shared,
-};
+use super::machine::{MOST_RANKS, MachineOptions};
 use crate::{
-    error::{Exit, Skip, Usage, usage},
-    files::say,
+    error::{Exit, Skip, Usage, say, usage},
     flags, import,
     layer::JobInfo,
     planner::{
@@ -18,17 +14,15 @@ use crate::{
         predict::{LaunchOverhead, Predictor},
     },
     report::{AttentionForm, Case, Kind, ParallelLayout, Recompute, Report, Status},
-    types::{DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, parse_count_up_to},
+    types::{DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, parse_count_up_to, parse_memory},
 };
 
 const MOST_GPUS: usize = 1 << 20;
 const MOST_SEQUENCES: usize = 1 << 20;
 const LONGEST_SEQUENCE: usize = 1 << 20;
 const LARGEST_MICRO_BATCH: usize = 1 << 10;
-const LARGEST_MEMORY: usize = 1 << 46;
-/// Less was given without its unit.
-const SMALLEST_MEMORY: usize = 1 << 20;
 
+/// The layout to train a model with, ranked on the rates in a saved report
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tpbench plan suite.json --model llama3-70b --gpus 256 --global-batch 512 --sequence-parallel
@@ -65,7 +59,7 @@ pub struct Options {
     #[arg(long, value_name = "BOOL", value_delimiter = ',', num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     sequence_parallel: Vec<bool>,
     /// One GPU's memory, such as 80G [default: as in the report]
-    #[arg(long, value_name = "SIZE", value_parser = parse_count_up_to::<LARGEST_MEMORY>)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     gpu_memory: Option<usize>,
     /// The type of the weights and activations [default: bf16 on a GPU, fp32 on the CPU]
     #[arg(long, value_parser = flags::dtypes())]
@@ -88,10 +82,7 @@ impl Options {
     fn gpu_memory(&self, source: &Report) -> Result<usize> {
         let smallest = source.ranks.iter().filter_map(|rank| rank.device.memory_bytes).min();
         match self.gpu_memory.or(smallest) {
-            Some(bytes) if bytes >= SMALLEST_MEMORY => Ok(bytes),
-            Some(bytes) => {
-                usage!("a GPU's memory of {bytes} bytes holds nothing: pass a unit, as in --gpu-memory 80G")
-            }
+            Some(bytes) => Ok(bytes),
             None => usage!("the report does not give its devices' memory: pass it, as in --gpu-memory 80G"),
         }
     }
@@ -158,10 +149,10 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
+pub fn run(options: &Options) -> Result<Exit> {
     let machine = &options.machine;
     let source = Report::load(&machine.file)?;
-    let job = machine.job(&source, shared.quick)?;
+    let job = machine.job(&source)?;
     let flags = machine.link_flags(&source);
     let planner = options.planner(&source, &job, flags.ranks_per_node)?;
     let mut predictor =
@@ -178,7 +169,7 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
     };
     options.warn_of_unused(&layouts);
     let notes = predictor.warnings_without_widths();
-    machine.deliver(source, notes, shared, |empty| Report {
+    machine.deliver(source, notes, |empty| Report {
         kind: Kind::Plan,
         results: vec![block],
         plan: Some(plan),

@@ -3,59 +3,34 @@
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
-use super::{
-    machine::{MOST_RANKS, MachineOptions},
-    shared::Shared,
-};
+use super::machine::{MOST_RANKS, MachineOptions};
 use crate::{
     error::{Exit, usage},
-    flags::LayerOptions,
+    flags::{LayerOptions, also_prints, flags_but},
     layer::JobInfo,
     planner::predict::{LaunchOverhead, Predictor},
+    render::Format,
     report::{Record, Report, Status, case::CollectiveCase},
     types::{Collective, Dtype, Overlap, ScalingMode, Sizes, or_default},
 };
 
 const USUAL_WIDTHS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 const USUAL_BYTES: [usize; 3] = [1 << 20, 64 << 20, 1 << 30];
-/// The flags that mean nothing to a collective alone.
-const LAYER_FLAGS: [&str; 21] = [
-    "layer",
-    "model",
-    "tokens",
-    "hidden",
-    "ffn",
-    "activation",
-    "seq_len",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "norm",
-    "rope",
-    "sequence_parallel",
-    "overlap",
-    "chunks",
-    "comm_sms",
-    "emulate_ranks",
-    "kernel",
-    "regime",
-    "mode",
-    "launch_overhead",
-];
-
+/// How a layer would scale, simulated on the rates in a saved report
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tpbench predict suite.json --ranks 8,64,1024 --model llama3-70b --inter-node-bandwidth 25GB/s
   tpbench predict suite.json --ranks 64 --op all-reduce,all-gather --bytes 1M:1G")]
+#[command(mut_arg("format", also_prints(&[Format::Perfetto])))]
 pub struct Options {
     /// Group widths [default: 1:64, or 2:64 for collectives]
     #[arg(long, value_name = "N", value_parser = Sizes::counts_up_to::<MOST_RANKS>)]
     ranks: Option<Sizes>,
     /// Predict these collectives alone, in place of a layer [default with --bytes: all-reduce]
-    #[arg(long, value_delimiter = ',', conflicts_with_all = LAYER_FLAGS)]
+    #[arg(long, value_delimiter = ',', conflicts_with_all = layer_flags())]
     op: Vec<Collective>,
     /// Sizes of a collective's larger buffer [default with --op: 1M,64M,1G]
-    #[arg(long, value_name = "SIZES", conflicts_with_all = LAYER_FLAGS)]
+    #[arg(long, value_name = "SIZES", conflicts_with_all = layer_flags())]
     bytes: Option<Sizes>,
     /// What stays fixed. In weak scaling, --ffn is each rank's shard
     #[arg(long, value_delimiter = ',', default_value = "strong")]
@@ -64,6 +39,12 @@ pub struct Options {
     machine: MachineOptions,
     #[command(flatten)]
     layer: LayerOptions,
+}
+
+/// The flags that mean nothing to a collective alone.
+fn layer_flags() -> Vec<clap::Id> {
+    let of_layer = flags_but::<LayerOptions>(&[vec!["comm".into(), "dtype".into()]]);
+    [of_layer, vec!["mode".into(), "launch_overhead".into()]].concat()
 }
 
 impl Options {
@@ -94,10 +75,10 @@ impl Options {
     }
 }
 
-pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
+pub fn run(options: &Options) -> Result<Exit> {
     let machine = &options.machine;
     let source = Report::load(&machine.file)?;
-    let job = machine.job(&source, shared.quick)?;
+    let job = machine.job(&source)?;
     let flags = machine.link_flags(&source);
     let mut predictor = Predictor::new(&source, &flags, machine.launch_overhead_or(LaunchOverhead::Tpbench));
     let results = if options.op.is_empty() && options.bytes.is_none() {
@@ -110,5 +91,5 @@ pub fn run(options: &Options, shared: &Shared) -> Result<Exit> {
         usage!("nothing can be predicted from {}: {reason}", machine.file.display());
     }
     let notes = predictor.warnings();
-    machine.deliver(source, notes, shared, |empty| Report { results, ..empty })
+    machine.deliver(source, notes, |empty| Report { results, ..empty })
 }

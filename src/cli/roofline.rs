@@ -3,37 +3,34 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
-    slice,
 };
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use itertools::Itertools;
 
-use super::{
-    output::{deliver, save_and_print},
-    shared::Shared,
-};
 use crate::{
-    error::{Exit, usage},
-    files::{is_stream, say, write_atomically},
+    error::{Exit, say, usage},
+    files::{is_stream, write_atomically},
+    flags::{FleetJudging, Measuring, Output, Strictness, Tags, flags_but, flags_of},
     import::ncu,
     render,
     report::{Finding, Kind, Libraries, Outcome, Report, Roof, Roofs, Run, Setup, Store},
-    types::{Level, Precision, parse_rate},
+    types::{Level, Precision, parse_flop_rate, parse_rate},
     verdict::analyse,
 };
 
-#[derive(Debug, clap::Args)]
+/// The roofline of a device, or of any profile from Nsight Compute
+#[derive(Debug, Args)]
 #[command(
     after_help = "Examples:\n  tpbench roofline --output roofs.json\n  tpbench roofline --ncu profile.csv --roofs roofs.json\n  tpbench roofline --from roofs.json --plots plots"
 )]
 pub struct Options {
     /// Measure nothing, and place the kernels of these Nsight Compute profiles (.csv or .ncu-rep). Needs no GPU or MPI
-    #[arg(long, value_name = "FILE", num_args = 1..)]
-    pub ncu: Vec<PathBuf>,
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = flags_but::<Measuring>(&[flags_of::<Output>(), flags_of::<Tags>(), flags_of::<Strictness>()]))]
+    ncu: Vec<PathBuf>,
     /// Measure nothing, and draw the plots of this saved report again
-    #[arg(long, value_name = "REPORT.json", conflicts_with = "ncu")]
+    #[arg(long, value_name = "REPORT.json", conflicts_with = "ncu", conflicts_with_all = flags_but::<Measuring>(&[flags_of::<Output>(), flags_of::<FleetJudging>()]))]
     from: Option<PathBuf>,
     /// Take the roofs from a report of `tpbench roofline` [default: the profile's peak counters]
     #[arg(long, value_name = "REPORT.json", requires = "ncu")]
@@ -42,26 +39,43 @@ pub struct Options {
     #[arg(long, value_name = "ROOF=RATE", value_delimiter = ',', value_parser = parse_roof, requires = "ncu")]
     peak: Vec<Roofs>,
     /// FLOP of one tensor instruction, for profiles that count no operations
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..), requires = "ncu")]
     tensor_flops_per_inst: u32,
     /// The folder for the SVG plots [default: beside the report]
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
+    #[command(flatten)]
+    measuring: Measuring,
 }
 
-impl Options {
-    /// Whether the command works from files, and so needs no MPI or GPU.
-    pub fn reads_files(&self) -> bool {
-        !self.ncu.is_empty() || self.from.is_some()
+pub fn run(options: &Options) -> Result<Exit> {
+    match &options.from {
+        Some(path) => redraw(options, path),
+        None if options.ncu.is_empty() => measure(options),
+        None => import(options),
     }
+}
+
+#[cfg(feature = "run")]
+fn measure(options: &Options) -> Result<Exit> {
+    let job = options.measuring.job(crate::runner::Task::Roofline, Default::default());
+    super::measure::run(job, &options.measuring.output, |report, file| save_plots(options, report, file))
+}
+
+#[cfg(not(feature = "run"))]
+fn measure(_: &Options) -> Result<Exit> {
+    usage!("give --ncu or --from; {}", super::measure::NEEDS_RUN)
 }
 
 fn parse_roof(text: &str) -> Result<Roofs, String> {
     let (name, rate) = text.split_once('=').ok_or("write ROOF=RATE, such as dram=4.8T")?;
-    let rate = parse_rate(rate)?;
     match (Precision::from_str(name, true), Level::from_str(name, true)) {
-        (Ok(precision), _) => Ok(Roofs { compute: [(precision, rate.into())].into(), ..Roofs::default() }),
-        (_, Ok(level)) => Ok(Roofs { memory: [(level, rate.into())].into(), ..Roofs::default() }),
+        (Ok(precision), _) => {
+            Ok(Roofs { compute: [(precision, parse_flop_rate(rate)?.into())].into(), ..Roofs::default() })
+        }
+        (_, Ok(level)) => {
+            Ok(Roofs { memory: [(level, parse_rate(rate)?.into())].into(), ..Roofs::default() })
+        }
         _ => Err(format!(
             "the roofs are {}, {}",
             Precision::value_variants().iter().join(", "),
@@ -95,15 +109,15 @@ fn common_roofs(all: Vec<Roofs>) -> Result<Roofs, Setup> {
         return Err(Setup::UnlikeProfiles);
     }
     let mut common = Roofs::default();
-    all.into_iter().rev().for_each(|roofs| common.extend(roofs));
+    for roofs in all.into_iter().rev() {
+        common.extend(roofs);
+    }
     Ok(common)
 }
 
-/// Draws a saved report again, or imports profiles.
-pub fn read(options: &Options, shared: &Shared) -> Result<Exit> {
-    let Some(path) = &options.from else { return import(options, shared) };
+fn redraw(options: &Options, path: &Path) -> Result<Exit> {
     let mut report = Report::load(path)?;
-    analyse(&mut report, &shared.criteria());
+    analyse(&mut report, &options.measuring.judging.criteria()?);
     if !render::has_roofline(&report) {
         usage!(
             "{} has no kernel to place: give a report of `tpbench roofline`, or of GEMMs on a GPU",
@@ -113,14 +127,14 @@ pub fn read(options: &Options, shared: &Shared) -> Result<Exit> {
     if options.plots.is_none() && is_stream(path) {
         usage!("the plots cannot go beside {}: choose a folder with --plots", path.display());
     }
-    save_plots(options, &report, path)?;
-    deliver(&report, slice::from_ref(path), shared)
+    let exit = options.measuring.output.deliver(&report)?;
+    save_plots(options, &report, path).map(|()| exit)
 }
 
-fn import(options: &Options, shared: &Shared) -> Result<Exit> {
-    let run = Run { complete: true, outcome: Outcome::Passed, ..shared.begin_run(Libraries::default()) };
-    let store = Store::new(shared.output.as_deref(), &run);
-    store.protect(options.ncu.iter().chain(&options.roofs))?;
+fn import(options: &Options) -> Result<Exit> {
+    let Measuring { output, judging, tags, .. } = &options.measuring;
+    let run = Run { complete: true, outcome: Outcome::Passed, ..tags.begin_run(Libraries::default()) };
+    let store = Store::new(output.file.as_deref(), &run);
     let given_roofs = options.roofs.as_deref().map(saved_roofs).transpose()?;
     let mut report = Report { kind: Kind::Profile, ..Report::new(run, Vec::new()) };
     let mut own_roofs = Vec::new();
@@ -146,15 +160,17 @@ fn import(options: &Options, shared: &Shared) -> Result<Exit> {
         Ok(roofs) => report.roofs = roofs,
         Err(unlike) => report.run.notes.push(Finding::new(unlike)),
     }
-    options.peak.iter().for_each(|roofs| report.roofs.extend(roofs.clone()));
-    analyse(&mut report, &shared.criteria());
-    save_and_print(&report, &store, shared.format)?;
+    for roofs in &options.peak {
+        report.roofs.extend(roofs.clone());
+    }
+    analyse(&mut report, &judging.host.strictness.criteria());
+    let exit = Output { file: Some(store.path().to_owned()), format: output.format }.deliver(&report)?;
     say(format!("report: {}", store.path().display()));
-    save_plots(options, &report, store.path()).map(|()| report.run.outcome.exit())
+    save_plots(options, &report, store.path()).map(|()| exit)
 }
 
 /// Saves the plots in `--plots`, or else beside the report if that is a regular file.
-pub fn save_plots(options: &Options, report: &Report, saved_at: &Path) -> Result<()> {
+fn save_plots(options: &Options, report: &Report, saved_at: &Path) -> Result<()> {
     let beside = || (!is_stream(saved_at)).then(|| saved_at.with_extension("plots"));
     let Some(folder) = options.plots.clone().or_else(beside) else { return Ok(()) };
     for (name, svg) in render::roofline_plots(report)? {

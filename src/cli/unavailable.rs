@@ -1,33 +1,12 @@
-//! What a build without the feature `run` answers to the commands that measure.
+//! What stands in for `measure` in a build without the feature `run`.
 
 use anyhow::Result;
 
-use super::args::{Cli, Command};
-use crate::{
-    error::{Exit, usage},
-    report::BenchmarkName,
-};
+use crate::error::{Exit, Usage};
 
-/// There are no other ranks to stop, so a panic needs no handling.
-pub fn catch_panics() {}
+pub const NEEDS_RUN: &str = "measuring needs a build with the feature `run`, and this one only reads files: build \
+    tpbench again without --no-default-features, on a machine with MPI and hwloc";
 
-pub fn is_first_rank() -> bool {
-    true
-}
-
-pub fn refuse(error: clap::Error) -> Result<Exit> {
-    error.exit()
-}
-
-pub fn run(cli: &Cli) -> Result<Exit> {
-    if let Some(Command::Other(words)) = &cli.command
-        && !["exec", "health"].contains(&words[0].as_str())
-        && !BenchmarkName::ALL.iter().any(|name| name.to_string() == words[0])
-    {
-        usage!("there is no command '{}': `tpbench --help` lists them", words[0]);
-    }
-    usage!(
-        "this command needs a build with the feature `run`, and this one only reads files (report, compare, predict, \
-         schema and roofline --ncu): build tpbench again without --no-default-features, on a machine with MPI and hwloc"
-    )
+pub fn refuse(error: Usage) -> Result<Exit> {
+    Err(error.into())
 }

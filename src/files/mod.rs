@@ -1,6 +1,8 @@
 //! Writing files without damage to what is there, and reading their text.
 //!
-//! Every file goes through [`write_atomically`]. It replaces a regular file in one step, behind any symbolic links and
+//! A file that the user names is opened with [`open_input`], and no write then replaces it.
+//!
+//! Every write goes through [`write_atomically`]. It replaces a regular file in one step, behind any symbolic links and
 //! with its mode kept, and it writes straight into anything else: a FIFO, a terminal, or one of the process's own
 //! descriptors. `signals` keeps a signal from ending the process while a temporary file exists.
 
@@ -8,7 +10,7 @@
 pub mod signals;
 
 use std::{
-    fmt::Display,
+    collections::BTreeSet,
     fs::{self, File, Metadata, OpenOptions, Permissions},
     io::{self, ErrorKind, Read, Write},
     os::{
@@ -16,10 +18,43 @@ use std::{
         unix::fs::{MetadataExt, PermissionsExt, fchown},
     },
     path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
+use anyhow::Result;
 use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use tempfile::NamedTempFile;
+
+use crate::error::usage;
+
+/// The inputs that this process has opened.
+fn inputs() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+    static INPUTS: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    INPUTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Opens a file for reading, and keeps this process from writing to it under any of its names.
+pub fn open_input(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    inputs().insert(path.to_owned());
+    Ok(file)
+}
+
+/// Lets this process replace a file that it has read, since that is its own job's output.
+pub fn release_input(path: &Path) {
+    inputs().remove(path);
+}
+
+/// Fails if `path` leads to a regular file that is an input.
+pub fn require_no_input(path: &Path) -> Result<()> {
+    let Some(output) = fs::metadata(path).ok().filter(Metadata::is_file) else { return Ok(()) };
+    match inputs().iter().find(|input| fs::metadata(input).is_ok_and(|input| is_same(&input, &output))) {
+        Some(input) => {
+            usage!("the output would overwrite the input {}: choose another file", input.display())
+        }
+        None => Ok(()),
+    }
+}
 
 /// What a path leads to.
 enum Target {
@@ -69,11 +104,6 @@ fn is_same(one: &Metadata, other: &Metadata) -> bool {
     one.dev() == other.dev() && one.ino() == other.ino()
 }
 
-/// Whether both paths lead to one existing file.
-pub fn is_same_file(one: &Path, other: &Path) -> bool {
-    matches!((fs::metadata(one), fs::metadata(other)), (Ok(one), Ok(other)) if is_same(&one, &other))
-}
-
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
@@ -84,8 +114,9 @@ pub fn is_stream(path: &Path) -> bool {
 }
 
 /// Writes `contents` to `path`. Readers of a regular file, on any host, see the old contents or all of the new.
-pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
-    match Target::of(path)? {
+pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
+    require_no_input(path)?;
+    Ok(match Target::of(path)? {
         Target::Regular(path) => with_temporary(&path, |mut file| {
             file.write_all(contents)?;
             file.as_file().sync_all()?;
@@ -94,14 +125,15 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
         }),
         Target::Standard(mut file) => allow_closed_pipe(file.write_all(contents)),
         Target::Stream => OpenOptions::new().append(true).open(path)?.write_all(contents),
-    }
+    }?)
 }
 
 /// Fails where [`write_atomically`] could not begin, and changes no file. A stream is not opened, since its reader
 /// would take the closing for the end.
-pub fn require_writable(path: &Path) -> io::Result<()> {
+pub fn require_writable(path: &Path) -> Result<()> {
+    require_no_input(path)?;
     match Target::of(path)? {
-        Target::Regular(path) => with_temporary(&path, NamedTempFile::close),
+        Target::Regular(path) => Ok(with_temporary(&path, NamedTempFile::close)?),
         Target::Standard(_) | Target::Stream => Ok(()),
     }
 }
@@ -140,11 +172,6 @@ pub fn decoded<R: Read>(source: R) -> DecodeReaderBytes<R, Vec<u8>> {
 /// A reader that has gone away, such as `head`, is no error.
 pub fn allow_closed_pipe(written: io::Result<()>) -> io::Result<()> {
     written.or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
-}
-
-/// Writes a line to standard error. Unlike `eprintln!`, it does not panic on a closed pipe.
-pub fn say(line: impl Display) {
-    _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use crate::{
     types::{AttentionShape, Block, DeviceKind, Layer, ModelConfig, Norm, Sizes, or_default},
 };
 
+const BLOCK: &str = "Block";
 const MOST: usize = ModelConfig::LARGEST_SIZE;
 /// Llama 3 has so many at every size.
 const USUAL_KV_HEADS: usize = 8;
@@ -16,23 +17,23 @@ const USUAL_KV_HEADS: usize = 8;
 #[derive(Clone, Debug, Default, clap::Args)]
 #[group(skip)]
 pub struct BlockOptions {
-    /// Block: the tokens of one sequence [default: all tokens]
-    #[arg(long, value_name = "N", value_parser = Sizes::counts)]
+    /// The tokens of one sequence [default: all tokens]
+    #[arg(long, help_heading = BLOCK, value_name = "N", value_parser = Sizes::counts)]
     seq_len: Option<Sizes>,
-    /// Block: query heads, which are divided among the ranks [default: the hidden size over --head-dim]
-    #[arg(long, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
+    /// Query heads, which are divided among the ranks [default: the hidden size over --head-dim]
+    #[arg(long, help_heading = BLOCK, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
     heads: Option<Sizes>,
-    /// Block: key and value heads [default: 8 if that divides --heads; otherwise --heads]
-    #[arg(long, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
+    /// Key and value heads [default: 8 if that divides --heads; otherwise --heads]
+    #[arg(long, help_heading = BLOCK, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
     kv_heads: Option<Sizes>,
-    /// Block: the columns of one head; 64 or 128 on a GPU [default: 128, or 64 below a hidden size of 2048]
-    #[arg(long, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
+    /// The columns of one head; 64 or 128 on a GPU [default: 128, or 64 below a hidden size of 2048]
+    #[arg(long, help_heading = BLOCK, value_name = "N", value_parser = Sizes::counts_up_to::<MOST>, conflicts_with = "model")]
     head_dim: Option<Sizes>,
-    /// Block: the norms [default: rms]
-    #[arg(long, value_delimiter = ',', conflicts_with = "model")]
+    /// The norms [default: rms]
+    #[arg(long, help_heading = BLOCK, value_delimiter = ',', conflicts_with = "model")]
     norm: Vec<Norm>,
-    /// Block: rotate the queries and keys [default: true]
-    #[arg(long, value_name = "BOOL", value_delimiter = ',', num_args = 0..=1, require_equals = true, default_missing_value = "true", conflicts_with = "model")]
+    /// Rotate the queries and keys [default: true]
+    #[arg(long, help_heading = BLOCK, value_name = "BOOL", value_delimiter = ',', num_args = 0..=1, require_equals = true, default_missing_value = "true", conflicts_with = "model")]
     rope: Vec<bool>,
 }
 

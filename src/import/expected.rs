@@ -1,6 +1,6 @@
 //! A table of expected rates: the built-in one, or a site's own from `--expected`.
 
-use std::{fs::File, io::Read};
+use std::io::Read;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use glob::Pattern;
@@ -10,7 +10,10 @@ use super::{
     number::{Mark, Reading},
     table::{self, Header},
 };
-use crate::types::{SLOWEST_BARE_RATE, rate_in, split_unit};
+use crate::{
+    files::open_input,
+    types::{SLOWEST_BARE_RATE, rate_in, split_unit},
+};
 
 const LARGEST_TABLE: u64 = 1 << 20;
 const COLUMNS: &str = "device,case,threads,published,floor,source";
@@ -42,7 +45,7 @@ impl Expected {
     pub fn load(path: &str) -> Result<Self, String> {
         let read = || {
             let mut bytes = Vec::new();
-            File::open(path)?.take(LARGEST_TABLE + 1).read_to_end(&mut bytes)?;
+            open_input(path.as_ref())?.take(LARGEST_TABLE + 1).read_to_end(&mut bytes)?;
             ensure!(bytes.len() as u64 <= LARGEST_TABLE, "it is over the limit of 1 MiB");
             Ok(Self { file: Some(path.to_owned()), ..Self::parse(&bytes[..])? })
         };

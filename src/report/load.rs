@@ -1,10 +1,6 @@
 //! Reading a saved report, also after an editor or PowerShell has saved it again.
 
-use std::{
-    fs::{self, File},
-    io::Read,
-    path::Path,
-};
+use std::{fs, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
@@ -14,7 +10,11 @@ use super::{
     migrate::migrate,
     validate::{Outline, validate},
 };
-use crate::{error::Usage, files::decoded, types::format_bytes};
+use crate::{
+    error::Usage,
+    files::{decoded, open_input},
+    types::format_bytes,
+};
 
 /// A file is read whole, so a larger one is refused before it can exhaust a login node's memory.
 const LARGEST_BYTES: u64 = 1 << 30;
@@ -60,7 +60,7 @@ fn read(path: &Path) -> Result<Report> {
         format_bytes(file.len() as usize),
         format_bytes(LARGEST_BYTES as usize)
     );
-    parse(File::open(path)?)
+    parse(open_input(path)?)
 }
 
 pub(super) fn parse(source: impl Read) -> Result<Report> {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{Report, Run};
-use crate::{error::usage, files};
+use crate::{error::say, files};
 
 /// The place of a report.
 #[derive(Clone)]
@@ -31,19 +31,12 @@ impl Store {
 
     /// A file that is this run's to replace.
     pub fn own(path: PathBuf) -> Self {
+        files::release_input(&path);
         Self { path, was_occupied: false }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
-    }
-
-    /// Fails if saving would overwrite one of a command's inputs.
-    pub fn protect<'a>(&self, inputs: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
-        match inputs.into_iter().find(|input| files::is_same_file(input, &self.path)) {
-            Some(input) => usage!("--output would overwrite {}: choose another file", input.display()),
-            None => Ok(()),
-        }
     }
 
     /// Whether the file holds an earlier run's report, and this run has no result to put in its place.
@@ -67,11 +60,7 @@ impl Store {
         }
         let beside = Self::own(self.path.with_extension("unfinished.json"));
         beside.save(report)?;
-        files::say(format!(
-            "report: {}, since {} is an earlier run's",
-            beside.path.display(),
-            self.path.display()
-        ));
+        say(format!("report: {}, since {} is an earlier run's", beside.path.display(), self.path.display()));
         Ok(())
     }
 

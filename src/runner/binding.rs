@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// What the flags say about placing the ranks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct BindingOptions {
     pub device: DeviceChoice,
     /// Several ranks may use one GPU.

@@ -13,41 +13,31 @@ use crate::{
         placement::{Host, Placement, place_alone},
         world::launcher,
     },
-    error::{Exit, usage},
-    types::parse_tag,
+    error::{Exit, say, usage},
 };
 
-#[derive(Debug, clap::Args)]
-pub struct Options {
-    /// Also set a variable to the nearest NIC, with {} for its name: UCX_NET_DEVICES={}:1
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_tag)]
-    export_nic: Vec<(String, String)>,
-    /// The program and its arguments
-    #[arg(required = true, last = true, value_name = "CMD")]
-    command: Vec<OsString>,
-}
-
+/// `words` are the program and its arguments. In the values of `export_nic`, `{}` stands for the NIC's name.
 /// Returns only if the program cannot be started.
-pub fn run(options: &Options, placing: &BindingOptions) -> Result<Exit> {
+pub fn run(words: &[OsString], export_nic: &[(String, String)], placing: &BindingOptions) -> Result<Exit> {
     let host = Host::detect()?;
     let view = own_view(&host, &visible_gpus(placing.device)?);
     let Placement { gpu, binding, nic } = place_alone(&host.machine, &view, placing.share_gpu)?.placement;
     for error in if placing.no_pin { Vec::new() } else { host.bind(&binding) } {
-        crate::files::say(format!("tpbench: going on after a failed {error}"));
+        say(format!("tpbench: going on after a failed {error}"));
     }
-    let mut command = Command::new(&options.command[0]);
+    let mut command = Command::new(&words[0]);
     command
-        .args(&options.command[1..])
+        .args(&words[1..])
         .envs(gpu.iter().filter_map(|gpu| Some(("CUDA_VISIBLE_DEVICES", gpu.uuid.as_ref()?))));
     match nic.as_ref().map(|nic| &nic.name) {
         Some(nic) => {
             _ = command
                 .env("TPBENCH_NIC", nic)
-                .envs(options.export_nic.iter().map(|(name, value)| (name, value.replace("{}", nic))))
+                .envs(export_nic.iter().map(|(name, value)| (name, value.replace("{}", nic))))
         }
-        None if options.export_nic.is_empty() => {}
+        None if export_nic.is_empty() => {}
         None => bail!("hwloc finds no NIC on {}: leave out --export-nic", launcher::host()),
     }
     let error = command.exec();
-    usage!("cannot run {}: {error}; give its path, or put it on PATH", options.command[0].display())
+    usage!("cannot run {}: {error}; give its path, or put it on PATH", words[0].display())
 }

@@ -37,8 +37,7 @@ use crate::{
         placement::Host,
         world::{Watchdog, World, launcher},
     },
-    error::{Agreed, Exit, usage},
-    files::say,
+    error::{Agreed, Exit, say, usage},
     profiling::{self, profiler, progress, span},
     report::BenchmarkName,
 };

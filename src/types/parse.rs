@@ -1,4 +1,4 @@
-//! The parsers for sizes, lists of sizes, rates and times. Each message states the limit that applies.
+//! The parsers for sizes, lists of sizes, rates, times and percentages. Each message states the limit that applies.
 
 use std::{collections::HashSet, hash::Hash, ops::RangeInclusive, str::FromStr};
 
@@ -16,6 +16,24 @@ pub const MOST_COMBINATIONS: usize = 100_000;
 const LONGEST_SECONDS: f64 = 3.2e7;
 /// A lower rate without a unit is taken for a slip: no device or link is so slow.
 pub const SLOWEST_BARE_RATE: f64 = 1e6;
+/// A longer latency without a unit was not meant in seconds.
+const LONGEST_BARE_LATENCY: f64 = 1e-3;
+/// A smaller amount of memory without a unit was not meant in bytes.
+const SMALLEST_BARE_MEMORY: usize = 1 << 20;
+
+/// Refuses a number that has no unit and is implausible without one. `ways` gives two ways to write such a number.
+fn require_unit(
+    text: &str,
+    is_plausible: fn(f64) -> bool,
+    ways: impl Fn(f64) -> String,
+) -> Result<(), String> {
+    match text.trim().parse() {
+        Ok(bare) if bare > 0.0 && !is_plausible(bare) => {
+            Err(format!("'{text}' needs a unit: write {}", ways(bare)))
+        }
+        _ => Ok(()),
+    }
+}
 
 /// Reads `4096`, `2M`, `2MiB` or `2m`. Suffixes are powers of 1024.
 fn parse_size(text: &str, allowed: &RangeInclusive<usize>) -> Result<usize, String> {
@@ -64,6 +82,30 @@ pub fn parse_count_up_to<const MOST: usize>(text: &str) -> Result<usize, String>
     parse_size(text, &(1..=MOST))
 }
 
+/// Reads an amount of memory, such as `80G`. nvidia-smi gives it in MiB.
+pub fn parse_memory(text: &str) -> Result<usize, String> {
+    require_unit(
+        text,
+        |bytes| bytes >= SMALLEST_BARE_MEMORY as f64,
+        |bare| format!("{bare}G for GiB, or {bare}M for MiB"),
+    )?;
+    parse_size(text, &(1..=*BYTE_COUNTS.end()))
+}
+
+/// Reads `10%` or `10` as 0.1.
+pub fn parse_percent(text: &str) -> Result<f64, String> {
+    let as_share = |bare: f64| (bare * 1e8).round() / 1e6;
+    require_unit(
+        text,
+        |percent| percent >= 1.0,
+        |bare| format!("{}% if it is a share, or {bare}%", as_share(bare)),
+    )?;
+    match text.trim().trim_end_matches('%').trim_end().parse::<f64>() {
+        Ok(percent @ 0.0..1e6) => Ok(percent / 100.0),
+        _ => Err("write a percentage from 0 to under 1000000, such as 10%".to_owned()),
+    }
+}
+
 /// Reads `30`, `0.5s`, `200ms`, `5m` or `1h` as seconds, which must be above 0.
 pub fn parse_seconds(text: &str) -> Result<f64, String> {
     parse_time(text).filter(|&seconds| seconds > 0.0).ok_or_else(|| {
@@ -73,6 +115,11 @@ pub fn parse_seconds(text: &str) -> Result<f64, String> {
 
 /// Reads a time that may be 0, as an ideal link's latency is.
 pub fn parse_latency(text: &str) -> Result<f64, String> {
+    require_unit(
+        text,
+        |seconds| seconds <= LONGEST_BARE_LATENCY,
+        |bare| format!("{bare}us, or {bare}s for seconds"),
+    )?;
     parse_time(text)
         .ok_or_else(|| format!("'{text}' is not a time from 0 to 370 days: write 0, 500ns or 2us"))
 }
@@ -82,8 +129,23 @@ fn parse_time(text: &str) -> Option<f64> {
     text.trim().parse().ok().or_else(with_unit).filter(|seconds| (0.0..LONGEST_SECONDS).contains(seconds))
 }
 
-/// Reads `4.8T`, `25GB/s` or `989 TFLOPS`. Rates are in powers of 1000.
+/// Reads bytes per second, as `4.8T` or `25GB/s`. Rates are in powers of 1000.
 pub fn parse_rate(text: &str) -> Result<f64, String> {
+    require_unit(
+        text,
+        |rate| rate >= SLOWEST_BARE_RATE,
+        |bare| format!("{bare}GB/s, or {bare}B/s for bytes per second"),
+    )?;
+    parse_any_rate(text)
+}
+
+/// Reads `67T` or `989 TFLOPS`.
+pub fn parse_flop_rate(text: &str) -> Result<f64, String> {
+    require_unit(text, |rate| rate >= SLOWEST_BARE_RATE, |bare| format!("{bare}TFLOP/s, or {bare}GFLOP/s"))?;
+    parse_any_rate(text)
+}
+
+fn parse_any_rate(text: &str) -> Result<f64, String> {
     let (number, unit) = split_unit(text);
     let number: f64 = number.parse().map_err(|_| {
         format!("'{text}' is not a rate: write a number with an optional unit, such as 25GB/s or 989T")
@@ -236,7 +298,7 @@ mod tests {
             (prefix, factor) in select(&[("", 1.0), ("M", 1e6), (" G", 1e9), ("t", 1e12), (" P", 1e15)][..]),
             unit in select(&["", "B/s", "FLOP/s", "FLOPS", "Flops"][..]),
         ) {
-            prop_assert_eq!(parse_rate(&format!("{number}{prefix}{unit}")), Ok(f64::from(number) * factor));
+            prop_assert_eq!(parse_any_rate(&format!("{number}{prefix}{unit}")), Ok(f64::from(number) * factor));
         }
     }
 
@@ -248,11 +310,32 @@ mod tests {
             (parse_count_up_to::<65536>("0").unwrap_err(), "at most 65536"),
             ("100T".parse::<Sizes>().unwrap_err(), "at most 64T"),
             (parse_seconds("1e9").unwrap_err(), "370 days"),
-            (parse_rate("0.5").unwrap_err(), "1 to 1e24"),
+            (parse_rate("0.5B/s").unwrap_err(), "1 to 1e24"),
         ] {
             assert!(error.contains(limit), "{error}");
         }
         assert_eq!(["0", "0us"].map(parse_latency), [const { Ok(0.0) }; 2]);
+    }
+
+    #[test]
+    fn a_bare_number_in_an_unlikely_unit_is_refused_with_two_ways_to_write_it() {
+        let memory: fn(&str) -> Result<f64, String> = |text| parse_memory(text).map(|bytes| bytes as f64);
+        for (parse, bare, ways) in [
+            (memory, "80", [("80G", 85_899_345_920.0), ("80M", 83_886_080.0)]),
+            (parse_percent, "0.07", [("7%", 0.07), ("0.07%", 0.0007)]),
+            (parse_latency, "10", [("10us", 1e-5), ("10s", 10.0)]),
+            (parse_latency, "0.5", [("0.5us", 5e-7), ("0.5s", 0.5)]),
+            (parse_rate, "25", [("25GB/s", 25e9), ("25B/s", 25.0)]),
+            (parse_flop_rate, "67", [("67TFLOP/s", 67e12), ("67GFLOP/s", 67e9)]),
+        ] {
+            let error = parse(bare).unwrap_err();
+            for (way, value) in ways {
+                assert!(error.contains(&format!(" {way}")), "{error}");
+                assert!((parse(way).unwrap() / value - 1.0).abs() < 1e-12, "{way}");
+            }
+        }
+        assert_eq!(["0", "5", "5 %"].map(parse_percent), [Ok(0.0), Ok(0.05), Ok(0.05)]);
+        assert_eq!((parse_latency("2e-6"), parse_memory("1048576")), (Ok(2e-6), Ok(1 << 20)));
     }
 
     fn sizes(text: &str) -> Vec<usize> {

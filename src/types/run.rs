@@ -17,8 +17,10 @@ named_enum! {
 
 named_enum! {
     /// What to run on.
+    #[derive(Default)]
     DeviceChoice {
         /// CUDA, or the CPU on a machine with no NVIDIA driver
+        #[default]
         Auto = "auto",
         Cuda = "cuda",
         Cpu = "cpu",

@@ -4,7 +4,12 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::{
+    models::tiny_llama,
+    roofline::PROFILE,
+    stand_ins::{Socket, topology},
+    support::*,
+};
 
 const GEMM: &str = "$0 gemm --size 32 --device cpu --quick --iterations 2";
 
@@ -119,13 +124,75 @@ fn lists_that_multiply_past_the_limit_are_refused_once() {
 }
 
 #[test]
-fn a_bare_rate_gets_a_warning_and_a_latency_may_be_zero() {
-    let predict = |rate: &str| {
-        let links = format!("--intra-node-bandwidth {rate} --intra-node-latency 0");
-        shell(&format!("$0 predict r.json --ranks 2 {links}")).exits(0).stderr
-    };
-    assert!(predict("25").contains("did you mean 25GB/s?"));
-    assert!(!predict("25GB/s").contains("did you mean") && !predict("25e9").contains("did you mean"));
+fn a_bare_number_in_an_unlikely_unit_is_refused_with_two_ways_to_write_it() {
+    for (arguments, ways) in [
+        ("report r.json --tolerance 0.1", ["10%", "0.1%"]),
+        ("predict r.json --launch-overhead 10", ["10us", "10s"]),
+        ("predict r.json --inter-node-latency 2", ["2us", "2s"]),
+        ("predict r.json --intra-node-bandwidth 25", ["25GB/s", "25B/s"]),
+        ("plan r.json --gpu-memory 80", ["80G", "80M"]),
+        ("memtest --bytes 80", ["80G", "80M"]),
+        ("burn --bytes 512", ["512G", "512M"]),
+        ("roofline --ncu p.csv --peak fp32=67", ["67TFLOP/s", "67GFLOP/s"]),
+        ("roofline --ncu p.csv --peak dram=4800", ["4800GB/s", "4800B/s"]),
+    ] {
+        tpbench(arguments).exits(2).says_once(&ways);
+    }
+    shell("$0 predict r.json --ranks 2 --intra-node-bandwidth 25e9 --intra-node-latency 0").exits(0);
+}
+
+#[test]
+fn no_output_replaces_an_input() {
+    let table = "device,case,published,floor\n*,gemm/*,1M,0.5\n";
+    let xml = topology(&[Socket { gibibytes: 64, devices: String::new() }]);
+    let quick = "--device cpu --quick --iterations 1";
+    for (input, command) in [
+        ("r.json", "$0 report . --output r.json".to_owned()),
+        ("r.json", "ln r.json hard; ln -s hard soft; $0 predict r.json --ranks 1 --output soft".to_owned()),
+        ("r.json", "$0 roofline --from r.json --output r.json".to_owned()),
+        ("r.json", "mkdir p; ln -s ../r.json p/roofline.svg; $0 roofline --from r.json --plots p".to_owned()),
+        ("roster", "$0 report . --output roster".to_owned()),
+        ("site.csv", "$0 report r.json --expected site.csv --output ./site.csv".to_owned()),
+        ("site.csv", "TPBENCH_EXPECTED=site.csv $0 report r.json --output site.csv".to_owned()),
+        ("site.csv", format!("TPBENCH_EXPECTED=site.csv {GEMM} --output site.csv")),
+        ("site.csv", format!("mpirun -n 2 {GEMM} --expected site.csv --output site.csv")),
+        ("site.csv", "$0 health --device cpu --passive --expected site.csv --output site.csv".to_owned()),
+        ("m/config.json", format!("$0 tp {quick} --model m --output m/config.json")),
+        (
+            "m/config.json",
+            "$0 plan r.json --model m --gpus 1 --global-batch 1 --gpu-memory 1G --output m/config.json"
+                .to_owned(),
+        ),
+        ("node.xml", "$0 topo --topology node.xml --output node.xml".to_owned()),
+        ("p.csv", "$0 roofline --ncu p.csv --output p.csv".to_owned()),
+    ] {
+        let ran =
+            shell(&format!("mkdir m; mv config.json m; echo vm > roster; cp {input} before; {command}"))
+                .file("site.csv", table)
+                .file("config.json", &tiny_llama().to_string())
+                .file("node.xml", &xml)
+                .file("p.csv", PROFILE)
+                .env("TPBENCH_SYSFS", "nowhere")
+                .exits(2);
+        ran.says_once(&["would overwrite", input]);
+        assert!(contents(&ran, input) == contents(&ran, "before"), "{ran}");
+    }
+}
+
+#[test]
+fn the_table_in_the_environment_is_read_only_by_commands_that_judge() {
+    let with_table =
+        |command: &str| shell(command).file("p.csv", PROFILE).env("TPBENCH_EXPECTED", "gone.csv");
+    with_table("$0 report r.json").exits(2).says_once(&["TPBENCH_EXPECTED=gone.csv"]);
+    with_table("$0 roofline --ncu p.csv; $0 schema; TPBENCH_EXPECTED= $0 report r.json").exits(0);
+}
+
+#[test]
+fn a_suffix_chooses_the_format_of_a_health_check_too() {
+    let ran =
+        shell("$0 health --device cpu --passive --output node.prom").env("TPBENCH_SYSFS", "nowhere").exits(0);
+    assert!(contents(&ran, "node.prom").starts_with("# HELP tpbench_"), "{ran}");
+    assert!(ran.stdout.starts_with("tpbench: ok"), "{ran}");
 }
 
 #[test]

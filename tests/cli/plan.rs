@@ -169,7 +169,6 @@ fn a_job_without_an_answer_is_refused_with_the_fix() {
         (format!("--gpus 37 --global-batch 8 {LINKS}"), "The nearest that works is --gpus"),
         (format!("--gpus 12 --global-batch 12 --tp 3 {LINKS}"), "must divide the 32 heads"),
         ("--gpus 8 --global-batch 8 --intra-node-bandwidth 300G".to_owned(), "--inter-node-bandwidth 25GB/s"),
-        ("--gpus 1 --global-batch 8 --gpu-memory 80".to_owned(), "--gpu-memory 80G"),
         ("--gpus 1 --global-batch 8 --dtype fp16".to_owned(), "no fp16 GEMM"),
     ] {
         plan(&format!("--model llama3-8b {flags}")).exits(2).says_once(&[cause]);

@@ -1,6 +1,6 @@
 //! What a release has offered stays: its flags, its case names, its JSON Schema and its reports.
 //!
-//! `tests/fixtures/released/` was written by the released binary. Lines may be added to it, but never changed.
+//! `tests/fixtures/released/` and `f77087b/` were written by released binaries. A release adds to them.
 
 use serde_json::Value;
 
@@ -8,14 +8,23 @@ use crate::support::*;
 
 const FLAGS: &str = include_str!("../fixtures/released/flags.txt");
 const CASES: &str = include_str!("../fixtures/released/cases.txt");
-const SCHEMA: &str = include_str!("../fixtures/released/schema.json");
-const REPORTS: [&str; 6] = [
+const SCHEMAS: [&str; 2] = [
+    include_str!("../fixtures/released/schema.json"),
+    include_str!("../fixtures/released/schema-f77087b.json"),
+];
+const REPORTS: [&str; 12] = [
     REAL,
     include_str!("../fixtures/released/babelstream.json"),
     include_str!("../fixtures/released/nccl-tests.json"),
     include_str!("../fixtures/released/node-burn.json"),
     include_str!("../fixtures/released/osu-collective.json"),
     include_str!("../fixtures/released/osu-p2p.json"),
+    include_str!("../fixtures/f77087b/drill.json"),
+    include_str!("../fixtures/f77087b/placement.json"),
+    include_str!("../fixtures/f77087b/plan.json"),
+    include_str!("../fixtures/f77087b/prediction.json"),
+    include_str!("../fixtures/f77087b/profile.json"),
+    include_str!("../fixtures/f77087b/run.json"),
 ];
 
 fn lines(file: &str) -> impl Iterator<Item = &str> {
@@ -33,22 +42,14 @@ fn every_released_flag_is_accepted() {
     assert!(
         !is_accepted("gemm --unknown") && !is_accepted("gemm --kernel=unknown") && !is_accepted("unknown")
     );
-    let flags: Vec<(&str, &str)> =
-        lines(FLAGS).map(|line| line.split_once(' ').unwrap_or((line, ""))).collect();
-    let mut commands: Vec<&str> = flags.iter().map(|(command, _)| *command).collect();
-    commands.dedup();
-    for (owner, flag) in flags {
+    for line in lines(FLAGS) {
+        let (commands, flag) = line.split_once(' ').unwrap();
         let spellings: Vec<String> = match flag.split_once('=') {
             Some((name, values)) => values.split('|').map(|value| format!("{name}={value}")).collect(),
             None => vec![flag.to_owned()],
         };
-        for command in commands.iter().filter(|&&command| owner == "*" || owner == command) {
-            // A shared flag's values are tried on the default command alone.
-            let tried = if owner == *command { &spellings[..] } else { &spellings[..1] };
-            for spelling in tried {
-                let arguments = format!("{} {spelling}", command.trim_matches('*'));
-                assert!(is_accepted(&arguments), "tpbench {arguments} is refused");
-            }
+        for (command, spelling) in itertools::iproduct!(commands.split(','), &spellings) {
+            assert!(is_accepted(&format!("{command} {spelling}")), "tpbench {command} {spelling} is refused");
         }
     }
 }
@@ -93,8 +94,13 @@ fn words(schema: &Value) -> Vec<&Value> {
 
 #[test]
 fn the_schema_only_grows() {
-    let old: Value = serde_json::from_str(SCHEMA).unwrap();
     let new = tpbench("schema").exits(0).json();
+    for old in SCHEMAS {
+        assert_grown(&new, &serde_json::from_str(old).unwrap());
+    }
+}
+
+fn assert_grown(new: &Value, old: &Value) {
     assert!(contains(&new["properties"], &old["properties"]) && new["required"] == old["required"]);
     for (name, old) in old["$defs"].as_object().unwrap() {
         let new = &new["$defs"][name];
@@ -115,7 +121,8 @@ fn the_schema_only_grows() {
 fn released_reports_open_whole() {
     for saved in REPORTS {
         let mut saved: Value = serde_json::from_str(saved).unwrap();
-        let opened = with_files("report --format json", &[saved.clone()]).exits(0).json();
+        let status = i32::from(saved["run"]["outcome"] == "failed");
+        let opened = with_files("report --format json", &[saved.clone()]).exits(status).json();
         saved.as_object_mut().unwrap().remove("findings");
         assert!(contains(&opened, &saved), "{saved} opened as {opened}");
     }

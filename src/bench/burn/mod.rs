@@ -30,8 +30,8 @@ use crate::{
     error::{catch_skipped, usage},
     report::{Burn, Record, case::BurnCase},
     types::{
-        Checking, DeviceKind, Dtype, Kernel, Load, Memory, Regime, Shape, SizeClass, Sizes, or_default,
-        parse_count, parse_count_up_to, parse_seconds,
+        Checking, DeviceKind, Dtype, Kernel, Load, Memory, Regime, Shape, SizeClass, or_default, parse_count,
+        parse_count_up_to, parse_memory, parse_seconds,
     },
 };
 
@@ -68,8 +68,8 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = parse_count)]
     size: Option<usize>,
     /// Bytes of each of STREAM's arrays [default: as in stream]
-    #[arg(long, value_name = "SIZE")]
-    bytes: Option<Sizes>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    bytes: Option<usize>,
 }
 
 /// A burn-in takes too long to be in the suite.
@@ -137,10 +137,10 @@ impl Benchmark for Options {
         if gpu != Load::None && !session.on_gpu() {
             usage!("--gpu {gpu} needs a GPU, and this run has none: pass --gpu none");
         }
-        let bytes = match self.bytes.as_ref().map(|sizes| &sizes.0[..]) {
+        let bytes = match self.bytes {
             None => None,
-            Some(&[bytes]) if bytes >= 8 => Some(bytes),
-            Some(_) => usage!("burn takes one --bytes, of at least 8"),
+            Some(bytes) if bytes >= 8 => Some(bytes),
+            Some(_) => usage!("burn needs --bytes of at least 8"),
         };
         let lists =
             [DeviceKind::Cuda, DeviceKind::Cpu].map(|device| self.tasks(session, device, loads, bytes));

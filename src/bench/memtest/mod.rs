@@ -28,7 +28,7 @@ use crate::{
         Case, Record, Resolved,
         case::{MemtestCase, Scope, TestedMemory},
     },
-    types::{DeviceKind, Dtype, IdSet, Memory, Pattern, Regime, Sizes, or_default},
+    types::{DeviceKind, Dtype, IdSet, Memory, Pattern, Regime, or_default, parse_memory},
 };
 
 const SHARE_OF_FREE: f64 = 0.9;
@@ -51,8 +51,8 @@ pub struct Options {
     #[arg(long, value_delimiter = ',')]
     pattern: Vec<Pattern>,
     /// Bytes to test on each rank [default: 90% of its share of the free memory]
-    #[arg(long, value_name = "SIZE")]
-    bytes: Option<Sizes>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    bytes: Option<usize>,
     /// device for the GPU's memory, or system for the host's, which the CPU tests [default: the device's own]
     #[arg(long, value_delimiter = ',')]
     memory: Vec<Memory>,
@@ -66,16 +66,16 @@ pub fn suite(_: &Session) -> Result<Experiments> {
 /// The random pattern on a little of the host's memory.
 pub fn for_health(session: &Session) -> Result<Experiments> {
     let bytes = if session.settings.quick { 1 << 20 } else { 256 << 20 };
-    Options { pattern: vec![Pattern::Random], bytes: Some(Sizes(vec![bytes])), memory: vec![Memory::System] }
+    Options { pattern: vec![Pattern::Random], bytes: Some(bytes), memory: vec![Memory::System] }
         .experiments(session)
 }
 
 impl Benchmark for Options {
     fn experiments(&self, session: &Session) -> Result<Experiments> {
-        let given = match self.bytes.as_ref().map(|sizes| &sizes.0[..]) {
+        let given = match self.bytes {
             None => session.settings.quick.then_some(QUICK_BYTES),
-            Some(&[bytes]) if bytes >= LINE_BYTES => Some(bytes - bytes % LINE_BYTES),
-            Some(_) => usage!("memtest takes one --bytes, of at least {LINE_BYTES}"),
+            Some(bytes) if bytes >= LINE_BYTES => Some(bytes - bytes % LINE_BYTES),
+            Some(_) => usage!("memtest needs --bytes of at least {LINE_BYTES}"),
         };
         let own = if session.on_gpu() { Memory::Device } else { Memory::System };
         let test = |memory: Memory| {

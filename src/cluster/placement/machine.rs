@@ -1,6 +1,6 @@
 //! The few facts about a node that placement needs, taken from an hwloc topology.
 
-use std::path::Path;
+use std::{io::Read, path::Path};
 
 use anyhow::{Context, Result};
 use hwlocality::{
@@ -13,7 +13,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{nics, nics::Nic};
-use crate::{error::usage, types::IdSet};
+use crate::{error::usage, files::open_input, types::IdSet};
 
 const NVIDIA: u16 = 0x10de;
 /// The PCI class of display and 3D controllers. NVSwitches are bridges, so they fall outside it.
@@ -88,10 +88,10 @@ impl Machine {
     /// Reads a file that `lstopo FILE.xml` wrote.
     pub fn from_xml(path: &Path) -> Result<Self> {
         let name = path.display();
-        let bytes = match std::fs::read(path) {
-            Ok(bytes) => bytes,
-            Err(error) => usage!("cannot read the topology {name}: {error}"),
-        };
+        let mut bytes = Vec::new();
+        if let Err(error) = open_input(path).and_then(|mut file| file.read_to_end(&mut bytes)) {
+            usage!("cannot read the topology {name}: {error}");
+        }
         // hwloc's own XML reader takes neither a byte-order mark nor carriage returns.
         let text = String::from_utf8_lossy(&bytes).replace(['\u{feff}', '\r'], "");
         match Self::from_xml_text(text.trim_start()) {

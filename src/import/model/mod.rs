@@ -8,7 +8,7 @@ mod tests;
 
 use std::{
     ffi::OsStr,
-    fs::{self, File},
+    fs,
     io::Read,
     path::{self, Path},
 };
@@ -19,7 +19,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::{
-    files::decoded,
+    files::{decoded, open_input},
     types::{Model, ModelConfig, ModelName, format_bytes},
 };
 
@@ -52,7 +52,7 @@ fn load(file: &Path) -> Result<ModelConfig> {
         format_bytes(metadata.len() as usize),
         format_bytes(LARGEST_BYTES)
     );
-    read(File::open(file)?, name_of(&path::absolute(file)?))
+    read(open_input(file)?, name_of(&path::absolute(file)?))
 }
 
 fn read(source: impl Read, name: ModelName) -> Result<ModelConfig> {

@@ -15,7 +15,8 @@ use crate::import::{
 };
 
 /// How ncu, C libraries and spreadsheets write a value that is missing.
-const MISSING: [&str; 11] = ["", "-", "n/a", "#n/a", "na", "null", "nan", "-nan", "-nan(ind)", "inf", "-inf"];
+const MISSING: &[&str] =
+    &["", "-", "n/a", "#n/a", "na", "no data", "null", "nan", "-nan", "-nan(ind)", "inf", "-inf"];
 
 pub struct Launch {
     pub id: u64,
@@ -25,6 +26,8 @@ pub struct Launch {
     has_sparsity: bool,
     /// Each counter's index in the export, and its value in base units. NaN stands for `n/a`.
     readings: Vec<(usize, Reading)>,
+    /// What is wrong with its first counter that cannot be read. That matters only if the launch then lacks one.
+    pub fault: Option<String>,
 }
 
 impl Launch {
@@ -199,18 +202,25 @@ impl Builder {
             let kernel = self.intern(row.cells[columns.kernel]);
             let has_sparsity =
                 Reading::of(cell(columns.capability)).any().is_none_or(|capability| capability >= 8.0);
-            self.export.launches.last_mut().into_iter().for_each(|last| last.readings.shrink_to_fit());
-            self.export.launches.push(Launch { id, process, kernel, has_sparsity, readings: Vec::new() });
+            if let Some(last) = self.export.launches.last_mut() {
+                last.readings.shrink_to_fit();
+            }
+            self.export.launches.push(Launch {
+                id,
+                process,
+                kernel,
+                has_sparsity,
+                readings: Vec::new(),
+                fault: None,
+            });
         }
-        metrics.into_iter().try_for_each(|metric| self.add_metric(position, metric, row.line))
+        for metric in metrics {
+            self.add_metric(position, metric, row.line);
+        }
+        Ok(())
     }
 
-    fn add_metric(
-        &mut self,
-        position: usize,
-        Metric { name, unit, text }: Metric,
-        line: usize,
-    ) -> Result<()> {
+    fn add_metric(&mut self, position: usize, Metric { name, unit, text }: Metric, line: usize) {
         let Some(index) = self.counter_index(name) else {
             // Any other metric can still show the decimal mark.
             if self.export.shown_marks.is_empty()
@@ -218,17 +228,19 @@ impl Builder {
             {
                 self.export.shown_marks.extend(Reading::of(text).only_mark().map(|mark| (mark, line)));
             }
-            return Ok(());
+            return;
         };
         let export = &mut self.export;
         let counter = &export.counters[index];
+        let launch = &mut export.launches[position];
         let mut reading = Reading::of(text);
         if reading.any().is_some() {
-            let Some(scale) = scale(unit) else {
-                bail!(
+            let scale = scale(unit).unwrap_or(f64::NAN);
+            if scale.is_nan() {
+                launch.fault.get_or_insert(format!(
                     "line {line} gives {name} in '{unit}', an unknown unit: export it with --print-units base"
-                )
-            };
+                ));
+            }
             if counter.is_whole() && scale == 1.0 {
                 reading = reading.whole();
             }
@@ -238,16 +250,16 @@ impl Builder {
             export.is_rounded |= number::is_rounded(text);
             reading = reading.times(scale / counter.factor);
         } else if !MISSING.contains(&text.trim_start_matches("(!)").trim().to_lowercase().as_str()) {
-            bail!("line {line} gives {name} as '{text}', which is not a number: use ncu's own file");
+            launch.fault.get_or_insert(format!(
+                "line {line} gives {name} as '{text}', which is not a number: use ncu's own file"
+            ));
         }
         // A metric recurs in each section that shows it.
-        let readings = &mut export.launches[position].readings;
-        match readings.iter_mut().find(|(known, _)| *known == index) {
-            None => readings.push((index, reading)),
+        match launch.readings.iter_mut().find(|(known, _)| *known == index) {
+            None => launch.readings.push((index, reading)),
             Some((_, known)) if known.any().is_none() => *known = reading,
             Some(_) => {}
         }
-        Ok(())
     }
 }
 

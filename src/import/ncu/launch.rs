@@ -13,7 +13,7 @@ use crate::{
 /// Compilers move registers with tensor-pipe instructions, which keeps the pipe slightly busy in any kernel.
 const BUSY_PERCENT: f64 = 3.0;
 
-/// A launch's values. One that is `n/a` is NaN, and so is whatever is made of it.
+/// A launch's values. One that is `n/a` is NaN.
 pub struct Counters<'a> {
     pub values: Vec<(&'a Counter, f64)>,
     pub has_sparsity: bool,
@@ -39,11 +39,11 @@ pub enum Uncounted {
 }
 
 impl<'a> Counters<'a> {
-    /// A value that is known is preferred to one that is `n/a`.
+    /// A value that is `n/a` counts as one that was not collected.
     fn get(&self, quantity: &Quantity, form: Form) -> Option<f64> {
         let all =
             self.values.iter().filter(|(counter, _)| counter.form == form && counter.quantity == *quantity);
-        all.map(|(_, value)| *value).find_or_first(|value| !value.is_nan())
+        all.map(|(_, value)| *value).find(|value| !value.is_nan())
     }
 
     /// The clock that a quantity's cycles are of.
@@ -85,16 +85,20 @@ impl<'a> Counters<'a> {
         self.values.iter().all(|(counter, _)| !is_half(counter) || counter.form == Form::Total)
     }
 
-    /// The FLOP of a scalar precision, if the profile has any of its instructions. Without its FMA they are NaN.
+    /// The FLOP of a scalar precision, if the profile counts any of its instructions. Without its FMA they are NaN.
     fn scalar_flops(&self, precision: Precision) -> Option<f64> {
         let has_one_lane = precision == Precision::Fp16 && self.has_bare_half_counts();
         let flops = INSTRUCTIONS.iter().filter(|row| row.precision == precision).filter_map(|row| {
-            let count =
-                self.total(&Quantity::Scalar(row)).filter(|count| row.is_universal() || !count.is_nan())?;
-            Some(count * row.flops * if has_one_lane { 1.0 } else { row.lanes })
+            Some(self.total(&Quantity::Scalar(row))? * row.flops * if has_one_lane { 1.0 } else { row.lanes })
         });
-        let flops = flops.sum1()?;
-        Some(self.total(&Quantity::Scalar(Instruction::fma(precision)?)).map_or(f64::NAN, |_| flops))
+        let fma = Quantity::Scalar(Instruction::fma(precision)?);
+        if self.total(&fma).is_some() {
+            return flops.sum1();
+        }
+        let counts_fma = |counter: &Counter| {
+            counter.quantity == fma && matches!(counter.form, Form::Total | Form::PerSecond | Form::PerCycle)
+        };
+        (flops.count() > 0 || self.values.iter().any(|(counter, _)| counts_fma(counter))).then_some(f64::NAN)
     }
 
     fn tensor_counters(&self) -> impl Iterator<Item = (&'a Quantity, &'a TensorOps)> {
@@ -107,7 +111,7 @@ impl<'a> Counters<'a> {
     /// Several counters can count one operation. The largest are taken first, and any that overlaps one is left out.
     fn tensor_flops(&self) -> BTreeMap<Precision, f64> {
         let counts = self.tensor_counters().filter_map(|(quantity, ops)| Some((ops, self.total(quantity)?)));
-        let mut counts = counts.filter(|(_, count)| !count.is_nan()).collect_vec();
+        let mut counts = counts.collect_vec();
         let is_mixed = |ops: &TensorOps| ops.source_name.contains('_');
         counts.sort_by(|a, b| b.1.total_cmp(&a.1).then(is_mixed(a.0).cmp(&is_mixed(b.0))));
         let mut taken: Vec<&TensorOps> = Vec::new();
@@ -133,8 +137,7 @@ impl<'a> Counters<'a> {
     /// Its work, or the names of the counters that it lacks.
     pub fn work(&self, flops_per_instruction: f64) -> Result<Work, Vec<&'static str>> {
         let mut flops = self.tensor_flops();
-        let estimate =
-            self.total(&Quantity::TensorInstructions).filter(|count| flops.is_empty() && !count.is_nan());
+        let estimate = self.total(&Quantity::TensorInstructions).filter(|_| flops.is_empty());
         flops.extend(estimate.map(|count| (Precision::Tensor, count * flops_per_instruction)));
         let scalars = INSTRUCTIONS.iter().map(|row| row.precision).dedup();
         flops.extend(scalars.filter_map(|precision| Some((precision, self.scalar_flops(precision)?))));

@@ -11,7 +11,6 @@ mod launch;
 mod tests;
 
 use std::{
-    fs::File,
     io::Read,
     path::Path,
     process::{Command, Stdio},
@@ -27,6 +26,7 @@ use self::{
 };
 use crate::{
     error::Usage,
+    files::open_input,
     report::{
         Case, Finding, Record, Roofs, Status,
         case::{LaunchCase, RooflineCase, Scope},
@@ -52,14 +52,14 @@ pub fn import(path: &Path, name: &str, flops_per_instruction: f64) -> Result<Pro
     let export = if path.extension() == Some("ncu-rep".as_ref()) {
         convert(path)
     } else {
-        File::open(path).map_err(Into::into).and_then(export::read)
+        open_input(path).map_err(Into::into).and_then(export::read)
     };
     let profile = export.and_then(|export| interpret(&export, name, flops_per_instruction));
     profile.map_err(|error| Usage(format!("cannot use {}: {error:#}", path.display())).into())
 }
 
 fn convert(path: &Path) -> Result<Export> {
-    File::open(path)?;
+    open_input(path)?;
     let mut ncu = Command::new(std::env::var_os("NCU").unwrap_or("ncu".into()));
     ncu.arg("--import")
         .arg(path)
@@ -103,6 +103,11 @@ fn interpret(export: &Export, name: &str, flops_per_instruction: f64) -> Result<
         }
     };
     let records = launches.iter().map(record).collect_vec();
+    for (launch, record) in launches.iter().zip(&records) {
+        if let (Some(fault), Status::Skipped) = (&launch.fault, record.status) {
+            bail!("{fault}");
+        }
+    }
     if records.iter().all(|record| record.status == Status::Skipped) {
         bail!("it {}: {COLLECT}", records[0].reason.as_deref().unwrap_or_default());
     }

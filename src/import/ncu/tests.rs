@@ -171,6 +171,36 @@ fn tensor_operations_count_once_and_instructions_only_without_them() {
 }
 
 #[test]
+fn a_counter_that_is_not_needed_refuses_nothing() {
+    let counts = [1000, 2000, 3, 4, 5];
+    let names = [
+        "derived__smsp__sass_thread_inst_executed_op_hadd_pred_on_x2",
+        "smsp__sass_thread_inst_executed_op_dmul_pred_on.sum",
+        "sm__sass_thread_inst_executed_op_ffma_pred_on.sum",
+        "sm__sass_thread_inst_executed_op_dfma_pred_on.sum.peak_sustained",
+        "sm__ops_path_tensor_src_bf16.sum",
+        "sm__cycles_elapsed.avg.per_second",
+        "lts__t_bytes.sum",
+    ];
+    let cells = [("inst", "no data"), ("inst", "n/a"), ("inst", "pending"), ("furlong", "1")];
+    for (name, (unit, value), wide) in itertools::iproduct!(names, cells, [false, true]) {
+        let launch = [vec![(name.to_owned(), [unit; 2], 66)], metrics(counts)].concat();
+        let text = String::from_utf8(saved(&[launch], Style { wide, ..PLAIN })).unwrap();
+        let read = profile(text.replace("66", value).as_bytes()).unwrap();
+        assert_counts(&read.records[0], counts);
+        assert!(read.findings.is_empty(), "{name} as {value}: {:?}", read.findings);
+    }
+}
+
+#[test]
+fn adds_that_are_not_available_are_said_to_be_uncounted() {
+    let text = String::from_utf8(saved(&[metrics([1, 2, 66, 4, 5])], PLAIN)).unwrap();
+    let read = profile(text.replace("66", "no data").as_bytes()).unwrap();
+    assert_counts(&read.records[0], [1, 2, 0, 4, 5]);
+    assert_eq!(read.findings[0].code, FindingCode::UncountedWork);
+}
+
+#[test]
 fn a_launch_with_a_counter_that_is_not_available_is_skipped() {
     let text =
         String::from_utf8(saved(&[metrics([1, 2, 3, 4, 5]), metrics([1, 2, 3, 4, 66])], PLAIN)).unwrap();

@@ -24,7 +24,7 @@ pub use self::{
     spreadsheet::{csv, devices, expected},
 };
 use crate::{
-    files::say,
+    error::say,
     report::{Label, Record, Report},
     types::HostList,
 };

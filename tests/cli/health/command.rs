@@ -26,7 +26,7 @@ fn contexts(ran: &Ran) -> Vec<String> {
 fn a_node_without_gpus_has_its_cpu_and_memory_checked_without_mpi() {
     let folder = tempfile::tempdir().unwrap();
     let no_mpi = build(NO_MPI, "", folder.path(), "no_mpi.so");
-    quick_cpu("topo").env("LD_PRELOAD", &no_mpi).exits(99);
+    tpbench("topo --device cpu").env("LD_PRELOAD", &no_mpi).exits(99);
     let ran = on_cpu("").env("LD_PRELOAD", &no_mpi).exits(0);
     assert!(line(&ran).starts_with("tpbench: ok: the CPU and memory passed 4 tests in "), "{ran}");
     assert!(line(&ran).ends_with("unchecked (cannot be read): host_ecc"), "{ran}");

@@ -36,7 +36,7 @@ pub fn assert_fails_every_drill(launch: impl Fn(&str) -> Launch) {
 
 #[test]
 fn each_pattern_passes_and_counts_its_traffic() {
-    let report = quick_cpu("memtest --bytes 100037").on_ranks(2).passes();
+    let report = quick_cpu("memtest --bytes 100037B").on_ranks(2).passes();
     let results = results_of(&report, "memtest");
     assert_eq!(
         results.iter().map(|result| text(&result["params"]["pattern"])).collect_vec(),
@@ -88,7 +88,7 @@ fn the_ranks_of_a_node_divide_the_free_memory() {
 
 #[test]
 fn bad_sizes_and_memories_are_refused() {
-    quick_cpu("memtest --bytes 8").exits(2).says_once(&["at least 64"]);
+    quick_cpu("memtest --bytes 8B").exits(2).says_once(&["at least 64"]);
     quick_cpu("memtest --memory device").exits(2).says_once(&["--memory system"]);
     quick_cpu("memtest --memory managed").exits(2).says_once(&["device or system"]);
     assert!(quick_cpu("memtest --bytes 32T").exits(3).stdout.contains("is free"));

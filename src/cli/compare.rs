@@ -1,0 +1,114 @@
+//! `tpbench compare`: two reports side by side, or a history of many.
+
+use std::{path::PathBuf, slice};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{folder, print};
+use crate::{
+    error::{Exit, usage},
+    flags::FleetJudging,
+    render,
+    render::View,
+    report::Report,
+    verdict::{Criteria, analyse, compare, compare::Change, history::Collector},
+};
+
+/// What changed between two saved reports, or over many
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  tpbench compare before.json after.json --tolerance 3%")]
+pub struct Options {
+    /// Two reports or folders to compare. More of them, or one folder of runs, give a history
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// What goes to standard output
+    #[arg(long, default_value = "text")]
+    format: Format,
+    #[command(flatten)]
+    judging: FleetJudging,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Format {
+    Text,
+    Tables,
+    Markdown,
+    Html,
+    Json,
+}
+
+impl Format {
+    fn print<T: Serialize>(self, found: &T, show: fn(&T, View) -> Result<String>) -> Result<()> {
+        print(&match self {
+            Self::Text => show(found, View::Text),
+            Self::Tables => show(found, View::Tables),
+            Self::Markdown => show(found, View::Markdown),
+            Self::Html => show(found, View::Html),
+            Self::Json => render::json(found),
+        }?)
+    }
+}
+
+/// Two files or folders are compared with each other. More of them, or the entries of one folder, make a history.
+pub fn run(Options { files, format, judging }: &Options) -> Result<Exit> {
+    let criteria = judging.criteria()?;
+    let regressed = match &files[..] {
+        [old, new] => compare_two(old, new, &criteria, *format)?,
+        [folder] if folder.is_dir() => history(&folder::entries(folder)?, true, &criteria, *format)?,
+        [file] => usage!(
+            "there is nothing to compare {} with: name two or more reports, or a folder",
+            file.display()
+        ),
+        _ => history(files, false, &criteria, *format)?,
+    };
+    Ok(if regressed { Exit::WrongResult } else { Exit::Fine })
+}
+
+/// A report, or a folder's reports as one fleet.
+fn judged(path: &PathBuf, criteria: &Criteria) -> Result<Report> {
+    let mut report = if path.is_dir() { folder::load(slice::from_ref(path))? } else { Report::load(path)? };
+    analyse(&mut report, criteria);
+    Ok(report)
+}
+
+fn compare_two(old: &PathBuf, new: &PathBuf, criteria: &Criteria, format: Format) -> Result<bool> {
+    let before = judged(old, criteria)?;
+    let after = judged(new, criteria)?;
+    folder::require_same_kind([(old, &before), (new, &after)])?;
+    let comparison = compare::compare(&before, &after, criteria);
+    if comparison.cases.iter().all(|case| case.change == Change::Unmatched) {
+        usage!(
+            "{} and {} have no measured case in common: compare runs of one command",
+            old.display(),
+            new.display()
+        );
+    }
+    format.print(&comparison, render::comparison).map(|()| comparison.regressed)
+}
+
+fn history(paths: &[PathBuf], is_folder: bool, criteria: &Criteria, format: Format) -> Result<bool> {
+    let mut collector = Collector::new(criteria.tolerance);
+    for path in paths {
+        match judged(path, criteria) {
+            Ok(report) if !report.is_real_run() && is_folder => folder::pass_over(path, &report),
+            Ok(report) if !report.is_real_run() => {
+                usage!(
+                    "{} is a {}, and a history has only runs: leave it out",
+                    path.display(),
+                    folder::description(&report)
+                )
+            }
+            Ok(report) => collector.add(&report),
+            Err(error) if is_folder => folder::warn(&error),
+            Err(error) => return Err(error),
+        }
+    }
+    let history = collector.finish();
+    if history.hardware.is_empty() && history.hosts.is_empty() {
+        usage!(
+            "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts"
+        );
+    }
+    format.print(&history, render::history).map(|()| history.regressed)
+}
