@@ -65,6 +65,10 @@ pub enum Block {
 }
 
 impl Block {
+    pub fn lines(lines: impl IntoIterator<Item = String>) -> Self {
+        Self::Lines(lines.into_iter().collect())
+    }
+
     pub fn folded(summary: impl ToString, blocks: impl IntoIterator<Item = Self>) -> Self {
         Self::Folded { summary: summary.to_string(), blocks: without_empty(blocks) }
     }
@@ -184,5 +188,5 @@ pub fn first_rows<Row: Copy>(
 ) -> [Block; 2] {
     let mut table = Table::of(rows);
     let more = cut(&mut table.rows, most).map(|more| format!("{more}, in --format json"));
-    [with_columns(table).block(), Block::Lines(Vec::from_iter(more))]
+    [with_columns(table).block(), Block::lines(more)]
 }

@@ -75,7 +75,7 @@ fn with_binding_columns<'a>(
     };
     table
         .right("rank", |rank| Some(rank.rank))
-        .left("host", |rank| host(rank))
+        .left("host", host)
         .left("cpus", |rank| Some(&rank.cpus))
         .drawn(|rank| Some(html! { (shorten(&rank.cpus.to_string(), 30)) }))
         .pictures("", |rank| {
@@ -102,7 +102,7 @@ pub fn basis(report: &Report) -> Topic {
 pub fn run(report: &Report, view: View) -> Topic {
     let mut blocks = vec![match view {
         View::Text | View::Tables => {
-            Block::Lines(Vec::from_iter(headline::devices(report).map(|devices| format!("on {devices}"))))
+            Block::lines(headline::devices(report).map(|devices| format!("on {devices}")))
         }
         View::Markdown | View::Html => software(report),
     }];
@@ -114,7 +114,7 @@ pub fn run(report: &Report, view: View) -> Topic {
     };
     let mut skips = Record::grouped(skipped, |record| &record.reason).into_iter().map(line).collect();
     let more = cut(&mut skips, view.most_lines()).map(|more| format!("{more}, in --format tables"));
-    blocks.push(Block::Lines(report.unchecked_state().into_iter().chain(skips).chain(more).collect()));
+    blocks.push(Block::lines(report.unchecked_state().into_iter().chain(skips).chain(more)));
     Topic::new("This run", blocks)
 }
 
@@ -122,9 +122,9 @@ fn software(report: &Report) -> Block {
     let Libraries { mpi, cuda, driver, nvrtc, cublas, nccl } = &report.run.libraries;
     let mut software = vec![format!("tpbench {}", report.run.version)];
     software.extend(mpi.clone());
-    for (name, version) in
-        [("CUDA", cuda), ("driver", driver), ("NVRTC", nvrtc), ("cuBLAS", cublas), ("NCCL", nccl)]
-    {
+    let libraries =
+        [("CUDA", cuda), ("driver", driver), ("NVRTC", nvrtc), ("cuBLAS", cublas), ("NCCL", nccl)];
+    for (name, version) in libraries {
         software.extend(version.as_ref().map(|version| format!("{name} {version}")));
     }
     let mut facts = vec![("command", report.run.command.join(" "))];

@@ -25,7 +25,7 @@ pub fn document(comparison: &Comparison, view: View) -> Document {
         .left("from", |difference| difference.old.as_ref())
         .left("to", |difference| difference.new.as_ref());
     let mut topics = vec![
-        Topic::new("New findings", [Block::Findings(items), Block::Lines(Vec::from_iter(more))]),
+        Topic::new("New findings", [Block::Findings(items), Block::lines(more)]),
         Topic::new("Changed cases", [with_columns(Table::of(changed)).block()]),
         Topic::new("Slower hardware", first_rows(hardware, view.most_rows(), with_columns)),
         Topic::new("Changed settings", [settings.block()]),

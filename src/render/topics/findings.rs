@@ -32,7 +32,7 @@ pub fn topic(report: &Report, view: View) -> Topic {
         let names = first_few(hosts, view.most_lines());
         (!names.is_empty()).then(|| format!("{status}: {names}"))
     };
-    let hosts = Block::Lines(NOT_OK.into_iter().filter_map(line).collect());
+    let hosts = Block::lines(NOT_OK.into_iter().filter_map(line));
     Topic::new("Findings", [hosts].into_iter().chain(list(report, view, |finding| !is_footnote(finding))))
 }
 
@@ -41,20 +41,18 @@ pub fn list(report: &Report, view: View, wanted: fn(&Finding) -> bool) -> [Block
     let all = report.findings.iter().enumerate().filter(|(_, finding)| wanted(finding));
     let mut items = all.map(item).collect();
     let more = cut(&mut items, view.most_lines()).map(|more| format!("{more}, in --format tables"));
-    [Block::Findings(items), Block::Lines(Vec::from_iter(more))]
+    [Block::Findings(items), Block::lines(more)]
 }
 
 /// The most severe first. Among equals, one that repeats another's code and hosts comes later.
 pub fn for_page(report: &Report, links: impl Fn(&Finding) -> Markup) -> [Block; 2] {
     let all = report.findings.iter().enumerate().filter(|(_, finding)| !is_footnote(finding));
     let fresh = all.clone().unique_by(|(_, finding)| (finding.code, &finding.hosts));
-    let ordered = fresh
-        .chain(all)
-        .unique_by(|&(index, _)| index)
-        .sorted_by_key(|(_, finding)| Reverse(finding.severity));
-    let mut open = ordered
-        .map(|(index, finding)| Item { links: links(finding), ..item((index, finding)) })
-        .collect_vec();
+    let fresh_first = fresh.chain(all).unique_by(|&(index, _)| index);
+    let mut open = Vec::new();
+    for (index, finding) in fresh_first.sorted_by_key(|(_, finding)| Reverse(finding.severity)) {
+        open.push(Item { links: links(finding), ..item((index, finding)) });
+    }
     // One more finding takes no more room than the line that would hide it.
     let rest = open.split_off(if open.len() > OPEN_FINDINGS + 1 { OPEN_FINDINGS } else { open.len() });
     [Block::Findings(open), Block::folded(plural(rest.len(), "more finding"), [Block::Findings(rest)])]

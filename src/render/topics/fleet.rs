@@ -4,9 +4,10 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use itertools::Itertools;
 
+use super::findings::is_footnote;
 use crate::{
     render::{chart::heat::Band, words::shorten},
-    report::{HostStatus, HostVerdict, Rank, Report},
+    report::{HostStatus, HostVerdict, Part, Rank, Report},
 };
 
 /// In a map, a job of up to this many ranks gets a row or column for each.
@@ -17,6 +18,10 @@ pub struct Host<'a> {
     pub verdict: &'a HostVerdict,
     pub short_name: &'a str,
     pub ranks: Vec<&'a Rank>,
+    /// Its findings but the footnotes, as indices into the report's.
+    pub findings: Vec<usize>,
+    /// The status that the findings about its links give it.
+    pub link_status: HostStatus,
 }
 
 impl Host<'_> {
@@ -59,13 +64,30 @@ impl<'a> Fleet<'a> {
         let mut ranks = report.ranks.iter().into_group_map_by(|rank| rank.node());
         let mut hosts = Vec::new();
         for (verdict, short_name) in report.hosts.iter().zip(short_names(&report.hosts)) {
-            hosts.push(Host { verdict, short_name, ranks: ranks.remove(verdict.node()).unwrap_or_default() });
+            let ranks = ranks.remove(verdict.node()).unwrap_or_default();
+            hosts.push(Host {
+                verdict,
+                short_name,
+                ranks,
+                findings: Vec::new(),
+                link_status: HostStatus::Ok,
+            });
         }
         hosts.sort_by_cached_key(|host| {
             let switches = host.switches().iter().map(|switch| natural_order(switch)).collect_vec();
             (switches, natural_order(host.verdict.node()))
         });
-        let indices = hosts.iter().enumerate().map(|(index, host)| (host.verdict.node(), index)).collect();
+        let indices: HashMap<&str, usize> = hosts.iter().map(|host| host.verdict.node()).zip(0..).collect();
+        for (index, finding) in
+            report.findings.iter().enumerate().filter(|(_, finding)| !is_footnote(finding))
+        {
+            for &host in finding.hosts.iter().filter_map(|name| indices.get(name.as_str())) {
+                hosts[host].findings.push(index);
+                if matches!(finding.part, Part::Nic | Part::PeerLink | Part::Group) {
+                    hosts[host].link_status = hosts[host].link_status.max(finding.status);
+                }
+            }
+        }
         Self { report, hosts, indices }
     }
 

@@ -1,11 +1,14 @@
 //! The links between ranks: tables in text, and on a page a matrix of hosts, in which a slow switch is a block.
 
-use std::{cmp::Reverse, collections::HashSet};
+use std::{
+    cmp::{Reverse, max_by_key},
+    collections::HashSet,
+};
 
 use itertools::Itertools;
 
 use super::{
-    fleet::{Bands, Fleet, Host, Span},
+    fleet::{Bands, Fleet, Span},
     usable,
 };
 use crate::{
@@ -17,7 +20,7 @@ use crate::{
         },
         words::labelled,
     },
-    report::{FindingCode, HostStatus, PairTime, Record, Report, case::P2pCase, name_ranks},
+    report::{PairTime, Record, Report, case::P2pCase, name_ranks},
     types::{
         Link, Pairing, format_bytes,
         units::{byte_rate, percent, ratio, seconds},
@@ -61,10 +64,8 @@ fn table(report: &Report, records: &[&Record]) -> Option<[Block; 2]> {
                 pairs.iter().find(|pair| pair.ranks == [from, to]).map(|pair| figure(pair))
             });
         }
-        return Some([
-            Block::Heading(format!("{title}, from each row's rank to each column's")),
-            table.block(),
-        ]);
+        let title = format!("{title}, from each row's rank to each column's");
+        return Some([Block::Heading(title), table.block()]);
     }
     let sampled = records.iter().filter_map(|record| {
         let share = record.resolved.share_of_pairs.filter(|&share| share < 1.0)?;
@@ -72,20 +73,13 @@ fn table(report: &Report, records: &[&Record]) -> Option<[Block; 2]> {
         Some(format!("; {} is a sample of {share}", record.case.of::<P2pCase>()?.link))
     });
     let title = format!("{title}, the slowest of {} pairs{}", pairs.len(), sampled.collect::<String>());
-    let table =
-        Table::of(pairs.into_iter().sorted_by(|a, b| b.seconds.total_cmp(&a.seconds)).take(SLOWEST_PAIRS))
-            .left("ranks", |pair| Some(pair.ranks.iter().join(",")))
-            .left("hosts", |pair| Some(pair.ranks.map(|rank| report.ranks[rank].node()).join(", ")))
-            .left("link", |pair| Some(pair.link))
-            .right("", |pair| Some(figure(pair)));
+    let slowest_first = pairs.into_iter().sorted_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let table = Table::of(slowest_first.take(SLOWEST_PAIRS))
+        .left("ranks", |pair| Some(pair.ranks.iter().join(",")))
+        .left("hosts", |pair| Some(pair.ranks.map(|rank| report.ranks[rank].node()).join(", ")))
+        .left("link", |pair| Some(pair.link))
+        .right("", |pair| Some(figure(pair)));
     Some([Block::Heading(title), table.block()])
-}
-
-/// A host's name stands out only if its links are to blame.
-fn link_status(Host { verdict, .. }: &Host) -> HostStatus {
-    let is_blamed =
-        [FindingCode::SlowLink, FindingCode::SlowGroup].iter().any(|code| verdict.codes.contains(code));
-    if is_blamed { verdict.status } else { HostStatus::Ok }
 }
 
 /// A matrix for each test, the one with the slowest link first. A large fleet's slow links get a close-up.
@@ -99,7 +93,7 @@ pub fn topic(fleet: &Fleet) -> Topic {
     let tests = tests.into_iter().filter_map(|records| Test::of(fleet.report, records));
     let tests =
         tests.sorted_by_key(|test| Reverse(heat::level_of(&test.links[0]))).take(MOST_FIGURES).collect_vec();
-    let bands = Bands::of(&fleet.hosts, MOST_BANDS, link_status);
+    let bands = Bands::of(&fleet.hosts, MOST_BANDS, |host| host.link_status);
     let close_up = tests.first().filter(|_| matches!(bands.each, Span::Hosts(_)));
     let fits_three =
         tests.len() + close_up.iter().len() > 2 && !(5..=MOST_WITH_FIGURES).contains(&bands.all.len());
@@ -121,10 +115,8 @@ pub fn topic(fleet: &Fleet) -> Topic {
     } else {
         Block::Drawing(heat::scale("comparable links"))
     };
-    Topic::new(
-        "Links",
-        [Block::Note(format!("{cell} A white cell was not measured.")), scale, Block::Figures(matrices)],
-    )
+    let note = Block::Note(format!("{cell} A white cell was not measured."));
+    Topic::new("Links", [note, scale, Block::Figures(matrices)])
 }
 
 /// One test on every kind of link: a bandwidth at its largest size, or a latency at its smallest.
@@ -160,7 +152,8 @@ impl<'a> Test<'a> {
         let around =
             |host: usize| host.saturating_sub(NEIGHBOURS)..fleet.hosts.len().min(host + NEIGHBOURS + 1);
         let shown = worst_first.clone().chain(worst_first.flat_map(around)).unique().take(CLOSE_UP_HOSTS);
-        let bands = Bands::of(shown.sorted().map(|host| &fleet.hosts[host]), MOST_BANDS, link_status);
+        let bands =
+            Bands::of(shown.sorted().map(|host| &fleet.hosts[host]), MOST_BANDS, |host| host.link_status);
         Some(self.matrix(fleet, &bands, width)?.note("Close-up: the hosts with the most slow links"))
     }
 
@@ -183,9 +176,8 @@ impl<'a> Test<'a> {
                 ratio(link.ratio()),
                 speed(link.record, link.usual)
             );
-            let host = std::cmp::max_by_key(fleet.host_of(to), fleet.host_of(from), |&host| {
-                link_status(&fleet.hosts[host])
-            });
+            let host =
+                max_by_key(fleet.host_of(to), fleet.host_of(from), |&host| fleet.hosts[host].link_status);
             let cell = Cell { row: first, column: second, level: heat::level_of(link), hover, text, host };
             // A pair is measured from one end only, so the matrix is mirrored.
             if first != second {

@@ -116,44 +116,31 @@ impl<'a> Study<'a> {
         }));
         let Series { mode, layer, .. } = series[0];
         let each = if *mode == ScalingMode::Weak { " per rank" } else { "" };
-        Self {
-            title: format!("{mode} scaling: {}{each}, {}", layer.title(), names.shared),
-            series: series
-                .iter()
-                .copied()
-                .zip(names.own.iter().map(|name| name.replace("kernel ", "")))
-                .collect(),
-        }
+        let title = format!("{mode} scaling: {}{each}, {}", layer.title(), names.shared);
+        let short_names = names.own.iter().map(|name| name.replace("kernel ", ""));
+        Self { title, series: series.iter().copied().zip(short_names).collect() }
     }
 
     fn blocks(&self, report: &Report, view: View) -> [Block; 6] {
-        let advising = self.series.iter().filter(|(series, _)| gives_advice(report, series));
-        let sentences = advising
-            .clone()
-            .flat_map(|(series, name)| advice(series).into_iter().map(move |sentence| (sentence, name)));
+        let advising = self.series.iter().filter(|(series, _)| gives_advice(report, series)).collect_vec();
+        let with_fit = if view == View::Html { rows(&self.series) } else { rows(advising.iter().copied()) };
+        let mut sentences = Vec::new();
+        for (series, name) in advising {
+            sentences.extend(advice(series).into_iter().map(|sentence| (sentence, name)));
+        }
         // A sentence that does not hold for every series names those for which it does.
         let attributed = |alike: Vec<(String, &String)>| {
+            let sentence = &alike[0].0;
             let names = alike.iter().map(|(_, name)| name).join(", ");
-            if alike.len() < self.series.len() {
-                format!("{names}: {}", alike[0].0)
-            } else {
-                alike[0].0.clone()
-            }
+            if alike.len() < self.series.len() { format!("{names}: {sentence}") } else { sentence.clone() }
         };
         [
             Block::Heading(self.title.clone()),
             Block::Figures(vec![self.speed_chart(), self.step_chart()]),
             speed_table(rows(&self.series), &common_labels(report)),
-            Block::Lines(
-                self.series.iter().filter_map(|(series, _)| unequal_cores(series)).unique().collect(),
-            ),
-            fit_table(
-                if view == View::Html { rows(&self.series) } else { rows(advising) },
-                self.series[0].0.device,
-            ),
-            Block::Lines(
-                grouped(sentences, |(sentence, _)| sentence.clone()).into_iter().map(attributed).collect(),
-            ),
+            Block::lines(self.series.iter().filter_map(|(series, _)| unequal_cores(series)).unique()),
+            fit_table(with_fit, self.series[0].0.device),
+            Block::lines(grouped(sentences, |(sentence, _)| sentence.clone()).into_iter().map(attributed)),
         ]
     }
 
@@ -189,9 +176,8 @@ impl<'a> Study<'a> {
     /// A chart over the widths, whose caption has the labels of any point.
     fn figure(&self, caption: &str, axis: Axis, lines: Vec<Line>) -> Figure {
         let labels = self.points().flat_map(|point| &point.labels).filter(|&&label| label != Label::Reused);
-        let widths = Axis::steps("width (ranks)", self.points().map(|point| point.rank_count), |width| {
-            width.to_string()
-        });
+        let widths = self.points().map(|point| point.rank_count);
+        let widths = Axis::steps("width (ranks)", widths, |width| width.to_string());
         Figure::of_chart(bracketed(caption, labels.sorted().dedup()), Chart::new(widths, axis, lines))
     }
 

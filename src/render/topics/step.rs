@@ -138,9 +138,8 @@ impl<'a> Step<'a> {
         let mut lanes = Vec::new();
         for (overlap, step) in [(ran.as_str(), &line.overlapped), ("none", &line.serial)] {
             let prefix = if record.rank_count > 1 { format!("overlap {overlap}, ") } else { String::new() };
-            for intervals in
-                grouped(step, |interval| interval.queue).into_iter().sorted_by_key(|lane| lane[0].queue)
-            {
+            let queues = grouped(step, |interval| interval.queue);
+            for intervals in queues.into_iter().sorted_by_key(|lane| lane[0].queue) {
                 lanes.push((format!("{prefix}queue {}", intervals[0].queue), intervals));
             }
         }
@@ -174,11 +173,8 @@ impl<'a> Step<'a> {
             }
         };
         let rank = (record.rank_count > 1).then(|| format!("Rank {} of {}.", line.rank, record.rank_count));
-        Some(
-            Figure::new(labelled("Timeline", &[record]), body)
-                .width(Width::Whole)
-                .note(rank.unwrap_or_default()),
-        )
+        let figure = Figure::new(labelled("Timeline", &[record]), body).width(Width::Whole);
+        Some(figure.note(rank.unwrap_or_default()))
     }
 }
 
@@ -276,7 +272,6 @@ fn layer_against_speed(records: Vec<&Record>) -> Option<Figure> {
     let speed = Axis::logarithmic("the kernels' rate per rank", Quantity::FlopRate, rates);
     let weight = Axis::logarithmic("communication / compute", Quantity::Number, heights(&lines));
     let caption = labelled("Communication against kernel speed", &layers.concat());
-    Some(
-        Figure::of_chart(caption, Chart::new(speed, weight, lines)).note(format!("{title} {}", names.shared)),
-    )
+    let note = format!("{title} {}", names.shared);
+    Some(Figure::of_chart(caption, Chart::new(speed, weight, lines)).note(note))
 }

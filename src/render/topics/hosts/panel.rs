@@ -14,7 +14,7 @@ use crate::{
     render::{
         chart::heat::LEVELS,
         topics::{
-            findings::{NOT_OK, is_footnote},
+            findings::NOT_OK,
             fleet::{Fleet, Host},
             overview,
         },
@@ -76,10 +76,6 @@ pub fn data(fleet: &Fleet, groups: &[Vec<Time>]) -> Result<Markup> {
 }
 
 fn hosts(fleet: &Fleet) -> Value {
-    let findings = fleet.report.findings.iter().enumerate().filter(|(_, finding)| !is_footnote(finding));
-    let findings =
-        findings.flat_map(|(index, finding)| finding.hosts.iter().map(move |host| (host.as_str(), index)));
-    let findings = findings.into_group_map();
     let devices = processors(fleet.report);
     let host = |host: &Host| {
         let models = host.ranks.iter().map(|rank| rank.device.name.clone()).unique();
@@ -88,7 +84,7 @@ fn hosts(fleet: &Fleet) -> Value {
             "name": host.verdict.node(),
             "status": host.verdict.status,
             "about": models.chain(host.switches().last().map(|switch| format!("switch {switch}"))).join(" · "),
-            "findings": findings.get(host.verdict.node()).unwrap_or(&Vec::new()),
+            "findings": host.findings,
             "ranks": host.ranks.iter().map(rank).collect_vec(),
         })
     };
