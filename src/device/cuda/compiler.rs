@@ -85,29 +85,31 @@ impl Source {
         fixed.into_iter().chain(lines).map(String::from).chain([target]).chain(defines).collect()
     }
 
-    /// The cubin, from the disk cache if it is there.
-    pub fn cubin(&self, capability: Capability) -> Result<Vec<u8>> {
+    /// The cubin and the log, from the disk cache if they are there.
+    pub fn compile(&self, capability: Capability) -> Result<Compiled> {
+        let text = KERNELS.get_file(self.file).context("no such kernel")?.contents();
+        let sources = fingerprint(headers().iter().map(|header| header.contents()).chain([text]));
         let mut key = self.options(capability);
-        key.extend([self.file.to_owned(), kernels_fingerprint().to_owned(), version()?]);
+        key.extend([self.file.to_owned(), sources, version()?]);
         let entry = Entry::new("kernels", &key);
-        if let Some(cubin) = entry.read() {
-            return Ok(cubin);
+        if let Some(bytes) = entry.read() {
+            let log = CStr::from_bytes_until_nul(&bytes)?.to_str()?;
+            return Ok(Compiled { cubin: bytes[log.len() + 1..].to_vec(), log: log.to_owned() });
         }
         COMPILATIONS.fetch_add(1, Ordering::Relaxed);
-        let compiled = self.compile(capability);
+        let compiled = self.run_nvrtc(text, capability);
         COMPILATIONS.fetch_sub(1, Ordering::Relaxed);
-        let Compiled { cubin, log } = compiled?;
-        tracing::trace!("compiled {self:?}: {log}");
-        entry.write(&cubin);
-        Ok(cubin)
+        let compiled = compiled?;
+        tracing::trace!("compiled {self:?}: {}", compiled.log);
+        entry.write(&[compiled.log.as_bytes(), b"\0", &compiled.cubin].concat());
+        Ok(compiled)
     }
 
-    pub fn compile(&self, capability: Capability) -> Result<Compiled> {
+    fn run_nvrtc(&self, text: &[u8], capability: Capability) -> Result<Compiled> {
         let nvrtc = Nvrtc::get().map_err(Error::msg)?;
-        let text = CString::new(KERNELS.get_file(self.file).context("no such kernel")?.contents())?;
+        let text = CString::new(text)?;
         let name = CString::new(self.file)?;
-        let headers: Vec<&File> =
-            files().into_iter().filter(|f| f.path().extension() == Some("cuh".as_ref())).collect();
+        let headers = headers();
         let contents = CStrings::new(headers.iter().map(|header| header.contents()))?;
         let names = CStrings::new(headers.iter().map(|header| header.path().as_os_str().as_encoded_bytes()))?;
         let options = CStrings::new(self.options(capability))?;
@@ -175,6 +177,11 @@ pub fn files() -> Vec<&'static File<'static>> {
         folder.files().chain(folder.dirs().flat_map(under)).collect()
     }
     under(&KERNELS)
+}
+
+/// The files that a kernel can include.
+fn headers() -> Vec<&'static File<'static>> {
+    files().into_iter().filter(|file| file.path().extension() == Some("cuh".as_ref())).collect()
 }
 
 /// Changes whenever a kernel does.

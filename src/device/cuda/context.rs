@@ -89,8 +89,10 @@ impl Context {
         let missing: std::collections::HashSet<&Source> =
             sources.iter().filter(|s| !modules.contains_key(s)).collect();
         let capability = self.spec.capability;
-        let cubins: Vec<_> =
-            missing.into_par_iter().map(|source| (source, source.cubin(capability))).collect();
+        let cubins: Vec<_> = missing
+            .into_par_iter()
+            .map(|source| (source, source.compile(capability).map(|compiled| compiled.cubin)))
+            .collect();
         for (source, cubin) in cubins {
             let cubin = cubin?;
             let mut module = ptr::null_mut();
