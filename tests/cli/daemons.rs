@@ -1,4 +1,4 @@
-//! Servers that last as long as one test.
+//! Servers that last as long as the tests that use them.
 
 use std::{
     env,

@@ -1,4 +1,4 @@
-//! A private Slurm, with all its nodes on this host, that lasts as long as one test.
+//! A private Slurm, with all its nodes on this host, that lasts as long as some test uses it.
 //!
 //! It has its own configuration, ports and MUNGE key, so it neither meets the machine's Slurm nor
 //! takes jobs from anyone else.
@@ -9,13 +9,15 @@ use std::{
     net::TcpListener,
     os::unix::fs::PermissionsExt,
     path::PathBuf,
+    process::{Command, Stdio},
+    sync::{Arc, Mutex, PoisonError, Weak},
 };
 
 use tempfile::TempDir;
 
 use crate::{
     daemons::{Daemons, wait_until},
-    support::Launch,
+    support::{Launch, leave_any_allocation},
 };
 
 /// The CPUs that each node claims, whatever it has: those of the largest site.
@@ -66,6 +68,7 @@ MpiDefault=pmix
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 GresTypes=gpu
@@ -75,12 +78,16 @@ GresTypes=gpu
 }
 
 impl Cluster {
-    /// Returns once the nodes, which are n1, n2 and so on, take jobs.
-    pub fn start(nodes: usize) -> Self {
-        Self::start_with(nodes, "")
+    /// The cluster of n1 to n4, for tests that leave its nodes as they find them. Other tests' jobs may be in its queue.
+    pub fn shared() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Cluster>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let cluster = shared.upgrade().unwrap_or_else(|| Arc::new(Self::start_with(4, "")));
+        *shared = Arc::downgrade(&cluster);
+        cluster
     }
 
-    /// Starts a cluster that has more lines in its `slurm.conf`.
+    /// Starts a cluster that has more lines in its `slurm.conf`, and returns once its nodes take jobs.
     pub fn start_with(nodes: usize, settings: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let mut cluster = Self { daemons: Daemons::new(folder.path()), folder };
@@ -113,8 +120,17 @@ impl Cluster {
         launch.env("SLURM_CONF", self.path("slurm.conf"))
     }
 
-    pub fn ask(&self, command: &str) -> String {
-        self.client(Launch::of(command.split(' '))).run().stdout.trim().to_owned()
+    /// The output of a command that starts no job. It never waits for a test that runs alone, since that test could
+    /// itself be waiting for a job that only this command ends.
+    pub fn ask(&self, words: &str) -> String {
+        let mut command = Command::new("timeout");
+        leave_any_allocation(&mut command);
+        command.arg("60").args(words.split(' ')).env("SLURM_CONF", self.path("slurm.conf"));
+        String::from_utf8(command.stdin(Stdio::null()).output().unwrap().stdout).unwrap().trim().to_owned()
+    }
+
+    pub fn wait_for(&self, job: &str) {
+        wait_until("the job's end", || self.ask(&format!("squeue --noheader --jobs={job}")).is_empty());
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

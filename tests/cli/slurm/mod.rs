@@ -17,7 +17,7 @@ use crate::{
 #[test]
 #[ignore = "needs Slurm"]
 fn srun_gives_a_world_of_four() {
-    let cluster = Cluster::start(1);
+    let cluster = Cluster::shared();
     let ran = cluster.client(quick_cpu("").under("srun -n4")).exits(0);
     let report = check_suite(&ran, 4, "cpu");
     check_summary(&ran);
@@ -27,17 +27,18 @@ fn srun_gives_a_world_of_four() {
 #[test]
 #[ignore = "needs Slurm"]
 fn the_hostlist_has_slurms_names_and_srun_takes_it() {
-    let cluster = Cluster::start(2);
+    let cluster = Cluster::shared();
     let faulty = quick_cpu("gemm --size 32 --inject nan:0 --format hostlist").under("srun --nodelist=n1 -n1");
     let bad = cluster.client(faulty).exits(1).stdout;
     assert_eq!(bad, "n1\n");
-    assert_eq!(cluster.ask(&format!("srun --exclude={} printenv SLURMD_NODENAME", bad.trim())), "n2");
+    let elsewhere = format!("srun --exclude={},n[3-4] printenv SLURMD_NODENAME", bad.trim());
+    assert_eq!(cluster.client(Launch::of(elsewhere.split(' '))).exits(0).stdout, "n2\n");
 }
 
 #[test]
 #[ignore = "needs Slurm"]
 fn srun_without_an_mpi_plugin_is_refused() {
-    let cluster = Cluster::start(1);
+    let cluster = Cluster::shared();
     let apart = cluster.client(quick_cpu("").under("srun --mpi=none -n4")).exits(3);
     apart.says_once(&["4 tasks", "a world of 1", "--mpi="]);
     assert!(apart.saved().is_empty(), "{apart}");
@@ -46,7 +47,7 @@ fn srun_without_an_mpi_plugin_is_refused() {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_failure_on_one_rank_ends_the_step() {
-    let cluster = Cluster::start(1);
+    let cluster = Cluster::shared();
     let srun = |arguments| cluster.client(quick_cpu(arguments).under("srun -n4"));
 
     // Slurm kills the other ranks, and srun may give their status.
@@ -58,11 +59,11 @@ fn a_failure_on_one_rank_ends_the_step() {
     assert_eq!(srun("gemm --size 32 --inject nan:3").exits(1).report()["run"]["outcome"], "failed");
     srun("--no-such-flag").exits(2).says_once(&["--no-such-flag"]);
 
-    let killed = srun("tp --inject kill:1").run();
+    let killed = srun("tp --inject kill:1").alone().run();
     assert!(killed.status != Some(0) && killed.took < Duration::from_secs(10), "{:?}: {killed}", killed.took);
     assert_eq!(killed.report()["run"]["complete"], false);
 
-    let stalled = srun("tp --inject stall:0 --timeout 1").run();
+    let stalled = srun("tp --inject stall:0 --timeout 1").alone().run();
     assert_ne!(stalled.status, Some(0), "{stalled}");
     stalled.says_once(&[": rank 0 on ", "did not arrive"]);
     assert_eq!(stalled.report()["run"]["outcome"], "timed_out");
@@ -72,14 +73,14 @@ fn a_failure_on_one_rank_ends_the_step() {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_job_that_slurm_ends_leaves_its_finished_results() {
-    let cluster = Cluster::start(1);
+    let cluster = Cluster::shared();
     let endless = "gemm --device cpu --kernel best --size 16:9000:+1 --duration 0.05 --output r.json";
     let sbatch = format!("sbatch --parsable {}/slurm/generic.sbatch {endless}", templates::ROOT);
-    let ran = templates::from_checkout(&cluster, &sbatch).exits(0);
+    let ran = templates::from_checkout(&cluster, &sbatch).env(CLOCK, "").exits(0);
     let path = ran.folder().join("r.json");
     wait_until("a result", || fs::read_to_string(&path).is_ok_and(|text| text.contains("passed")));
     cluster.ask(&format!("scancel {}", ran.stdout.trim()));
-    wait_until("the job's end", || cluster.ask("squeue --noheader").is_empty());
+    cluster.wait_for(ran.stdout.trim());
     let report = read_json(&path);
     assert!(report["run"]["complete"] == false && report["results"][0]["status"] == "passed", "{report:#}");
 }

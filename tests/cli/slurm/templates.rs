@@ -11,7 +11,6 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::cluster::{CPUS, Cluster};
-use crate::daemons::wait_until;
 use crate::support::*;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -54,10 +53,6 @@ impl StandIns {
     }
 }
 
-fn wait_for_all_jobs(cluster: &Cluster) {
-    wait_until("an empty queue", || cluster.ask("squeue --noheader").is_empty());
-}
-
 fn read(ran: &Ran, name: &str) -> String {
     fs::read_to_string(ran.folder().join(name)).unwrap_or_default()
 }
@@ -89,11 +84,13 @@ fn every_template_runs_one_rank_per_gpu_with_its_settings() {
     ];
     let templates = glob::glob(&format!("{ROOT}/slurm/*.sbatch")).unwrap();
     assert_eq!(templates.count(), sites.len(), "a template has no test");
-    let (cluster, stand_ins) = (Cluster::start(1), StandIns::new());
+    let (cluster, stand_ins) = (Cluster::shared(), StandIns::new());
     let jobs = sites.map(|(site, ..)| stand_ins.submit(&cluster, site, "", TINY));
     let lost = stand_ins.submit(&cluster, "generic", "--export=ALL,TPBENCH_ROOT=", TINY);
     let unbuilt = stand_ins.submit(&cluster, "generic", "--export=ALL,TPBENCH_BINARY=./absent", TINY);
-    wait_for_all_jobs(&cluster);
+    for job in jobs.iter().chain([&lost, &unbuilt]) {
+        cluster.wait_for(job.stdout.trim());
+    }
 
     for ((site, partition, cpus, module, (name, value)), job) in sites.into_iter().zip(&jobs) {
         let environment = &report_of(job, 4)["run"]["environment"];
@@ -111,20 +108,21 @@ fn every_template_runs_one_rank_per_gpu_with_its_settings() {
 #[test]
 #[ignore = "needs Slurm"]
 fn mps_runs_once_per_node_around_all_its_ranks() {
-    let (cluster, stand_ins) = (Cluster::start(1), StandIns::new());
+    let (cluster, stand_ins) = (Cluster::shared(), StandIns::new());
     let options = format!("--ntasks-per-node=8 --export=ALL,TPBENCH_WRAPPER={ROOT}/slurm/mps");
     let job = stand_ins.submit(&cluster, "generic", &options, &format!("{TINY} --share-gpu"));
-    wait_for_all_jobs(&cluster);
+    cluster.wait_for(job.stdout.trim());
     let report = report_of(&job, 8);
     let pipes = text(&report["run"]["environment"]["CUDA_MPS_PIPE_DIRECTORY"]);
     assert_eq!(read(&job, "calls"), format!("mps -d {pipes}\nmps quit {pipes}\n"));
     assert!(!Path::new(pipes).exists());
 }
 
-/// The reports of a series, in the order of its lines `job ID: PATH`.
-fn reports(series: &Ran) -> Vec<Value> {
+/// The reports of a series, in the order of its lines `job ID: PATH`, once its jobs have ended.
+fn reports(cluster: &Cluster, series: &Ran) -> Vec<Value> {
     let report = |line: &str| {
-        let path = line.split_once(": ").unwrap().1;
+        let (job, path) = line.strip_prefix("job ").unwrap().split_once(": ").unwrap();
+        cluster.wait_for(job);
         let log = read(series, &path.replace(".json", ".out"));
         assert!(log.contains("PASSED"), "{series}-- the job's log\n{log}");
         read_json(&series.folder().join(path))
@@ -135,7 +133,7 @@ fn reports(series: &Ran) -> Vec<Value> {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_sweep_grows_over_nodes_and_acceptance_visits_each() {
-    let cluster = Cluster::start(2);
+    let cluster = Cluster::shared();
     let series = |script: &str, list: &str| {
         let template = format!("{ROOT}/slurm/generic.sbatch");
         from_checkout(
@@ -146,16 +144,17 @@ fn a_sweep_grows_over_nodes_and_acceptance_visits_each() {
         .env("OMPI_MCA_btl", "self,tcp")
         .env("OMPI_MCA_btl_tcp_if_include", "lo")
     };
-    let (sweep, acceptance) = (series("sweep", "1,2").exits(0), series("acceptance", "n[3,1-2]").exits(3));
-    wait_for_all_jobs(&cluster);
+    let (sweep, acceptance) = (series("sweep", "1,2").exits(0), series("acceptance", "n[9,1-2]").exits(3));
 
-    let widths =
-        reports(&sweep).iter().map(|report| count(&report["results"][0]["rank_count"])).collect::<Vec<_>>();
+    let widths = reports(&cluster, &sweep)
+        .iter()
+        .map(|report| count(&report["results"][0]["rank_count"]))
+        .collect::<Vec<_>>();
     assert_eq!(widths, [2, 4]);
     let node = |report: &Value| text(&report["run"]["environment"]["SLURM_JOB_NODELIST"]).to_owned();
-    assert_eq!(reports(&acceptance).iter().map(node).collect::<Vec<_>>(), ["n1", "n2"]);
-    assert!(acceptance.stderr.contains("sbatch failed for n3:"), "{acceptance}");
-    assert_eq!(tpbench("report --strict --format hostlist").args(acceptance.saved()).exits(1).stdout, "n3\n");
+    assert_eq!(reports(&cluster, &acceptance).iter().map(node).collect::<Vec<_>>(), ["n1", "n2"]);
+    assert!(acceptance.stderr.contains("sbatch failed for n9:"), "{acceptance}");
+    assert_eq!(tpbench("report --strict --format hostlist").args(acceptance.saved()).exits(1).stdout, "n9\n");
 
     let refused = series("sweep", "1-4").exits(3);
     assert!(refused.stderr.contains("1-4 is not a list of node counts") && refused.saved().is_empty());
