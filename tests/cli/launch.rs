@@ -61,7 +61,7 @@ fn a_dead_device_is_named_and_keep_going_measures_without_its_node() {
             report["run"]["excluded"][0]["host"] == excluded && codes(&report).contains(&"node_excluded"),
             "{report:#}"
         );
-        assert!(ran.stdout.contains(&format!("{excluded} was left out: rank {dead}")), "{ran}");
+        assert!(ran.stdout.contains(&format!("{excluded}: it was left out: rank {dead}")), "{ran}");
     }
     quick_cpu("--inject dead:0 --keep-going").exits(3).says_once(&["not to start"]);
 }
@@ -108,11 +108,10 @@ fn an_error_or_a_killed_rank_ends_the_job_at_once() {
 #[test]
 fn a_wrong_result_names_its_rank_host_and_case() {
     let report = on_two_nodes("gemm --size 32 --kernel best --dtype fp32 --inject nan:2").exits(1).report();
-    assert!(
-        text(&report["findings"][0]["message"])
-            .starts_with("gemm/cpu/best/fp32/nt/32x32x32/burst is wrong on rank 2 (n1)"),
-        "{report:#}"
-    );
+    let finding = &report["findings"][0];
+    assert_eq!(finding["code"], "wrong_result");
+    assert!(counts(&finding["ranks"]) == [2] && list(&finding["hosts"]) == ["n1"], "{finding:#}");
+    assert!(text(&finding["message"]).contains("gemm/cpu/best/fp32/nt/32x32x32/burst"), "{finding:#}");
 }
 
 const MANY_CASES: &str = "gemm --device cpu --kernel best --size 16:9000:+1 --duration 0.05 --output r.json";

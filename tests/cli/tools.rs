@@ -1,25 +1,54 @@
 //! `doctor`, `exec`, completions and help.
 
 use itertools::Itertools;
+use serde_json::Value;
 
-use crate::support::*;
+use crate::{stand_ins::GpuNode, support::*};
+
+/// Asserts what `doctor` has found for an item, and gives its fix, which is empty if nothing lacks.
+#[track_caller]
+fn fix_for<'a>(items: &'a Value, name: &str, found: &str) -> &'a str {
+    let item = list(items)
+        .iter()
+        .find(|item| item["name"] == name)
+        .unwrap_or_else(|| panic!("no {name}: {items:#}"));
+    assert!(text(&item["found"]).contains(found), "{item:#}");
+    item.get("fix").map_or("", text)
+}
 
 #[test]
-fn doctor_lists_what_it_finds_and_a_fix_for_each_lack() {
-    let items = tpbench("doctor --format json").env("CUDA_VISIBLE_DEVICES", "").on_ranks(2).exits(0).json();
-    let find = |name: &str| {
-        list(&items).iter().find(|item| item["name"] == name).unwrap_or_else(|| panic!("no {name}"))
-    };
-    for name in
-        ["CUDA-aware MPI", "CUDA driver", "NVRTC", "NCCL", "NVML", "topology", "CPU binding", "GPU counters"]
-    {
-        assert!(find(name)["found"] != "not found" || find(name).get("fix").is_some(), "{items:#}");
+fn doctor_lists_what_a_gpu_node_has() {
+    let node = GpuNode::new();
+    let launch = tpbench("doctor --format json").file("nsys", "").under("env PATH=.");
+    let items = node.with_state("", launch).on_ranks(2).exits(0).json();
+    for (name, found) in [
+        ("MPI", "MPI"),
+        ("CUDA driver", "12.8"),
+        ("NVRTC", "12.99"),
+        ("NVML", "570.1"),
+        ("GPUs", "4 x Stand-in GPU"),
+        ("GPU binding", "4 visible"),
+        ("launcher", "2 rank(s), 2 here"),
+        ("nsys", "./nsys"),
+    ] {
+        assert_eq!(fix_for(&items, name, found), "", "{name}");
     }
-    assert!(
-        find("MPI").get("fix").is_none() && text(&find("GPUs")["fix"]).contains("--gpus-per-node"),
-        "{items:#}"
-    );
-    assert!(text(&find("launcher")["found"]).starts_with("2 rank(s)"), "{items:#}");
+    assert!(fix_for(&items, "ncu", "not found").contains("Nsight Compute"));
+    // These depend on the machine.
+    for name in ["CUDA-aware MPI", "NCCL", "topology", "CPU binding", "GPU counters"] {
+        fix_for(&items, name, "");
+    }
+}
+
+#[test]
+fn doctor_gives_the_fix_for_a_bad_launch() {
+    let node = GpuNode::new();
+    let seeing = |gpus: &str| {
+        let launch = tpbench("doctor --format json").under(&format!("env CUDA_VISIBLE_DEVICES={gpus}"));
+        node.with_state("", launch).on_ranks(2).exits(0).json()
+    };
+    assert!(fix_for(&seeing(""), "GPUs", "").contains("--gpus-per-node"));
+    assert!(fix_for(&seeing("0"), "GPU binding", "1 visible").contains("--gpu-bind=none"));
     assert!(tpbench("doctor").exits(0).stdout.contains("LACK  launcher"));
 }
 

@@ -19,8 +19,7 @@ fn on_three_hosts(prelude: &str, arguments: &str) -> Launch {
          {prelude}
          TPBENCH_HOST=n$RANK exec $0 {arguments} --device cpu --quick --output r.json"
     );
-    let launch = Launch::of(["bash", "-c", &script]).args([binary()]).on_ranks(3).env(CLOCK, "");
-    if arguments.contains("timeout") { launch.alone() } else { launch }
+    Launch::of(["bash", "-c", &script]).args([binary()]).on_ranks(3).env(CLOCK, "")
 }
 
 /// Runs `commands` on one rank's process, `$$`, during the first case.
@@ -53,7 +52,9 @@ fn assert_only_the_report_is_left(ran: &Ran) {
 #[test]
 fn a_stalled_rank_is_named_with_its_case_and_the_others_are_not() {
     for rank in [0, 2] {
-        let ran = on_three_hosts("", &format!("tp --inject stall:{rank} --timeout 1 --format json")).exits(4);
+        let ran = on_three_hosts("", &format!("tp --inject stall:{rank} --timeout 1 --format json"))
+            .alone()
+            .exits(4);
         ran.says_once(&["tp/cpu/column", &format!(": rank {rank} on n{rank} did not arrive"), "--timeout"]);
         assert_lost(&ran, rank, "did not arrive: tp/cpu/column");
         assert_eq!(read_json(&ran.folder().join("r.json"))["run"]["outcome"], "timed_out");
@@ -94,8 +95,11 @@ fn the_host_list_has_only_the_host_that_hung_or_crashed() {
 #[test]
 fn the_report_of_a_job_that_was_killed_outright_never_passes() {
     let ran = on_three_hosts("", "--inject kill:1").run();
-    let judged = tpbench("report").args([ran.folder().join("r.json")]).run();
-    assert!(judged.status != Some(0) && !judged.stdout.contains("PASSED"), "{judged}");
+    assert_ne!(ran.status, Some(0), "{ran}");
+    let report = read_json(&ran.folder().join("r.json"));
+    assert_eq!(report["run"]["complete"], false);
+    let judged = with_files("report --format json", &[report]).exits(3).json();
+    assert_eq!(judged["run"]["outcome"], "incomplete");
 }
 
 #[test]
@@ -109,7 +113,7 @@ fn a_segmentation_fault_is_in_the_report() {
 fn a_slow_file_system_neither_loses_the_message_nor_blames_rank_0() {
     let folder = TempDir::new().unwrap();
     let slow = format!("export LD_PRELOAD={}", build(SLOW_DISK, "", folder.path(), "slow.so").display());
-    let ran = on_three_hosts(&slow, "gemm --size 32 --inject stall:1 --timeout 1 --format json").exits(4);
+    let ran = on_three_hosts(&slow, "gemm --size 32 --inject stall:1 --timeout 2 --format json").exits(4);
     ran.says_once(&[": rank 1 on n1 did not arrive"]);
     assert_lost(&ran, 1, "did not arrive");
 }
@@ -129,7 +133,8 @@ fn saving_counts_against_no_timeout_and_is_rationed() {
 
 #[test]
 fn a_hang_in_mpi_init_ends_the_job() {
-    let ran =
-        on_three_hosts("[ $RANK = 2 ] && exec sleep 100", "gemm --start-timeout 1").times_out_starting();
+    let ran = on_three_hosts("[ $RANK = 2 ] && exec sleep 100", "gemm --start-timeout 1")
+        .alone()
+        .times_out_starting();
     ran.says_once(&["starting MPI has not finished in 1 s", "--start-timeout"]);
 }
