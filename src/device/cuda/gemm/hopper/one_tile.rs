@@ -170,6 +170,15 @@ impl OneTile {
     }
 }
 
+/// How many blocks this very GPU holds at once, says its driver. The variants are listed for a typical one of its model.
+fn resident_blocks(kernel: &KernelLaunch, cluster_size: usize, spec: GpuSpec) -> Result<usize> {
+    if cluster_size > 1 {
+        Ok(kernel.resident_clusters(cluster_size)? * cluster_size)
+    } else {
+        Ok(kernel.resident_blocks()? * spec.sms)
+    }
+}
+
 impl Variant for OneTile {
     fn name(&self) -> String {
         let Self { tile: Tile { m, n, .. }, cluster, splits, stages, prefetch, .. } = self;
@@ -187,21 +196,26 @@ impl Variant for OneTile {
     fn prepare(&self, context: &Rc<Context>, gemm: &Gemm) -> Result<Rc<dyn Launch>> {
         let [a, b] = self.ordered([&gemm.a, &gemm.b]);
         let [a_k_major, b_k_major] = self.k_major();
+        let threads = self.tile.threads(self.tile.sums());
+        let kernel = KernelLaunch::new(context, &self.source(), "gemm_one_tile", threads)?
+            .shared(self.shared_bytes())?;
+        // Blocks that meet in L2 would wait for ever for any that the GPU cannot start. Then K is left whole.
+        if self.through_l2 && self.blocks() > resident_blocks(&kernel, self.cluster_size(), context.spec)? {
+            return Self { splits: 1, through_l2: false, ..*self }.prepare(context, gemm);
+        }
         let sharing = if self.through_l2 { self.blocks() } else { 0 };
         let [partials] = scratch(context, [([sharing, self.padded_elements()], Dtype::Fp32)])?;
-        let kernel =
-            KernelLaunch::new(context, &self.source(), "gemm_one_tile", self.tile.threads(self.tile.sums()))?
-                .shared(self.shared_bytes())?
-                .blocks(self.blocks())?
-                .cluster(self.cluster_size())
-                .with_pdl()
-                .arg(tma::operand_map(a, if a_k_major { self.a_rows() } else { BK }, Promotion::Line)?)
-                .arg(tma::operand_map(b, if b_k_major { self.tile.n } else { BK }, Promotion::Line)?)
-                .keep([a.clone(), b.clone()])
-                .matrix(&gemm.c)
-                .arg(self.grid(context.spec.sms))
-                .pointer(&partials)
-                .arg(context.flags(sharing / self.splits));
+        let kernel = kernel
+            .blocks(self.blocks())?
+            .cluster(self.cluster_size())
+            .with_pdl()
+            .arg(tma::operand_map(a, if a_k_major { self.a_rows() } else { BK }, Promotion::Line)?)
+            .arg(tma::operand_map(b, if b_k_major { self.tile.n } else { BK }, Promotion::Line)?)
+            .keep([a.clone(), b.clone()])
+            .matrix(&gemm.c)
+            .arg(self.grid(context.spec.sms))
+            .pointer(&partials)
+            .arg(context.flags(sharing / self.splits));
         let [tile_m, tile_n] = self.ordered([self.tile.m, self.tile.n]);
         let [m, n] = self.ordered([self.cluster.m, self.cluster.n]);
         let resolved = Resolved {
