@@ -42,6 +42,11 @@ pub struct Usage(pub String);
 #[error("{0}")]
 pub struct TimedOut(pub String);
 
+/// An error that is evidence against the hardware, and not against the software or its limits.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceFault(pub String);
+
 /// Work that this rank cannot do. Unless the ranks agree to leave it out, it ends the job.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

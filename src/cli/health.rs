@@ -11,9 +11,8 @@ use crate::{
     flags::{Drill, HostJudging, LAUNCH, Output, Placing, Sampling, Tags},
     render,
     render::Format,
-    runner::{Job, Task, health, health::Examination},
+    runner::{Job, Task, health},
     types::parse_seconds,
-    verdict::diagnose,
 };
 
 /// Checks this node in under 10 s, with no launcher, and prints one line
@@ -57,19 +56,21 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result<Exit> {
-    let job = options.job()?;
-    let Examination { mut report, obstacle } = health::examine(&options.check, &job)?;
-    let diagnosis = diagnose(&mut report, &job.criteria);
-    let line = render::health_line(&report, &diagnosis, obstacle.as_deref());
+    let report = health::examine(&options.check, &options.job()?)?;
     let output = &options.output;
-    let printed = if output.format == Format::Text { print(&line) } else { output.print(&report) };
+    let printed = if output.format == Format::Text {
+        print(&render::health_line(&report))
+    } else {
+        output.print(&report)
+    };
     let delivered = printed.and(output.save(&report));
-    if diagnosis.faults.is_empty() {
-        return delivered.map(|()| if obstacle.is_some() { Exit::Broken } else { Exit::Fine });
+    let exit = report.run.outcome.exit();
+    if exit != Exit::WrongResult {
+        return delivered.map(|()| exit);
     }
     // A full disk must not hide a faulty node.
     if let Err(error) = delivered {
         say(format!("tpbench: {error:#}"));
     }
-    Ok(Exit::WrongResult)
+    Ok(exit)
 }

@@ -6,6 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use jiff::Timestamp;
+
 use crate::{
     device::counters::Counts,
     report::{ErrorCounter, HostEcc, Port, Probe},
@@ -61,6 +63,9 @@ struct Files {
     model: PathBuf,
     state: PathBuf,
     rate: PathBuf,
+    /// The NIC on its bus.
+    device: PathBuf,
+    is_ethernet: bool,
     counters_folder: PathBuf,
     counters: &'static [Limited],
 }
@@ -72,6 +77,8 @@ fn infiniband(sys: &Path) -> impl Iterator<Item = Files> {
             model: folder.join("board_id"),
             state: port.join("state"),
             rate: port.join("rate"),
+            device: folder.join("device"),
+            is_ethernet: read(&port.join("link_layer")).is_some_and(|layer| layer == "Ethernet"),
             counters_folder: port.join("counters"),
             counters: &INFINIBAND_COUNTERS,
         })
@@ -90,6 +97,8 @@ fn slingshot(sys: &Path) -> impl Iterator<Item = Files> {
             rate: if is_cassini_2 { cassini_2.join("speed") } else { device.join("port/speed") },
             counters_folder: device.join("telemetry"),
             counters: &SLINGSHOT_COUNTERS,
+            device,
+            is_ethernet: false,
         }
     })
 }
@@ -105,6 +114,14 @@ impl Files {
         let text = read(&self.rate)?;
         let number = text.split_once('G')?.0.trim_start_matches(|first: char| !first.is_ascii_digit());
         Some((1e9 * number.trim().parse::<f64>().ok()?) as u64)
+    }
+
+    /// Slingshot keeps the Unix times of a link's last ten restarts, with zero for none.
+    fn restarts_in_last_hour(&self) -> Option<usize> {
+        let files = entries(&self.device.join("link_restarts"));
+        let times = files.iter().filter_map(|(_, file)| read(file)?.parse::<i64>().ok());
+        let an_hour_ago = Timestamp::now().as_second() - 3600;
+        (!files.is_empty()).then(|| times.filter(|&time| time > an_hour_ago).count())
     }
 
     /// A file may hold text, such as `N/A (no PMA)`. Slingshot's end in `@` and a time.
@@ -123,7 +140,9 @@ impl Files {
 
     fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        self.counters.iter().for_each(|own| counts.insert(own.counter, 0, self.count(own.counter)));
+        for &Limited { counter, .. } in self.counters {
+            counts.insert(counter, 0, self.count(counter));
+        }
         counts
     }
 }
@@ -152,14 +171,21 @@ impl PortWatch {
             let port = Port {
                 name: files.name.clone(),
                 model: read(&files.model),
+                ethernet: files.is_ethernet,
+                virtual_function: files.device.join("physfn").exists(),
+                restarts_in_last_hour: files.restarts_in_last_hour(),
                 was_up: *was_up,
                 up,
                 bits_per_second: files.bits_per_second().filter(|_| up == Some(true)),
                 errors: files.counts().since(at_start),
             };
-            if up != Some(false) {
-                unchecked.extend(port.bits_per_second.is_none().then_some(Probe::NicState));
-                unchecked.extend((port.errors.len() < files.counters.len()).then_some(Probe::NicErrors));
+            if up != Some(false) && !port.virtual_function {
+                if port.bits_per_second.is_none() {
+                    unchecked.insert(Probe::NicState);
+                }
+                if port.errors.len() < files.counters.len() {
+                    unchecked.insert(Probe::NicErrors);
+                }
             }
             port
         };

@@ -10,7 +10,9 @@ pub struct Counts(BTreeMap<(ErrorCounter, u32), u64>);
 
 impl Counts {
     pub fn insert(&mut self, counter: ErrorCounter, link: u32, count: Option<u64>) {
-        self.0.extend(count.map(|count| ((counter, link), count)));
+        if let Some(count) = count {
+            self.0.insert((counter, link), count);
+        }
     }
 
     /// Each counter's growth over all links. A count that fell was reset or has wrapped, and says nothing.

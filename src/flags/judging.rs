@@ -45,11 +45,24 @@ pub struct HostJudging {
     /// The GPUs that each host should have
     #[arg(long, help_heading = VERDICT, value_name = "N", value_parser = parse_count)]
     expect_gpus: Option<usize>,
-    /// The InfiniBand or Slingshot ports that should be up on each host
+    /// The ports of each host's fabric that should be up, without those for storage
     #[arg(long, help_heading = VERDICT, value_name = "N", value_parser = parse_count)]
     expect_nics: Option<usize>,
+    /// The rate that those ports should have, such as 200Gb/s
+    #[arg(long, help_heading = VERDICT, value_name = "RATE", value_parser = parse_port_rate)]
+    expect_nic_rate: Option<u64>,
     #[command(flatten)]
     pub strictness: Strictness,
+}
+
+/// Ports are rated in Gb/s, so that is the unit of a bare number.
+fn parse_port_rate(text: &str) -> Result<u64, String> {
+    let number =
+        ["Gb/s", "Gb/sec", "Gbps", "G"].iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(text);
+    match number.trim().parse::<f64>() {
+        Ok(gigabits) if (1.0..1e5).contains(&gigabits) => Ok((1e9 * gigabits) as u64),
+        _ => Err("write gigabits per second, as ibstat shows them, such as 200Gb/s".to_owned()),
+    }
 }
 
 impl HostJudging {
@@ -57,7 +70,12 @@ impl HostJudging {
         Ok(Criteria {
             tolerance: self.tolerance.unwrap_or(DEFAULT_TOLERANCE),
             expected: self.expected.clone().map_or_else(table_of_environment, Ok)?,
-            roster: Roster { hosts: Default::default(), gpus: self.expect_gpus, nics: self.expect_nics },
+            roster: Roster {
+                hosts: Default::default(),
+                gpus: self.expect_gpus,
+                nics: self.expect_nics,
+                nic_bits_per_second: self.expect_nic_rate,
+            },
             ..self.strictness.criteria()
         })
     }

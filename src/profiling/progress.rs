@@ -3,24 +3,42 @@
 //! No thread redraws the bar, since it would run during the samples.
 
 use std::{
+    collections::BTreeMap,
     io::{self, IsTerminal, Write},
-    sync::{Mutex, OnceLock, PoisonError},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use itertools::Itertools;
+
+use crate::types::DeviceKind;
 
 /// How often a long case prints a line to a log.
 const LOG_EVERY: Duration = Duration::from_secs(30);
+/// A case that has a rate to show prints it this soon, and then after twice the time.
+const FIRST_RATE: Duration = Duration::from_secs(2);
 
 static BAR: OnceLock<ProgressBar> = OnceLock::new();
-/// When the present case began, and when its last line was printed.
-static CASE: Mutex<Option<[Instant; 2]>> = Mutex::new(None);
+static CASE: Mutex<Option<Case>> = Mutex::new(None);
+
+struct Case {
+    name: String,
+    began: Instant,
+    /// When its last line was printed.
+    spoken: Instant,
+    rates: BTreeMap<DeviceKind, String>,
+}
+
+fn case() -> MutexGuard<'static, Option<Case>> {
+    CASE.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Announces a case, on the one rank that shows progress.
 pub fn begin(index: usize, count: usize, name: &str) {
+    let now = Instant::now();
+    *case() = Some(Case { name: name.to_owned(), began: now, spoken: now, rates: BTreeMap::new() });
     if !io::stderr().is_terminal() || std::env::var_os("TERM").is_none_or(|term| term == "dumb") {
-        *CASE.lock().unwrap_or_else(PoisonError::into_inner) = Some([Instant::now(); 2]);
         return tracing::info!("[{}/{count}] {name}", index + 1);
     }
     let bar = BAR.get_or_init(|| {
@@ -31,14 +49,27 @@ pub fn begin(index: usize, count: usize, name: &str) {
     bar.set_message(name.to_owned());
 }
 
+/// Sets the latest rate of one of this rank's processors, for the next [`beat`].
+pub fn show_rate(device: DeviceKind, rate: String) {
+    if let Some(case) = &mut *case() {
+        case.rates.insert(device, rate);
+    }
+}
+
 /// Shows that the case is still running. It is called between samples, and during checks.
 pub fn beat() {
-    BAR.get().inspect(|bar| bar.tick());
-    if let Some([began, spoken]) = &mut *CASE.lock().unwrap_or_else(PoisonError::into_inner)
-        && spoken.elapsed() >= LOG_EVERY
-    {
-        *spoken = Instant::now();
-        tracing::info!("  {} so far", HumanDuration(began.elapsed()));
+    let Some(Case { name, began, spoken, rates }) = &mut *case() else { return };
+    let shown = || rates.iter().map(|(device, rate)| format!("{device} at {rate}")).join(", ");
+    let interval = if rates.is_empty() { LOG_EVERY } else { (*spoken - *began).clamp(FIRST_RATE, LOG_EVERY) };
+    match BAR.get() {
+        Some(bar) if rates.is_empty() => bar.tick(),
+        Some(bar) => bar.set_message(format!("{}: {name}", shown())),
+        None if spoken.elapsed() >= interval => {
+            *spoken = Instant::now();
+            let separator = if rates.is_empty() { "" } else { ": " };
+            tracing::info!("  {} so far{separator}{}", HumanDuration(began.elapsed()), shown());
+        }
+        None => {}
     }
 }
 

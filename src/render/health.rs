@@ -3,22 +3,26 @@
 use itertools::Itertools;
 
 use crate::{
-    report::{Health, Rank, Report, Status},
+    report::{Finding, FindingCode, Health, HostStatus, Label, Outcome, Rank, Report, Status},
     types::{DeviceKind, units::seconds},
-    verdict::Diagnosis,
 };
 
 const MOST_CHARACTERS: usize = 200;
 
-/// `obstacle` is what kept the tests from running, through no fault of the hardware.
-pub fn line(report: &Report, diagnosis: &Diagnosis, obstacle: Option<&str>) -> String {
-    let line = match (&diagnosis.faults[..], obstacle) {
-        ([first], _) => shortened(&format!("tpbench: {first}"), ""),
-        ([first, more @ ..], _) => {
-            shortened(&format!("tpbench: {first}"), &format!(" (and {} more)", more.len()))
+/// The report's outcome, with its gravest reason.
+pub fn line(report: &Report) -> String {
+    let with_status =
+        |status| report.warnings().filter(move |finding| finding.status == status).collect_vec();
+    let faults = with_status(HostStatus::Faulty);
+    let caveats = caveats(report);
+    let line = match report.run.outcome {
+        Outcome::Passed => format!("tpbench: ok: {}{caveats}", summary(report)),
+        // That is a failure under --strict.
+        Outcome::Failed if faults.is_empty() => {
+            reason("tpbench: ", &[HostStatus::Suspect, HostStatus::Ok].map(with_status).concat(), &caveats)
         }
-        ([], Some(obstacle)) => shortened(&format!("tpbench: UNCHECKED: {obstacle}"), ""),
-        ([], None) => format!("tpbench: ok: {}", summary(report, diagnosis)),
+        Outcome::Failed => reason("tpbench: ", &faults, &caveats),
+        _ => reason("tpbench: UNCHECKED: ", &with_status(HostStatus::Unchecked), &caveats),
     };
     line.chars()
         .filter(|&one| !"\"'`".contains(one))
@@ -27,17 +31,31 @@ pub fn line(report: &Report, diagnosis: &Diagnosis, obstacle: Option<&str>) -> S
         .collect()
 }
 
-/// `text` and then `ending`, with the text cut if both would be too long.
-fn shortened(text: &str, ending: &str) -> String {
-    let room = MOST_CHARACTERS - ending.len();
+fn caveats(report: &Report) -> String {
+    let is_scripted = report.results.iter().any(|record| record.labels.contains(&Label::ScriptedClock));
+    let labels = [(report.is_drill(), Label::Injected), (is_scripted, Label::ScriptedClock)];
+    labels.into_iter().filter(|(applies, _)| *applies).map(|(_, label)| format!(" [{label}]")).collect()
+}
+
+/// It leaves the host out. A hang or a crash speaks for itself.
+fn sentence(finding: &Finding) -> String {
+    let Finding { code, cause, action, .. } = finding;
+    if *code == FindingCode::NotMeasured { cause.clone() } else { format!("{code}: {cause}; {action}") }
+}
+
+/// The first of the `findings`, cut if the line would be too long, and the count of the others.
+fn reason(start: &str, findings: &[&Finding], caveats: &str) -> String {
+    let text = format!("{start}{}", findings.iter().take(1).map(|first| sentence(first)).join(""));
+    let more = if findings.len() > 1 { format!(" (and {} more)", findings.len() - 1) } else { String::new() };
+    let room = MOST_CHARACTERS - more.len() - caveats.len();
     if text.chars().count() <= room {
-        return format!("{text}{ending}");
+        return format!("{text}{more}{caveats}");
     }
-    format!("{}...{ending}", text.chars().take(room - 3).collect::<String>())
+    format!("{}...{more}{caveats}", text.chars().take(room - 3).collect::<String>())
 }
 
 /// What passed, and all that was left out.
-fn summary(report: &Report, diagnosis: &Diagnosis) -> String {
+fn summary(report: &Report) -> String {
     let was_tested = |rank: &&Rank| report.results.iter().any(|record| record.members.contains(&rank.rank));
     let devices = |ranks: Vec<&Rank>| match ranks.first()?.device.kind {
         DeviceKind::Cpu => Some("the CPU and memory".to_owned()),
@@ -50,6 +68,7 @@ fn summary(report: &Report, diagnosis: &Diagnosis) -> String {
         untested.into_iter().partition(|rank| rank.health.as_ref().is_some_and(Health::is_busy));
     let passed = format!("passed {} tests in {}", report.count(Status::Passed), seconds(report.run.seconds));
     let skipped = report.results.iter().find(|record| record.status == Status::Skipped);
+    let doubts = report.warnings().filter(|finding| finding.code != FindingCode::GpuBusy).collect_vec();
     let parts = [
         devices(tested).map(|devices| format!("{devices} {passed}")),
         devices(idle).map(|devices| format!("only passive checks of {devices}")),
@@ -58,7 +77,7 @@ fn summary(report: &Report, diagnosis: &Diagnosis) -> String {
             let reason = first.reason.as_deref().unwrap_or_default();
             format!("skipped {} test(s), such as {}: {reason}", report.count(Status::Skipped), first.name)
         }),
-        diagnosis.doubts.first().map(|first| format!("{} warning(s): {first}", diagnosis.doubts.len())),
+        doubts.first().map(|first| format!("{} warning(s): {}", doubts.len(), sentence(first))),
         report.unchecked_state(),
     ];
     parts.into_iter().flatten().join("; ")
@@ -67,11 +86,17 @@ fn summary(report: &Report, diagnosis: &Diagnosis) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::{GapCause, Setup};
 
     #[test]
     fn a_long_reason_with_quotes_and_line_breaks_becomes_one_short_plain_line() {
-        let faults = vec![format!("a \"b\"\n`c` {}", "é".repeat(300)), "d".to_owned()];
-        let line = line(&Report::fixture(), &Diagnosis { faults, doubts: Vec::new() }, None);
+        let mut report = Report::fixture();
+        report.run.outcome = Outcome::Failed;
+        let fault = |reason| {
+            Finding::new(Setup::Undone { cause: GapCause::Lost, reason, status: HostStatus::Faulty })
+        };
+        report.findings = [format!("a \"b\"\n`c` {}", "é".repeat(300)), "d".to_owned()].map(fault).into();
+        let line = line(&report);
         assert!(line.starts_with("tpbench: a b c é") && line.ends_with("é... (and 1 more)\n"), "{line}");
         assert!(line.chars().count() <= MOST_CHARACTERS + 1, "{line}");
     }

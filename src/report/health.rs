@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::Telemetry;
 use crate::types::named_enum;
 
 named_enum! {
@@ -71,6 +72,28 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// An error status of NVML that says something about the GPU, and not about the query.
+    NvmlStatus {
+        GpuLost = "gpu_is_lost",
+        ResetRequired = "reset_required",
+        InsufficientPower = "insufficient_power",
+        IrqIssue = "irq_issue",
+        CorruptedInforom = "corrupted_inforom",
+        /// It counts only where NVML cannot open a GPU that it lists
+        Unknown = "unknown",
+    }
+}
+
+named_enum! {
+    /// How far a GPU behind an NVSwitch has come in registering with the fabric manager.
+    Registration {
+        Pending = "pending",
+        Failed = "failed",
+        Done = "done",
+    }
+}
+
 /// What was read of a rank's GPU, and of its node. Counts of errors are those since the run began.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -80,6 +103,15 @@ pub struct Health {
     /// Whether the driver has lost touch with the GPU.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lost: bool,
+    /// What NVML answered in place of a reading.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub statuses: BTreeSet<NvmlStatus>,
+    /// NVML's answer for each GPU of the node that it lists and cannot open. Only the first rank of `health` has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unreachable_gpus: Vec<NvmlStatus>,
+    /// Errors between the GPU's last reset and the run.
+    pub ecc_corrected_before: Option<u64>,
+    pub sram_uncorrected_before: Option<u64>,
     pub ecc_corrected: Option<u64>,
     pub ecc_uncorrected: Option<u64>,
     pub row_remaps: Option<RowRemaps>,
@@ -91,10 +123,16 @@ pub struct Health {
     /// Left out on a GH200, whose data takes another link, and on a GPU that ran nothing.
     pub pcie: Option<Pcie>,
     pub nvlink: Option<GpuLinks>,
+    pub fabric: Option<Registration>,
+    /// Whether MIG divides this GPU or, in `health`, any of its node. That turns NVLinks off.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mig: bool,
     /// The links to a Grace CPU.
     pub c2c: Option<GpuLinks>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub link_errors: LinkErrors,
+    /// Its clock and its reasons, if heat or power held it back outside the timed cases.
+    pub throttled: Option<Telemetry>,
     /// The memory's highest temperature.
     pub memory_celsius: Option<f64>,
     /// The temperature of the memory at which the driver slows the GPU.
@@ -180,11 +218,19 @@ pub struct Port {
     pub name: String,
     /// The NIC's board id or part number.
     pub model: Option<String>,
+    /// Whether its link layer is Ethernet, as with RoCE, in place of InfiniBand or Slingshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ethernet: bool,
+    /// Whether it is an SR-IOV function of another NIC.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub virtual_function: bool,
     /// Whether it was up before the run.
     pub was_up: Option<bool>,
     /// Whether it was up after the run.
     pub up: Option<bool>,
     pub bits_per_second: Option<u64>,
+    /// How often a Slingshot link has restarted in the last hour. Its driver remembers ten times.
+    pub restarts_in_last_hour: Option<usize>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub errors: LinkErrors,
 }
@@ -212,6 +258,7 @@ impl Health {
         self.lost |= earlier.lost;
         self.ecc_corrected = sum(earlier.ecc_corrected, self.ecc_corrected);
         self.ecc_uncorrected = sum(earlier.ecc_uncorrected, self.ecc_uncorrected);
+        self.statuses.extend(&earlier.statuses);
         self.xids.extend(&earlier.xids);
         add_errors(&mut self.link_errors, &earlier.link_errors);
         if let Some((sram, before)) = self.sram.as_mut().zip(earlier.sram) {

@@ -82,8 +82,10 @@ pub struct Roster {
     pub hosts: BTreeSet<String>,
     /// The GPUs of each host.
     pub gpus: Option<usize>,
-    /// The InfiniBand or Slingshot ports of each host that should be up.
+    /// The ports of each host's fabric that should be up.
     pub nics: Option<usize>,
+    /// The rate that they should have.
+    pub nic_bits_per_second: Option<u64>,
 }
 
 impl Roster {
@@ -96,6 +98,7 @@ impl Roster {
         self.hosts.extend(later.hosts.iter().cloned());
         self.gpus = later.gpus.or(self.gpus);
         self.nics = later.nics.or(self.nics);
+        self.nic_bits_per_second = later.nic_bits_per_second.or(self.nic_bits_per_second);
     }
 }
 
@@ -128,6 +131,8 @@ named_enum! {
         /// Another host is known to have caused it
         HeldUp = "held_up",
         NothingRan = "nothing_ran",
+        /// `health` read their state, and was to run no test
+        Passive = "passive",
     }
 }
 

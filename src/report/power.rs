@@ -44,6 +44,9 @@ pub struct Slowdown {
 }
 
 impl Slowdown {
+    /// A shorter one is no evidence: the driver also reports a hardware slowdown whenever the clock changes.
+    pub(crate) const FEWEST_READINGS: usize = 3;
+
     pub(crate) fn longest_in(readings: &[Telemetry]) -> Option<Self> {
         let stretches = readings.split(|reading| !reading.throttle.iter().any(|cause| cause.is_fault()));
         let longest = stretches.max_by_key(|stretch| stretch.len()).filter(|stretch| !stretch.is_empty())?;

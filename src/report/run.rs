@@ -105,6 +105,9 @@ pub struct Lost {
     /// The ranks on it that hung or crashed.
     pub ranks: Vec<usize>,
     pub reason: String,
+    /// Whether `health` has evidence that the hardware caused it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub faulty: bool,
 }
 
 /// All calls of one kind that benchmarks made, warm-up included, averaged over the ranks.
@@ -146,6 +149,9 @@ pub struct Run {
     pub seed: u64,
     /// The fault that `--inject` planted, as in `slow:1`.
     pub drill: Option<String>,
+    /// Whether it is a run of `health`, which fails if its host is faulty.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub health_check: bool,
     pub tags: BTreeMap<String, String>,
     pub libraries: Libraries,
     /// Rank 0's Slurm, MPI, NCCL, CUDA, libfabric and UCX settings.
@@ -179,6 +185,7 @@ impl Run {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             seed,
             drill: None,
+            health_check: false,
             tags,
             libraries,
             excluded: Vec::new(),

@@ -23,6 +23,7 @@ use crate::{
         cuda,
         cuda::{Cuda, Visible, sensors},
     },
+    error::DeviceFault,
     report::{DeviceInfo, Excluded, Occupancy, Rank},
     types::{DeviceChoice, DeviceKind, IdSet},
 };
@@ -220,7 +221,10 @@ pub fn bind_rank(
     }
     let visible = visible?;
     let mut placements = placements?;
-    ensure!(options.dead_rank != Some(all.rank()), "--inject asked for its device not to start");
+    ensure!(
+        options.dead_rank != Some(all.rank()),
+        DeviceFault("--inject asked for its device not to start".to_owned())
+    );
 
     // Unpinned ranks still run only their share of threads.
     let thread_cpus = machine.thread_cpus(&placements[node.rank()].binding.cpus);

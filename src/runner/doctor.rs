@@ -1,9 +1,9 @@
-//! `tpbench doctor`: what rank 0 finds on its host, and the fix for each lack.
+//! `tpbench doctor`: what the first rank of each host finds there, and the fix for each lack.
 
-use std::{env, fs};
+use std::{cmp::Reverse, env, fs, path::PathBuf};
 
 use itertools::Itertools;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster::{
@@ -13,19 +13,20 @@ use crate::{
     },
     device::cuda,
     report::Libraries,
+    types::HostList,
 };
 
 #[serde_with::skip_serializing_none]
-#[derive(Serialize)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Item {
-    pub name: &'static str,
+    pub name: String,
     pub found: String,
     /// Only where something is lacking.
-    pub fix: Option<&'static str>,
+    pub fix: Option<String>,
 }
 
 fn item(name: &'static str, found: impl ToString, fine: bool, fix: &'static str) -> Item {
-    Item { name, found: found.to_string(), fix: (!fine).then_some(fix) }
+    Item { name: name.to_owned(), found: found.to_string(), fix: (!fine).then(|| fix.to_owned()) }
 }
 
 fn present(name: &'static str, found: Option<String>, fix: &'static str) -> Item {
@@ -51,11 +52,12 @@ fn software() -> Vec<Item> {
     };
     vec![
         present("MPI", World::library(), "build tpbench with the site's MPI"),
-        Item {
-            name: "CUDA-aware MPI",
-            found: if awareness_fix.is_none() { "yes" } else { "no" }.to_owned(),
-            fix: awareness_fix,
-        },
+        item(
+            "CUDA-aware MPI",
+            if awareness_fix.is_none() { "yes" } else { "no" },
+            awareness_fix.is_none(),
+            awareness_fix.unwrap_or_default(),
+        ),
         present("CUDA driver", libraries.cuda, "run on a GPU node, with a driver for CUDA 12 or later"),
         present(
             "NVML",
@@ -141,11 +143,15 @@ fn hardware(world: &World, host: &Host) -> Vec<Item> {
 }
 
 fn profiling() -> Vec<Item> {
-    let on_path = |program: &str| {
-        env::split_paths(&env::var_os("PATH")?)
-            .map(|folder| folder.join(program))
-            .find(|path| path.is_file())
-            .map(|path| path.display().to_string())
+    // As in scripts/profile-nsys and scripts/profile-ncu, a variable such as NSYS comes before PATH.
+    let find = |program: &str| {
+        let program =
+            env::var_os(program.to_uppercase()).filter(|name| !name.is_empty()).unwrap_or(program.into());
+        let path = env::var_os("PATH").unwrap_or_default();
+        let as_given = Some(PathBuf::from(&program)).filter(|path| path.components().count() > 1);
+        let mut places =
+            as_given.into_iter().chain(env::split_paths(&path).map(|folder| folder.join(&program)));
+        places.find(|path| path.is_file()).map(|path| path.display().to_string())
     };
     // SAFETY: the call has no preconditions.
     let is_root = unsafe { libc::geteuid() } == 0;
@@ -160,8 +166,8 @@ fn profiling() -> Vec<Item> {
         .ok()
         .and_then(|level| level.trim().parse::<i32>().ok());
     vec![
-        present("nsys", on_path("nsys"), "load the Nsight Systems or CUDA module"),
-        present("ncu", on_path("ncu"), "load the Nsight Compute or CUDA module"),
+        present("nsys", find("nsys"), "load the Nsight Systems or CUDA module"),
+        present("ncu", find("ncu"), "load the Nsight Compute or CUDA module"),
         item(
             "GPU counters",
             counters,
@@ -177,7 +183,23 @@ fn profiling() -> Vec<Item> {
     ]
 }
 
-/// A missing item is not a failure, since a login node lacks many.
-pub fn examine(world: &World, host: &Host) -> Vec<Item> {
-    software().into_iter().chain(hardware(world, host)).chain(profiling()).collect()
+/// Every host's items, on rank 0. All ranks must call it. A missing item is not a failure, since a login node lacks many.
+pub fn examine(world: &World, host: &Host) -> Option<Vec<Item>> {
+    let own = world.node.is_root().then(|| {
+        let name = launcher::slurm_node().unwrap_or_else(launcher::host);
+        (name, [software(), hardware(world, host), profiling()].concat())
+    });
+    let hosts = world.all.gather(&own)?.into_iter().flatten().collect_vec();
+    let mut items = Vec::new();
+    for index in 0..hosts[0].1.len() {
+        let answers = hosts.iter().map(|(name, items)| (&items[index], name)).into_group_map();
+        let differ = answers.len() > 1;
+        // Where hosts differ, each answer names its own, and the commonest comes first.
+        for (item, names) in answers.into_iter().sorted_by_key(|(_, names)| (Reverse(names.len()), names[0]))
+        {
+            let place = if differ { format!(" (on {})", HostList::from_iter(names)) } else { String::new() };
+            items.push(Item { found: format!("{}{place}", item.found), ..item.clone() });
+        }
+    }
+    Some(items)
 }

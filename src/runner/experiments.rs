@@ -61,6 +61,9 @@ pub fn run(
         return Ok(Exit::Fine);
     }
 
+    if let Some(seconds) = job.settings.duration.filter(|_| world.all.is_root()) {
+        launch::warn_of_time_limit(seconds, &experiments);
+    }
     let writer = world
         .all
         .agree(report.map(|report| ReportWriter::start(report, job, started, watchdog)).transpose())?;
@@ -100,6 +103,12 @@ pub(super) fn measure_all(
     let keep = |records: Vec<Record>, health: Option<Health>| {
         let Some((report, readings)) = report.zip(all.gather(&health)) else { return };
         let mut report = report.lock().unwrap_or_else(PoisonError::into_inner);
+        // These replace the wrong results that were saved while their cases ran.
+        report.results.retain(|early| {
+            early.status != Status::Failed
+                || early.seconds.is_some()
+                || records.iter().all(|record| record.name != early.name)
+        });
         report.results.extend(records);
         for (rank, health) in report.ranks.iter_mut().zip(readings) {
             rank.health = health.or(rank.health.take());

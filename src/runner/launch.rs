@@ -3,8 +3,14 @@
 use std::{env, thread, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use jiff::Timestamp;
 
-use crate::cluster::world::{World, launcher};
+use crate::{
+    bench::Experiments,
+    cluster::world::{World, launcher},
+    report::BenchmarkName,
+    types::units::duration,
+};
 
 /// Under an srun with no MPI plugin, Open MPI would abort as it starts, without naming the fix.
 pub fn require_a_plugin() -> Result<(), Option<String>> {
@@ -61,6 +67,25 @@ pub fn require_one_program(world: &World) -> Result<()> {
 pub fn require_one_plan(world: &World, cases: &[String]) -> Result<()> {
     let first: Vec<String> = world.all.broadcast(world.all.is_root().then(|| cases.to_vec()));
     world.all.agree(require_same(cases, &first))
+}
+
+/// Warns if sampling each case for `seconds` cannot end before the job's time limit.
+pub fn warn_of_time_limit(seconds: f64, experiments: &Experiments) {
+    let Some(end) = launcher::end_time() else { return };
+    // The cases of any other experiment share its time, or may.
+    let spans = experiments.iter().map(|experiment| {
+        let planned = experiment.planned();
+        if planned[0].benchmark() == BenchmarkName::Memtest { planned.len() } else { 1 }
+    });
+    let needed = seconds * spans.sum::<usize>() as f64;
+    let left = (end as f64 - Timestamp::now().as_second() as f64).max(0.0);
+    if needed >= left {
+        tracing::warn!(
+            "warning: with this --duration the run needs over {}, and Slurm ends the job in {}: raise sbatch's --time",
+            duration(needed),
+            duration(left)
+        );
+    }
 }
 
 fn require_same(own: &[String], first: &[String]) -> Result<()> {

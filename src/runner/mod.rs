@@ -81,10 +81,10 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
     });
     let outcome = job.and_then(|job| match &early {
         Some(early) => run_in(&mut world, &job, &host, early, &watchdog, print),
-        None if world.all.is_root() => {
-            print(Finished::Doctor(doctor::examine(&world, &host))).map(|()| Exit::Fine)
-        }
-        None => Ok(Exit::Fine),
+        None => match doctor::examine(&world, &host) {
+            Some(items) => print(Finished::Doctor(items)).map(|()| Exit::Fine),
+            None => Ok(Exit::Fine),
+        },
     });
     let exit = outcome.unwrap_or_else(|error| {
         if !error.is::<Agreed>() {

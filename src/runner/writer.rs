@@ -15,7 +15,7 @@ use super::job::{Finished, Job, Print};
 use crate::{
     cluster::world::{Group, Interruption, Watchdog},
     error::Exit,
-    report::{Report, Spent, Store},
+    report::{Record, Report, Spent, Store},
     verdict::{Criteria, analyse},
 };
 
@@ -69,7 +69,22 @@ impl<'a> ReportWriter<'a> {
             budget: RefCell::default(),
             has_warned: Cell::new(false),
         };
-        writer.save().map(|()| writer)
+        writer.save()?;
+        let report = Arc::clone(&writer.report);
+        let store = writer.store.clone();
+        let criteria = Arc::clone(&job.criteria);
+        watchdog.on_notes(move |notes| {
+            let Some(mut report) = lock_soon(&report).filter(|report| !report.run.complete) else { return };
+            for record in notes.iter().filter_map(|note| serde_json::from_str(note).ok()) {
+                add_wrong_result(&mut report.results, record);
+            }
+            report.run.seconds = started.elapsed().as_secs_f64();
+            analyse(&mut report, &criteria);
+            if let Err(error) = store.save_progress(&report) {
+                tracing::warn!("going on without saving: {error:#}");
+            }
+        });
+        Ok(writer)
     }
 
     pub fn report(&self) -> MutexGuard<'_, Report> {
@@ -115,6 +130,18 @@ impl<'a> ReportWriter<'a> {
         self.watchdog.forget_report();
         print(Finished::Measured { report: report.clone(), saved })?;
         Ok(exit)
+    }
+}
+
+/// Adds one rank's wrong result in a case that is still running. It has no times, and lasts until the case ends.
+fn add_wrong_result(results: &mut Vec<Record>, wrong: Record) {
+    let Some(known) = results.iter_mut().find(|known| known.name == wrong.name) else {
+        return results.push(wrong);
+    };
+    if let Some(check) = known.check.as_mut().filter(|_| known.seconds.is_none()) {
+        known.members = known.members.iter().chain(wrong.members.iter()).copied().collect();
+        known.rank_count = known.members.len();
+        check.failed_ranks = known.members.iter().copied().collect();
     }
 }
 

@@ -39,7 +39,8 @@ pub fn gaps(report: &Report) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for lost in &run.lost {
         let node = lost.slurm_node.as_ref().unwrap_or(&lost.host).clone();
-        gaps.push(unchecked([node].into(), GapCause::Lost, lost.reason.clone()));
+        let status = if lost.faulty { HostStatus::Faulty } else { HostStatus::Unchecked };
+        gaps.push(Gap { nodes: [node].into(), cause: GapCause::Lost, status, reason: lost.reason.clone() });
     }
     for record in
         results.iter().filter(|record| !record.refused_by.is_empty()).unique_by(|record| &record.refused_by)
@@ -62,6 +63,8 @@ pub fn gaps(report: &Report) -> Vec<Gap> {
         Some((GapCause::Unfinished, status, "the run did not finish"))
     } else if !gaps.is_empty() {
         Some((GapCause::HeldUp, HostStatus::Suspect, "another host kept some cases from running"))
+    } else if run.health_check && results.is_empty() {
+        Some((GapCause::Passive, HostStatus::Ok, "only its state was read"))
     } else if !results.iter().any(has_run) {
         Some((GapCause::NothingRan, HostStatus::Unchecked, "no case could run"))
     } else {

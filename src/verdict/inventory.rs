@@ -96,16 +96,22 @@ fn gpu_counts(report: &Report) -> Vec<Finding> {
     let nodes = report.ranks.iter().into_group_map_by(|rank| rank.node());
     let nodes: BTreeMap<&str, Gpus> = nodes.into_iter().map(|(node, ranks)| (node, count(ranks))).collect();
     let usual = majority(nodes.values().map(|gpus| gpus.present));
-    let Some(wanted) = report.roster.gpus.or(usual) else { return Vec::new() };
-    let is_stated = report.roster.gpus.is_some();
     let mut findings = Vec::new();
     for (Gpus { measured, present }, hosts) in
         nodes.into_iter().map(|(node, gpus)| (gpus, node)).into_group_map().into_iter().sorted()
     {
         let hosts = HostList::from_iter(hosts);
-        if is_stated && present >= wanted && measured < wanted {
+        // A host must have the GPUs that are expected, and those of most hosts. A lack comes before a surplus.
+        let references = [(report.roster.gpus, true), (usual, false)];
+        let references = references.into_iter().filter_map(|(wanted, is_stated)| Some((wanted?, is_stated)));
+        let unmet = references.clone().find(|&(wanted, _)| present < wanted);
+        // `health` leaves a busy GPU alone, and lists those that a prolog is not shown.
+        let unused = report.roster.gpus.filter(|&wanted| measured < wanted && !report.run.health_check);
+        if let Some(wanted) = unused.filter(|_| unmet.is_none()) {
             findings.push(Finding::on_hosts(hosts, Setup::UnusedGpus { measured, wanted }));
-        } else if present != wanted {
+        } else if let Some((wanted, is_stated)) =
+            unmet.or(references.take(1).find(|&(wanted, _)| present > wanted))
+        {
             findings.push(Finding::on_hosts(hosts, Hardware::GpuCount { present, wanted, is_stated }));
         }
     }

@@ -7,7 +7,9 @@ use std::{
 
 use itertools::Itertools;
 
-use super::{coverage, expected, hardware, inventory, launch, network, speed, unused_rows, wrong};
+use super::{
+    coverage, expected, hardware, health_check, inventory, launch, network, speed, unused_rows, wrong,
+};
 use crate::{
     import::expected::Expected,
     report::{
@@ -36,6 +38,9 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
         }
         Kind::Placement => findings.extend(launch::find(report)),
         Kind::Prediction | Kind::Plan | Kind::Profile => {}
+    }
+    if report.run.health_check {
+        findings = findings.into_iter().filter_map(health_check::regraded).collect();
     }
     findings.sort_by_key(|finding| Reverse(finding.grade()));
     report.findings = findings;
@@ -67,7 +72,9 @@ fn outcome(report: &Report, strict: bool) -> Outcome {
     let is_wrong = report.count(Status::Failed) > 0
         || report.findings.iter().any(|finding| finding.code == FindingCode::ChecksumMismatch);
     let has_cases = !matches!(report.kind, Kind::Plan | Kind::Placement);
-    if report.run.outcome == Outcome::TimedOut {
+    if report.run.health_check {
+        health_check::outcome(report, strict)
+    } else if report.run.outcome == Outcome::TimedOut {
         Outcome::TimedOut
     } else if !report.run.complete {
         Outcome::Incomplete

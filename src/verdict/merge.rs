@@ -124,6 +124,7 @@ impl Fleet {
         all.seconds += run.seconds;
         all.drill = all.drill.take().or(run.drill);
         all.complete &= run.complete;
+        all.health_check &= run.health_check;
         if run.outcome == Outcome::TimedOut {
             all.outcome = Outcome::TimedOut;
         }

@@ -7,9 +7,9 @@
 
 pub mod compare;
 mod coverage;
-mod diagnosis;
 pub mod expected;
 mod hardware;
+mod health_check;
 pub mod history;
 mod inventory;
 mod judge;
@@ -22,7 +22,6 @@ mod tracked;
 mod unused_rows;
 mod wrong;
 
-pub use diagnosis::{Diagnosis, diagnose};
 pub use judge::Criteria;
 pub use merge::merge;
 

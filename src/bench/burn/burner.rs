@@ -8,7 +8,7 @@ use itertools::{Itertools, chain};
 use super::checksum::{CHUNK_BYTES, Hashes, with_padding};
 use crate::{
     bench::harness::{
-        BufferSet, Injector,
+        BufferSet, Injector, Live,
         check::Checked,
         check_outputs,
         measure::{Measurable, time_kernels},
@@ -20,29 +20,29 @@ use crate::{
 };
 
 /// Operations in one batch of launches, beyond which the batch is repeated instead.
-const LONGEST_LAP: usize = 128;
+const LONGEST_BATCH: usize = 128;
 
 /// The operation with one buffer for its result.
-struct Turn {
+struct ResultBuffer {
     operation: Rc<dyn Launch>,
     result: Matrix,
     check: Rc<dyn Launch>,
-    /// Follows the next turn's operation, and runs beside it.
+    /// Follows the operation on the other buffer, and runs beside it.
     lagging_check: Rc<dyn Launch>,
 }
 
 /// The operation on one seed's inputs.
-pub struct Round {
+pub struct InputSet {
     /// With two, each result is checked while the other is computed.
-    turns: Vec<Turn>,
+    buffers: Vec<ResultBuffer>,
     hashes: Hashes,
     /// The first result against the reference.
     first: Checked,
     /// Batches of launches, by their number of operations.
-    laps: HashMap<usize, Rc<dyn Launch>>,
+    batches: HashMap<usize, Rc<dyn Launch>>,
 }
 
-impl Round {
+impl InputSet {
     /// Runs the operation once, checks that result against the reference, and learns it. The sets share their inputs.
     pub fn start(device: &dyn Device, sets: Vec<BufferSet>) -> Result<Self> {
         let result = |set: &BufferSet| set.outputs[0].matrix.clone();
@@ -50,29 +50,36 @@ impl Round {
         sets[0].launch.run(Queue::MAIN)?;
         let first = check_outputs(device, &[sets[0].outputs.clone()])?.remove(0);
         let hashes = Hashes::learn(device, &result(&sets[0]))?;
-        let turn = |set: BufferSet| {
+        let buffer = |set: BufferSet| {
             let result = result(&set);
-            anyhow::Ok(Turn {
+            anyhow::Ok(ResultBuffer {
                 operation: set.launch,
                 check: hashes.check(device, &result)?,
                 lagging_check: hashes.lagging_check(device, &result)?,
                 result,
             })
         };
-        Ok(Self { turns: sets.into_iter().map(turn).try_collect()?, hashes, first, laps: HashMap::new() })
+        Ok(Self {
+            buffers: sets.into_iter().map(buffer).try_collect()?,
+            hashes,
+            first,
+            batches: HashMap::new(),
+        })
     }
 
-    /// So many operations in a row, each with its check if all are checked. The first is the first turn's.
-    fn lap(&self, operations: usize, checking: Checking) -> Vec<Rc<dyn Launch>> {
-        let turns = self.turns.iter().cycle().take(operations).collect_vec();
-        let launches = match (checking, &turns[..]) {
-            (Checking::Last, _) => turns.iter().map(|turn| &turn.operation).collect_vec(),
-            (Checking::Every, [first, .., last]) if self.turns.len() > 1 => {
-                let pairs = turns.iter().tuple_windows();
+    /// So many operations in a row, each with its check if all are checked. The first writes the first buffer.
+    fn launches(&self, operations: usize, checking: Checking) -> Vec<Rc<dyn Launch>> {
+        let buffers = self.buffers.iter().cycle().take(operations).collect_vec();
+        let launches = match (checking, &buffers[..]) {
+            (Checking::Last, _) => buffers.iter().map(|buffer| &buffer.operation).collect_vec(),
+            (Checking::Every, [first, .., last]) if self.buffers.len() > 1 => {
+                let pairs = buffers.iter().tuple_windows();
                 let middle = pairs.flat_map(|(earlier, later)| [&later.operation, &earlier.lagging_check]);
                 chain!([&first.operation], middle, [&last.check]).collect()
             }
-            (Checking::Every, _) => turns.iter().flat_map(|turn| [&turn.operation, &turn.check]).collect(),
+            (Checking::Every, _) => {
+                buffers.iter().flat_map(|buffer| [&buffer.operation, &buffer.check]).collect()
+            }
         };
         launches.into_iter().cloned().collect()
     }
@@ -84,12 +91,12 @@ impl Round {
         operations: usize,
         checking: Checking,
     ) -> Result<Vec<Rc<dyn Launch>>> {
-        let lengths = (0..operations).step_by(LONGEST_LAP).map(|done| LONGEST_LAP.min(operations - done));
+        let lengths = (0..operations).step_by(LONGEST_BATCH).map(|done| LONGEST_BATCH.min(operations - done));
         let batch = |length: usize| {
-            if !self.laps.contains_key(&length) {
-                self.laps.insert(length, device.batch(self.lap(length, checking))?);
+            if !self.batches.contains_key(&length) {
+                self.batches.insert(length, device.batch(self.launches(length, checking))?);
             }
-            Ok(Rc::clone(&self.laps[&length]))
+            Ok(Rc::clone(&self.batches[&length]))
         };
         lengths.map(batch).collect()
     }
@@ -97,11 +104,12 @@ impl Round {
 
 pub struct Burner<'a> {
     device: &'a dyn Device,
-    /// The samples take them in turn.
-    rounds: Vec<Round>,
+    /// The samples rotate through them.
+    input_sets: Vec<InputSet>,
     checking: Checking,
     idle: Duration,
     injector: Injector,
+    live: Live,
     is_warm: bool,
     /// The worst of all checks so far, those of the warm-up included.
     pub checked: Checked,
@@ -114,21 +122,27 @@ pub struct Burner<'a> {
 }
 
 impl<'a> Burner<'a> {
-    /// There must be a round.
+    /// There must be a set of inputs.
     pub fn new(
         device: &'a dyn Device,
-        rounds: Vec<Round>,
+        input_sets: Vec<InputSet>,
         checking: Checking,
         idle: Duration,
         injector: Injector,
+        live: Live,
     ) -> Self {
-        let checked = rounds.iter().map(|round| round.first.clone()).reduce(Checked::worse).expect("a round");
+        let checked = input_sets
+            .iter()
+            .map(|inputs| inputs.first.clone())
+            .reduce(Checked::worse)
+            .expect("a set of inputs");
         Self {
             device,
-            rounds,
+            input_sets,
             checking,
             idle,
             injector,
+            live,
             is_warm: false,
             checked,
             mismatch: None,
@@ -138,20 +152,23 @@ impl<'a> Burner<'a> {
     }
 
     pub fn resolved(&self) -> Resolved {
-        Resolved { buffer_sets: Some(self.rounds.len()), ..self.rounds[0].turns[0].operation.resolved() }
+        Resolved {
+            buffer_sets: Some(self.input_sets.len()),
+            ..self.input_sets[0].buffers[0].operation.resolved()
+        }
     }
 
     /// A hash of the results that all later ones must repeat.
     pub fn checksum(&self) -> Result<String> {
         let hashes: Vec<_> =
-            self.rounds.iter().map(|round| round.hashes.download(self.device)).try_collect()?;
+            self.input_sets.iter().map(|inputs| inputs.hashes.download(self.device)).try_collect()?;
         Ok(fingerprint(hashes))
     }
 
-    /// Takes in what the device's checks of a round have found, of which there must have been `due`.
-    fn judge(&mut self, round: usize, due: usize) -> Result<()> {
-        let Round { hashes, turns, .. } = &self.rounds[round];
-        let result = &turns[0].result;
+    /// Takes in what the device's checks on one set of inputs have found, of which there must have been `due`.
+    fn judge(&mut self, index: usize, due: usize) -> Result<()> {
+        let InputSet { hashes, buffers, .. } = &self.input_sets[index];
+        let result = &buffers[0].result;
         let tally = hashes.take_tally(self.device)?;
         ensure!(
             tally.results == due as u64,
@@ -181,17 +198,17 @@ impl Measurable for Burner<'_> {
     fn run(&mut self, operations: usize) -> Result<f64> {
         let Self { device, checking, is_warm, ref injector, .. } = *self;
         let sample = self.right.len();
-        let index = sample % self.rounds.len();
-        let round = &mut self.rounds[index];
-        // `--inject` damages the last operation of a sample, or the first of a short lap in its middle.
+        let index = sample % self.input_sets.len();
+        let inputs = &mut self.input_sets[index];
+        // `--inject` damages the last operation of a sample, or the first of a short run of them in its middle.
         let flips_bit = is_warm && injector.flips_bit_in(sample);
-        let drilled = if flips_bit { round.turns.len() } else { 0 };
+        let drilled = if flips_bit { inputs.buffers.len() } else { 0 };
         let batched = operations.saturating_sub(1 + drilled);
         let early = if flips_bit { batched / 2 } else { 0 };
-        let before = round.batches(device, early, checking)?;
-        let drill = round.lap(drilled, checking);
-        let after = round.batches(device, batched - early, checking)?;
-        let Turn { operation, result, check, .. } = &round.turns[0];
+        let before = inputs.batches(device, early, checking)?;
+        let drill = inputs.launches(drilled, checking);
+        let after = inputs.batches(device, batched - early, checking)?;
+        let ResultBuffer { operation, result, check, .. } = &inputs.buffers[0];
         if is_warm {
             clock::sleep(self.idle);
         }
@@ -216,6 +233,7 @@ impl Measurable for Burner<'_> {
 
         let ran = batched + drilled + 1;
         self.judge(index, if checking == Checking::Every { ran } else { 1 })?;
+        self.live.sampled(seconds / ran as f64, &self.checked, self.mismatch.clone());
         Ok(seconds / ran as f64)
     }
 

@@ -198,7 +198,7 @@ impl BurnIn {
         let device = session.processor(self.main[0].device);
         let mut started = Started { rank: all.rank(), device, tasks: Vec::new(), burners: Vec::new() };
         for task in &self.main {
-            match catch_skipped(all.agree_to_run(task.start(device, session.injector())))? {
+            match catch_skipped(all.agree_to_run(task.start(all.rank(), device, session.injector())))? {
                 Ok(burner) => {
                     started.tasks.push(*task);
                     started.burners.push(burner);
@@ -224,8 +224,11 @@ impl BurnIn {
             let beside = (!self.beside.is_empty()).then(move || {
                 scope.spawn(move || {
                     let cpu = cores.device();
-                    let burners =
-                        self.beside.iter().map(|task| task.start(&*cpu, Injector::new(fault))).try_collect();
+                    let burners = self
+                        .beside
+                        .iter()
+                        .map(|task| task.start(rank, &*cpu, Injector::new(fault)))
+                        .try_collect();
                     let (burners, state) = match burners {
                         Ok(burners) => (Some(burners), Ok(())),
                         Err(error) => (None, Err(error)),

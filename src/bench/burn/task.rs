@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::burner::{Burner, Round};
+use super::burner::{Burner, InputSet};
 use crate::{
     bench::{
         gemm::GemmProblem,
         harness::{
-            BufferSet, Injector, Operands,
+            BufferSet, Injector, Live, Operands,
             check::Checked,
             measure::{Timing, is_cache_resident, typical},
         },
@@ -86,14 +86,14 @@ impl Task {
         }
     }
 
-    pub fn start<'a>(&self, device: &'a dyn Device, injector: Injector) -> Result<Burner<'a>> {
-        let round = |index: usize| {
+    pub fn start<'a>(&self, rank: usize, device: &'a dyn Device, injector: Injector) -> Result<Burner<'a>> {
+        let input_set = |index: usize| {
             let operands = Operands::new(device, self.seed.wrapping_add(index as u64), injector.clone());
-            Round::start(device, self.sets(&operands)?)
+            InputSet::start(device, self.sets(&operands)?)
         };
-        let rounds = (0..self.case.seeds.unwrap_or(1)).map(round).try_collect()?;
+        let input_sets = (0..self.case.seeds.unwrap_or(1)).map(input_set).try_collect()?;
         let idle = Duration::from_millis(self.case.idle_milliseconds.unwrap_or(0));
-        Ok(Burner::new(device, rounds, self.checking(), idle, injector))
+        Ok(Burner::new(device, input_sets, self.checking(), idle, injector, Live::new(self.record(), rank)))
     }
 
     /// A hash of all that decides the bits of a result, beside the case itself.

@@ -15,7 +15,7 @@ use self::pass::{Access, Contents, FaultLog, LINE_BYTES, Pass};
 use super::{
     Benchmark, Experiment, Experiments,
     harness::{
-        Injector, Measured, Session,
+        Injector, Live, Measured, Session,
         check::Checked,
         measure::{Batch, Measurable, Sampling, is_cache_resident, measure, time_kernels},
     },
@@ -147,23 +147,19 @@ impl MemoryTest {
             pattern,
             seed: session.settings.seed,
             injector: session.injector(),
+            rank: all.rank(),
+            live: Live::new(self.record(pattern), all.rank()),
             time_scale: self.least_bytes as f64 / self.own_bytes as f64,
             operations: 0,
             samples: None,
         };
         let timing = measure(Some(all), &mut [&mut tester], &self.sampling(session))?.remove(0);
-        let log = FaultLog::read(device, &tester.log)?;
-        let faults = log.faults(memory);
-        let tested = all.gather(&TestedMemory {
-            rank: all.rank(),
-            bytes: self.own_bytes,
-            wrong_words: log.wrong_words,
-            faults,
-        });
+        let own = tester.tested()?;
+        let tested = all.gather(&own);
         let measured = Measured {
             group: None,
             timing,
-            checked: Checked::new(log.wrong_words as f64, 0.0, "the memory".to_owned()),
+            checked: checked(&own),
             resolved: Resolved::default(),
             cache_resident: is_cache_resident(device, self.own_bytes),
             extra: (),
@@ -175,6 +171,10 @@ impl MemoryTest {
             ..collected.record
         }))
     }
+}
+
+fn checked(tested: &TestedMemory) -> Checked {
+    Checked::new(tested.wrong_words as f64, 0.0, "the memory".to_owned())
 }
 
 fn reason(tested: &TestedMemory) -> Option<String> {
@@ -209,6 +209,8 @@ struct Tester<'a> {
     pattern: Pattern,
     seed: u64,
     injector: Injector,
+    rank: usize,
+    live: Live,
     /// Turns the time for this rank's memory into that for the case's size.
     time_scale: f64,
     operations: usize,
@@ -223,6 +225,18 @@ struct Operation {
 }
 
 impl Tester<'_> {
+    /// What the log holds so far.
+    fn tested(&self) -> Result<TestedMemory> {
+        let log = FaultLog::read(self.device, &self.log)?;
+        let bytes = self.memory.cols() * size_of::<u64>();
+        Ok(TestedMemory {
+            rank: self.rank,
+            bytes,
+            wrong_words: log.wrong_words,
+            faults: log.faults(&self.memory),
+        })
+    }
+
     /// Each operation has its own background or seed.
     fn operation(&self, index: usize) -> Result<Operation> {
         let seed = match self.pattern {
@@ -276,7 +290,10 @@ impl Measurable for Tester<'_> {
         })?;
         self.operations += count;
         self.samples = self.samples.map(|samples| samples + 1);
-        Ok(self.time_scale * seconds / count as f64)
+        let each = self.time_scale * seconds / count as f64;
+        let tested = self.tested()?;
+        self.live.sampled(each, &checked(&tested), reason(&tested));
+        Ok(each)
     }
 
     fn reset_outputs(&mut self) -> Result<()> {

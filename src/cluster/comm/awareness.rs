@@ -7,6 +7,7 @@ use std::{env, ffi::c_int, fs};
 use libloading::os::unix::Library;
 
 use super::ucx;
+use crate::{cluster::world::launcher, device::cuda};
 
 /// MPICH's `MPIX_GPU_SUPPORT_CUDA`.
 const MPICH_CUDA: c_int = 0;
@@ -74,6 +75,16 @@ struct Evidence {
     /// Open MPI's choice of point-to-point layers.
     pml: Option<String>,
     ucx_transports: Option<String>,
+    /// Cray MPICH would open the memory of a GPU that this rank may not reach, and abort.
+    opens_hidden_peers: bool,
+}
+
+/// Whether a control group confines each of the node's ranks to one GPU, as under `srun --gpus-per-task=1`. Unlike
+/// `CUDA_VISIBLE_DEVICES`, that hides the others from NVML too.
+fn are_peers_hidden() -> bool {
+    launcher::ranks_on_this_host() > Some(1)
+        && cuda::visible().is_ok_and(|gpus| gpus.len() == 1)
+        && cuda::sensors::census().answering <= 1
 }
 
 impl Evidence {
@@ -89,6 +100,9 @@ impl Evidence {
             mapped: fs::read_to_string("/proc/self/maps").unwrap_or_default(),
             pml: env::var("OMPI_MCA_pml").ok().filter(|_| family == Family::OpenMpi),
             ucx_transports: ucx::setting("UCX_TLS"),
+            opens_hidden_peers: family == Family::Cray
+                && !env::var("MPICH_GPU_IPC_ENABLED").is_ok_and(|value| value == "0")
+                && are_peers_hidden(),
         }
     }
 
@@ -99,6 +113,9 @@ impl Evidence {
                 "build tpbench with Cray's GTL library"
             }
             Family::Cray if !self.says_yes => "set MPICH_GPU_SUPPORT_ENABLED=1",
+            Family::Cray if self.opens_hidden_peers => {
+                "the ranks cannot reach each other's GPUs: use --gpus-per-node and --gpu-bind=none"
+            }
             Family::ParaStation if !self.says_yes => {
                 "set PSP_CUDA=1, with a ParaStation MPI that is built for CUDA"
             }
@@ -151,6 +168,7 @@ mod tests {
                 mapped: "/lib/libucp.so.0\n/lib/ucx/libuct_cuda.so.0\n".to_owned(),
                 pml: None,
                 ucx_transports: None,
+                opens_hidden_peers: false,
             };
             change(&mut evidence);
             evidence.obstacle().unwrap_or_default()

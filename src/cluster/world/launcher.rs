@@ -111,6 +111,11 @@ pub fn switches() -> Vec<String> {
     path.into_iter().flatten().map(str::to_owned).collect()
 }
 
+/// When Slurm will end the job, in Unix time. Slurm sets it from 23.02 on, and `slurm/launch` where it does not.
+pub fn end_time() -> Option<usize> {
+    first_number(&["SLURM_JOB_END_TIME"])
+}
+
 /// Sets a library's variable unless the user has. Call it before MPI starts.
 pub fn set_default(name: &str, value: &str) {
     if env::var_os(name).is_none() {

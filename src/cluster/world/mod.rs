@@ -24,7 +24,7 @@ pub use group::Group;
 pub use local::Exchange;
 use mpi::{Threading, environment::Universe, traits::AsRaw};
 pub use wait::waiting;
-pub use watchdog::{Interruption, Watchdog, fail};
+pub use watchdog::{Interruption, Watchdog, fail, tell_root};
 
 /// A started job. Only [`World::finish`] finalises MPI: a rank that fails alone must not wait there.
 pub struct World {

@@ -2,7 +2,7 @@
 //!
 //! MPI belongs to the main thread, which is the one that is stuck. So ranks leave files in a shared folder, and rank 0
 //! reads them. At a timeout each rank answers whether it is waiting for others. A rank that crashes leaves its reason.
-//! If rank 0 itself is silent, the last rank reads the answers in its place.
+//! A rank in the middle of a long case leaves a note of a wrong result. If rank 0 itself is silent, the last rank reads the answers in its place.
 
 use std::{
     collections::BTreeMap,
@@ -173,7 +173,7 @@ impl RollCall {
         let mut hosts = BTreeMap::new();
         for (rank, reason) in reasons.into_iter().sorted() {
             let Some(Node { host, slurm_node }) = self.nodes.get(rank).cloned() else { continue };
-            let first = Lost { host: host.clone(), slurm_node, ranks: Vec::new(), reason };
+            let first = Lost { host: host.clone(), slurm_node, ranks: Vec::new(), reason, faulty: false };
             hosts.entry(host).or_insert(first).ranks.push(rank);
         }
         hosts.into_values().collect()
@@ -209,6 +209,29 @@ impl RollCall {
         let told = by_rank(&self.crash_folder());
         let told = told.filter_map(|(rank, note)| Some((rank, fs::read_to_string(note).ok()?)));
         self.lost(told.chain(own.map(|reason| (self.rank, reason))))
+    }
+
+    /// Leaves a note for rank 0, which appears whole or not at all.
+    pub fn leave_note(&self, note: &str) -> io::Result<()> {
+        let name = format!("{}.{}", self.rank, uuid::Uuid::new_v4());
+        let draft = self.folder.join(format!("draft-{name}"));
+        fs::create_dir_all(self.note_folder())?;
+        fs::write(&draft, note)?;
+        fs::rename(draft, self.note_folder().join(name))
+    }
+
+    /// The notes that have come since the last call.
+    pub fn take_notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for (_, file) in by_rank(&self.note_folder()) {
+            notes.extend(fs::read_to_string(&file));
+            let _ = fs::remove_file(file);
+        }
+        notes
+    }
+
+    fn note_folder(&self) -> PathBuf {
+        self.folder.join("notes")
     }
 
     /// Removes the folder, which lets the other ranks end the job.

@@ -2,7 +2,8 @@
 //!
 //! Each rank has one watchdog thread, from before MPI starts. It fires once: when a phase outlasts its timeout, when
 //! its rank crashes or, on rank 0, when another rank has crashed or a signal asks the job to stop. It then learns the
-//! ranks at fault from the [`RollCall`], and hands them to the callback that saves the report.
+//! ranks at fault from the [`RollCall`], and hands them to the callback that saves the report. Until then, rank 0's
+//! also passes on the notes of ranks that cannot use MPI in the middle of a case.
 
 use std::{
     io::{self, Write},
@@ -41,6 +42,7 @@ pub struct Interruption {
 }
 
 type Rescue = Arc<dyn Fn(Interruption) + Send + Sync>;
+type NoteReader = Arc<dyn Fn(Vec<String>) + Send + Sync>;
 
 #[derive(Clone)]
 struct Phase {
@@ -63,13 +65,17 @@ struct State {
     roll_call: Option<Arc<RollCall>>,
     /// While there is a report to save.
     rescue: Option<Rescue>,
+    /// On rank 0, while there is a report to add notes to.
+    note_reader: Option<NoteReader>,
     /// Why this rank is failing.
     crash: Option<String>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { phase: None, roll_call: None, rescue: None, crash: None });
+static STATE: Mutex<State> =
+    Mutex::new(State { phase: None, roll_call: None, rescue: None, note_reader: None, crash: None });
 /// On rank 0, it keeps a signal such as SIGTERM waiting while there is a report to save.
 static STOP: Mutex<Option<Deferred>> = Mutex::new(None);
+static HAS_LEFT_NOTE: AtomicBool = AtomicBool::new(false);
 static HAS_FIRED: AtomicBool = AtomicBool::new(false);
 static CRASH_IS_RECORDED: AtomicBool = AtomicBool::new(false);
 
@@ -125,9 +131,15 @@ impl Watchdog {
         defer_stop(state.is_root().then(Deferred::begin));
     }
 
-    /// Withdraws the callback, once the report is complete.
+    /// Sets what rank 0 does with each [`tell_root`].
+    pub fn on_notes(&self, read: impl Fn(Vec<String>) + Send + Sync + 'static) {
+        state().note_reader = Some(Arc::new(read));
+    }
+
+    /// Withdraws the callbacks, once the report is complete.
     pub fn forget_report(&self) {
         state().rescue = None;
+        state().note_reader = None;
         defer_stop(None);
     }
 }
@@ -136,7 +148,24 @@ impl Drop for Watchdog {
     fn drop(&mut self) {
         state().phase = None;
         self.forget_report();
+        if let Some(roll_call) = state().roll_call.as_ref().filter(|_| HAS_LEFT_NOTE.load(Ordering::SeqCst)) {
+            roll_call.close();
+        }
     }
+}
+
+/// Passes a note to rank 0, from any thread and without waiting for it.
+pub fn tell_root(note: String) -> io::Result<()> {
+    let State { note_reader, roll_call, .. } = state().clone();
+    match (note_reader, roll_call) {
+        (Some(read), _) => read(vec![note]),
+        (None, Some(roll_call)) => {
+            HAS_LEFT_NOTE.store(true, Ordering::SeqCst);
+            roll_call.leave_note(&note)?;
+        }
+        (None, None) => {}
+    }
+    Ok(())
 }
 
 fn await_the_end() -> ! {
@@ -208,6 +237,15 @@ impl State {
             .map_or_else(|| launcher::rank().unwrap_or(0) == 0, |roll_call| roll_call.is_root())
     }
 
+    fn read_notes(&self) {
+        if let Some((read, roll_call)) = self.note_reader.as_ref().zip(self.roll_call.as_ref()) {
+            let notes = roll_call.take_notes();
+            if !notes.is_empty() {
+                read(notes);
+            }
+        }
+    }
+
     fn save(&self, outcome: Outcome, lost: Vec<Lost>) {
         progress::end();
         if let Some(rescue) = &self.rescue {
@@ -268,6 +306,7 @@ fn watch() {
         thread::sleep(TICK);
         // A copy, so that the main thread never waits for a look at the file system.
         let state = state().clone();
+        state.read_notes();
         if let Some(trigger) = state.trigger() {
             break (state, trigger);
         }
@@ -289,7 +328,12 @@ fn watch() {
         }
         Trigger::OwnCrash(cause) => state.record_crashes(Some(cause)),
         Trigger::OtherRanksCrash => state.record_crashes(None),
-        Trigger::Termination => state.save(Outcome::Incomplete, Vec::new()),
+        Trigger::Termination => {
+            state.save(Outcome::Incomplete, Vec::new());
+            if let Some(roll_call) = &state.roll_call {
+                roll_call.close();
+            }
+        }
     }
     // The rank that failed ends the job, with its own status or signal.
     CRASH_IS_RECORDED.store(true, Ordering::SeqCst);

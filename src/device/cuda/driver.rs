@@ -2,14 +2,15 @@
 
 use std::{ffi::CStr, path::Path, ptr};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
 
 use super::{
     architecture::{Capability, GpuSpec},
     entry_points::{self, cu_status},
+    library, sensors,
 };
-use crate::{report::DeviceInfo, types::DeviceKind};
+use crate::{error::DeviceFault, report::DeviceInfo, types::DeviceKind};
 
 /// Calls a driver function, and turns its status into an error that names it.
 macro_rules! cu {
@@ -32,7 +33,28 @@ pub fn checked(function: &str, status: CUresult) -> Result<()> {
         cu_status!(cuGetErrorString(status, &mut meaning));
         meaning.as_ref().map(|first| CStr::from_ptr(first).to_string_lossy()).unwrap_or_default()
     };
-    bail!("{function} failed: {meaning} ({status:?})")
+    let message = format!("{function} failed: {meaning} ({status:?})");
+    if accuses_hardware(status) { Err(DeviceFault(message).into()) } else { Err(anyhow!(message)) }
+}
+
+/// Failures to load or to allocate do not. Nor does an illegal access in itself, but tpbench's kernels make none on a
+/// healthy GPU.
+fn accuses_hardware(status: CUresult) -> bool {
+    use CUresult::*;
+    matches!(
+        status,
+        CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUDA_ERROR_NVLINK_UNCORRECTABLE
+            | CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUDA_ERROR_HARDWARE_STACK_ERROR
+            | CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUDA_ERROR_INVALID_PC
+            | CUDA_ERROR_LAUNCH_FAILED
+            | CUDA_ERROR_SYSTEM_NOT_READY
+            | CUDA_ERROR_UNKNOWN
+    )
 }
 
 /// Starts the driver, which any number of calls do once.
@@ -52,21 +74,28 @@ pub fn version() -> Option<u32> {
 pub fn is_installed() -> bool {
     let kernel_module =
         ["/proc/driver/nvidia/version", "/dev/nvidiactl"].iter().any(|path| Path::new(path).exists());
-    kernel_module || (entry_points::is_loaded() && initialise() != CUresult::CUDA_ERROR_STUB_LIBRARY)
+    kernel_module
+        || (entry_points::load_error().is_none() && initialise() != CUresult::CUDA_ERROR_STUB_LIBRARY)
 }
 
-/// Whether the software lets the driver start, so that a failure of [`visible`] points at the hardware. It does not
-/// with a missing library, a stub, a driver that is too old, or a `CUDA_VISIBLE_DEVICES` that names no GPU.
-pub fn can_start() -> bool {
-    let is_misdirected = || {
-        let names_none =
-            matches!(initialise(), CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE);
-        names_none && std::env::var_os("CUDA_VISIBLE_DEVICES").is_some()
+/// Why `cuInit` has failed, with the fix. It is a [`DeviceFault`] only if no setting can explain it.
+fn start_failure(status: CUresult, error: anyhow::Error) -> anyhow::Error {
+    let census = sensors::census();
+    let finds_none = matches!(status, CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_INVALID_DEVICE);
+    let fix = match status {
+        CUresult::CUDA_ERROR_SYSTEM_NOT_READY => {
+            "check that the fabric manager, nvidia-fabricmanager, is running"
+        }
+        _ if finds_none && census.has_mig => "MIG is on, so create an instance or turn MIG off",
+        _ => "ask the launcher for a GPU and check nvidia-smi, or pass --device cpu",
     };
-    entry_points::is_loaded()
-        && initialise() != CUresult::CUDA_ERROR_STUB_LIBRARY
-        && version() >= Some(12000)
-        && !is_misdirected()
+    let are_chosen = census.has_mig || std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+    let message = format!("{error}: {fix}");
+    if census.answering > 0 && (error.is::<DeviceFault>() || (finds_none && !are_chosen)) {
+        DeviceFault(message).into()
+    } else {
+        anyhow!(message)
+    }
 }
 
 /// Starts or stops an attached profiler. Without one it does nothing.
@@ -114,18 +143,17 @@ fn read_attribute(device: CUdevice, attribute: Attribute) -> Result<usize> {
 
 /// The GPUs that the driver shows this process: at least one.
 pub fn visible() -> Result<Vec<Visible>> {
-    ensure!(
-        entry_points::is_loaded(),
-        "the NVIDIA driver's libcuda.so.1 was not found: run on a GPU node, or pass --device cpu"
-    );
+    if let Some(error) = entry_points::load_error() {
+        let absent =
+            "the NVIDIA driver's libcuda.so.1 was not found: run on a GPU node, or pass --device cpu";
+        bail!(library::damage(entry_points::NAME, error).unwrap_or(absent.to_owned()));
+    }
     let status = initialise();
     ensure!(
         status != CUresult::CUDA_ERROR_STUB_LIBRARY,
         "libcuda.so.1 is a toolkit's stub, not the driver: take its folder out of LD_LIBRARY_PATH, or pass --device cpu"
     );
-    if let Err(error) = checked("cuInit", status) {
-        bail!("{error}: ask the launcher for a GPU and check nvidia-smi, or pass --device cpu");
-    }
+    checked("cuInit", status).map_err(|error| start_failure(status, error))?;
     ensure!(
         version() >= Some(12000),
         "the NVIDIA driver is older than CUDA 12: update it, or pass --device cpu"

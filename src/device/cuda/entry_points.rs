@@ -11,13 +11,16 @@ use std::{
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
 
-static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| {
+pub const NAME: &str = "libcuda.so.1";
+
+static DRIVER: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(|| {
     // SAFETY: loading the driver's library runs nothing but its initialisers.
-    unsafe { Library::new("libcuda.so.1") }.ok()
+    unsafe { Library::new(NAME) }
 });
 
-pub fn is_loaded() -> bool {
-    DRIVER.is_some()
+/// Why the driver's library could not be loaded.
+pub fn load_error() -> Option<&'static libloading::Error> {
+    DRIVER.as_ref().err()
 }
 
 /// The type of one of cudarc's wrappers, with that of the C function behind it.
@@ -38,7 +41,7 @@ prototypes!(A B C D E F G H I J K L);
 /// The driver's function `name`, which has the prototype of `_wrapper`. `address` remembers the look-up.
 pub fn find<P: Prototype>(_wrapper: P, name: &str, address: &OnceLock<Option<usize>>) -> Option<P::Function> {
     // SAFETY: the symbol is only read as an address.
-    let look_up = || Some(*unsafe { DRIVER.as_ref()?.get::<usize>(name) }.ok()?);
+    let look_up = || Some(*unsafe { DRIVER.as_ref().ok()?.get::<usize>(name) }.ok()?);
     // SAFETY: the address is a function's, whose prototype cudarc took from `cuda.h`.
     address.get_or_init(look_up).map(|address| unsafe { mem::transmute_copy(&address) })
 }

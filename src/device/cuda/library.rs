@@ -5,11 +5,13 @@
 
 use std::{
     env,
+    error::Error,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
 };
 
+use itertools::iproduct;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 /// Names extra folders to search first, separated by colons.
@@ -78,23 +80,32 @@ fn wheels_under(folder: &Path) -> Vec<PathBuf> {
     matching(&Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join("nvidia/*/lib"))
 }
 
-fn open_first(folders: &[PathBuf], names: &[String]) -> Option<Library> {
-    let open = |path: &Path| {
-        // SAFETY: NVIDIA's libraries have initialisers that are safe to run at any time.
-        unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.ok()
-    };
-    names.iter().flat_map(|name| folders.iter().map(move |folder| (folder, name))).find_map(
-        |(folder, name)| {
-            let library = open(&folder.join(name))?;
-            // NVRTC opens its built-ins by bare name, which fails outside the loader's own folders.
-            if let Some(major) = name.strip_prefix("libnvrtc.so.").filter(|_| folder.is_dir()) {
-                for builtins in matching(&folder.join(format!("libnvrtc-builtins.so.{major}.*"))) {
-                    std::mem::forget(open(&builtins));
+/// The loader's reason, if a library is there and does not load.
+pub fn damage(name: &str, error: &libloading::Error) -> Option<String> {
+    let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+    let is_absent = reason.contains(&format!("{name}: cannot open shared object file"));
+    (!is_absent).then(|| format!("{name} does not load ({reason}): install it again"))
+}
+
+/// The first library that loads. What is wrong with any before it is added to `damaged`.
+fn open_first(folders: &[PathBuf], names: &[String], damaged: &mut Vec<String>) -> Option<Library> {
+    // SAFETY: NVIDIA's libraries have initialisers that are safe to run at any time.
+    let open = |path: &Path| unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
+    for (name, folder) in iproduct!(names, folders) {
+        match open(&folder.join(name)) {
+            Ok(library) => {
+                // NVRTC opens its built-ins by bare name, which fails outside the loader's own folders.
+                if let Some(major) = name.strip_prefix("libnvrtc.so.").filter(|_| folder.is_dir()) {
+                    for builtins in matching(&folder.join(format!("libnvrtc-builtins.so.{major}.*"))) {
+                        std::mem::forget(open(&builtins));
+                    }
                 }
+                return Some(library);
             }
-            Some(library)
-        },
-    )
+            Err(error) => damaged.extend(damage(name, &error)),
+        }
+    }
+    None
 }
 
 /// Opens `lib<stem>.so.<major>`. A plain `lib<stem>.so` is never used: it may be a stub, or of any version.
@@ -107,11 +118,13 @@ pub fn open(stem: &str, majors: &[u32]) -> Result<Library, String> {
         .filter(|folder| folder.is_dir())
         .flat_map(|folder| wheels_under(&folder).into_iter().chain([folder]))
         .collect();
-    open_first(&chosen, &names)
-        .or_else(|| open_first(&[PathBuf::new()], &names))
-        .or_else(|| open_first(&toolkit_folders(), &names))
-        .or_else(|| open_first(wheel_folders(), &names))
-        .ok_or_else(|| {
-            format!("{} was not found: load its module, or put its folder in {SEARCH_PATH}", names[0])
-        })
+    let mut damaged = Vec::new();
+    let mut open_in = |folders: &[PathBuf]| open_first(folders, &names, &mut damaged);
+    let library = open_in(&chosen)
+        .or_else(|| open_in(&[PathBuf::new()]))
+        .or_else(|| open_in(&toolkit_folders()))
+        .or_else(|| open_in(wheel_folders()));
+    let absent =
+        || format!("{} was not found: load its module, or put its folder in {SEARCH_PATH}", names[0]);
+    library.ok_or_else(|| damaged.into_iter().next().unwrap_or_else(absent))
 }

@@ -30,7 +30,7 @@ use std::{ffi::c_void, rc::Rc};
 use anyhow::{Result, ensure};
 pub use compiler::{Source, is_compiling};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS;
-pub use driver::{Visible, can_start, is_installed, visible};
+pub use driver::{Visible, is_installed, visible};
 pub use launch::KernelLaunch;
 pub use memory::Memory;
 

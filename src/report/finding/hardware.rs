@@ -3,9 +3,14 @@
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{Evidence, FindingCode::*, Grade, Part, Wording, list};
+use super::{
+    Evidence,
+    FindingCode::*,
+    Grade, Part, Wording, list,
+    meanings::{self, Meaning},
+};
 use crate::{
-    report::{ErrorCounter, Pcie, RecoveryAction, Throttle},
+    report::{ErrorCounter, NvmlStatus, Pcie, RecoveryAction, Throttle},
     types::{DeviceKind, format_bytes},
 };
 
@@ -33,9 +38,23 @@ pub enum Hardware {
     Slowed {
         reason: Throttle,
     },
-    Lost,
+    Answered {
+        status: NvmlStatus,
+    },
+    /// GPUs that NVML lists and cannot open.
+    Unreachable {
+        status: NvmlStatus,
+        gpus: usize,
+    },
     Ecc {
         corrected: u64,
+        uncorrected: u64,
+        seconds: Option<f64>,
+    },
+    EarlierEcc {
+        corrected: u64,
+    },
+    EarlierSram {
         uncorrected: u64,
     },
     HostEcc {
@@ -60,6 +79,12 @@ pub enum Hardware {
         kind: &'static str,
         up: usize,
         usual: usize,
+    },
+    NoNvlink {
+        links: usize,
+    },
+    Unregistered {
+        has_failed: bool,
     },
     OverheatedMemory {
         celsius: f64,
@@ -96,12 +121,19 @@ pub enum Hardware {
     PortLost {
         port: String,
     },
-    /// `is_fleet` if `usual` is that of the other hosts' ports, and not of this host's.
+    /// A port outside the fabric, which is up on most hosts.
+    SparePortDown {
+        port: String,
+    },
+    Flapping {
+        port: String,
+        restarts: usize,
+    },
     SlowPort {
         port: String,
         bits_per_second: u64,
         usual: u64,
-        is_fleet: bool,
+        source: RateSource,
     },
     /// Hardware or software that differs from the majority's.
     Unlike {
@@ -115,6 +147,15 @@ pub enum Hardware {
         wanted: usize,
         is_stated: bool,
     },
+}
+
+/// Where the rate that a port should have comes from.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RateSource {
+    Stated,
+    OtherHosts,
+    OwnHost,
 }
 
 impl Evidence for Hardware {
@@ -163,13 +204,27 @@ impl Evidence for Hardware {
                     }
                 }
             }
-            Self::Lost => gpu(Grade::DAMAGE, GpuLost, "has fallen off the bus", "reboot the node"),
-            Self::Ecc { corrected, uncorrected } => {
+            Self::Answered { status } => {
+                let Meaning { code, grade, cause, action } = meanings::of_status(*status);
+                gpu(grade, code, cause, action)
+            }
+            Self::Unreachable { status, gpus } => {
+                let Meaning { code, grade, cause, action } = meanings::of_status(*status);
+                let subject = if *gpus > 1 { format!("each of {gpus} GPUs") } else { "a GPU".to_owned() };
+                grade.words(code, Part::Host, format!("{subject} {cause}"), action)
+            }
+            Self::Ecc { corrected, uncorrected, seconds } => {
                 let cause = format!("had {corrected} corrected and {uncorrected} uncorrected ECC errors during the run");
-                match uncorrected {
-                    0 => gpu(Grade::FAULT, EccErrors, &cause, "watch `nvidia-smi -q -d ECC,ROW_REMAPPER`"),
-                    _ => gpu(Grade::DAMAGE, EccErrors, &cause, "drain the node"),
-                }
+                let grade = meanings::grade_of_ecc(*corrected, *uncorrected, *seconds);
+                gpu(grade, EccErrors, &cause, if grade == Grade::SUSPECT { "run `tpbench memtest`" } else { "drain the node" })
+            }
+            Self::EarlierEcc { corrected } => {
+                let cause = format!("has corrected {corrected} ECC errors since its last reset");
+                gpu(Grade::SUSPECT, EccErrors, &cause, "run `tpbench memtest`")
+            }
+            Self::EarlierSram { uncorrected } => {
+                let cause = format!("has had {uncorrected} uncorrected SRAM errors since its last reset");
+                gpu(Grade::SUSPECT, SramErrors, &cause, "reset it")
             }
             // A host has so much memory that a healthy one corrects an error now and then.
             Self::HostEcc { corrected, uncorrected } => if *uncorrected == 0 { Grade::SUSPECT } else { Grade::DAMAGE }.words(
@@ -210,6 +265,13 @@ impl Evidence for Hardware {
                 let cause = format!("has {up} {kind} links up, where other GPUs have {usual}");
                 gpu(Grade::FAULT, LinkDown, &cause, "reset or reseat it")
             }
+            Self::NoNvlink { links } => {
+                gpu(Grade::FAULT, LinkDown, &format!("has none of its {links} NVLink links up"), "reset or reseat it")
+            }
+            Self::Unregistered { has_failed } => {
+                let (grade, verb) = if *has_failed { (Grade::FAULT, "has failed to register") } else { (Grade::SUSPECT, "has not yet registered") };
+                gpu(grade, FabricUnregistered, &format!("{verb} with the NVSwitch fabric"), "check nvidia-fabricmanager")
+            }
             Self::OverheatedMemory { celsius, limit_celsius } => {
                 let cause = format!("has memory at {celsius} C, and its limit is {limit_celsius} C");
                 gpu(Grade::FAULT, HotMemory, &cause, "check its cooling")
@@ -225,16 +287,8 @@ impl Evidence for Hardware {
                 gpu(Grade::SUSPECT, GpuBusy, &cause, "look for them in `nvidia-smi`")
             }
             Self::RaisedXid { xid } => {
-                let (grade, meaning, action) = match xid {
-                    13 | 31 | 43 | 45 => (Grade::NOTE, "which a program's own error usually causes", "ignore it unless it recurs"),
-                    48 | 94 | 95 | 140 => (Grade::DAMAGE, "an uncorrectable memory error", "drain the node"),
-                    64 => (Grade::DAMAGE, "a failed row remap", "replace it"),
-                    74 => (Grade::DAMAGE, "an NVLink error", "reset it"),
-                    79 => (Grade::DAMAGE, "for falling off the bus", "reboot the node"),
-                    119 | 120 => (Grade::DAMAGE, "a failure of its GSP", "reset it"),
-                    _ => (Grade::SUSPECT, "which the kernel's log explains", "read that log"),
-                };
-                gpu(grade, Xid, &format!("raised Xid {xid} during the run, {meaning}"), action)
+                let Meaning { code, grade, cause, action } = meanings::of_xid(*xid);
+                gpu(grade, code, &format!("raised Xid {xid} during the run, {cause}"), action)
             }
             Self::CountedErrors { port, counter, count } => {
                 let cause = format!("counted {count} {counter} during the run");
@@ -261,10 +315,19 @@ impl Evidence for Hardware {
             Self::PortLost { port } => {
                 nic(Grade::FAULT, NicDown, &format!("port {port} went down during the run"), "check its cable")
             }
-            Self::SlowPort { port, bits_per_second, usual, is_fleet } => {
-                let (grade, others) = match is_fleet {
-                    true => (Grade::FAULT, "that of most hosts runs"),
-                    false => (Grade::SUSPECT, "most of the host's ports run"),
+            Self::SparePortDown { port } => {
+                let cause = format!("port {port}, outside the fabric, is down, and up on most hosts");
+                nic(Grade::SUSPECT, NicDown, &cause, "check its cable")
+            }
+            Self::Flapping { port, restarts } => {
+                let cause = format!("port {port} is flapping, with {restarts} link restarts in the last hour");
+                nic(Grade::FAULT, NicErrors, &cause, "check its cable")
+            }
+            Self::SlowPort { port, bits_per_second, usual, source } => {
+                let (grade, others) = match source {
+                    RateSource::Stated => (Grade::FAULT, "it is expected"),
+                    RateSource::OtherHosts => (Grade::FAULT, "that of most hosts runs"),
+                    RateSource::OwnHost => (Grade::SUSPECT, "most of the host's ports run"),
                 };
                 let [rate, usual] = [bits_per_second, usual].map(|&bits| bits as f64 / 1e9);
                 let cause = format!("port {port} runs at {rate} Gb/s, where {others} at {usual}");

@@ -4,6 +4,7 @@
 //! enum's one `match` gives the variant its code, its grade and its words. Nothing reads those words again.
 
 mod hardware;
+pub(crate) mod meanings;
 mod setup;
 mod speed;
 
@@ -57,6 +58,7 @@ named_enum! {
         GpuBusy = "gpu_busy",
         LinkDown = "link_down",
         LinkErrors = "link_errors",
+        FabricUnregistered = "fabric_unregistered",
         NicDown = "nic_down",
         NicDegraded = "nic_degraded",
         NicErrors = "nic_errors",

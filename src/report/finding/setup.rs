@@ -122,9 +122,15 @@ impl Evidence for Setup {
                     GapCause::Lost => "run `tpbench health` there, and read the kernel's log",
                     GapCause::Skipped | GapCause::NothingRan => "mend that, and run it again",
                     GapCause::Unfinished => "read the job's log, and run it again",
+                    GapCause::Passive => "run `tpbench health` while it is idle to test it too",
                     GapCause::HeldUp => "run it again without that host",
                 };
-                let grade = if status.is_listed() { Grade::UNCHECKED } else { Grade::HINT };
+                let grade = match status {
+                    HostStatus::Ok => Grade::NOTE,
+                    HostStatus::Suspect => Grade::HINT,
+                    HostStatus::Unchecked => Grade::UNCHECKED,
+                    HostStatus::Faulty => Grade::FAULT,
+                };
                 grade.words(NotMeasured, Part::Host, reason, action)
             }
             Self::LeftOut { reason } => {

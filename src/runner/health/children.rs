@@ -13,11 +13,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::protocol::{Message, Step, Supervisor, read_line, write_line};
+use super::protocol::{Message, Problem, Step, Supervisor, read_line, write_line};
 use crate::{cluster::world::leave, error::Exit, types::units::duration};
 
 /// How long a child that has finished gets to release its GPU.
@@ -35,8 +35,8 @@ pub struct Patience {
 /// A child that hung, crashed or met an error.
 pub struct Failure {
     pub child: usize,
-    /// As in `hung for 6 s while starting`.
-    pub text: String,
+    /// Its text is as in `hung for 6 s while starting`.
+    pub problem: Problem,
 }
 
 /// A worker's part of an exchange that not all members have reached.
@@ -71,12 +71,12 @@ fn live(socket: UnixStream, null: &File, work: impl FnOnce(&'static Supervisor) 
     }
     let supervisor: &'static Supervisor = Box::leak(Box::new(Supervisor::new(socket)));
     panic::set_hook(Box::new(|panic| {
-        supervisor.tell(Message::Failed(panic.to_string()));
+        supervisor.tell(Message::Failed(anyhow!("{panic}").into()));
         leave(Exit::Broken as u8)
     }));
     supervisor.tell(match work(supervisor) {
         Ok(()) => Message::Done,
-        Err(error) => Message::Failed(format!("{error:#}")),
+        Err(error) => Message::Failed(error.into()),
     });
     leave(Exit::Fine as u8)
 }
@@ -147,7 +147,8 @@ impl Children {
             let seconds = if starting.is_some() { patience.for_driver } else { patience.for_step };
             let Some(child) = self.next_speaker(seconds) else {
                 let child = starting.or(working.first()).copied().unwrap_or_default();
-                return Err(self.failure(child, &format!("hung for {}", duration(seconds)), ""));
+                let problem = Problem { text: String::new(), is_fault: true };
+                return Err(self.failure(child, &format!("hung for {}", duration(seconds)), problem));
             };
             match read_line(&mut self.all[child].socket) {
                 Some(Message::Begins(step)) => self.all[child].step = step,
@@ -156,20 +157,23 @@ impl Children {
                     self.exchange(child, Pending { members, value })
                 }
                 Some(Message::Done) => self.all[child].is_done = true,
-                Some(Message::Failed(cause)) => return Err(self.failure(child, "failed", &cause)),
+                Some(Message::Failed(problem)) => return Err(self.failure(child, "failed", problem)),
                 Some(result) => return Ok(Some(result)),
                 None => {
                     let status = self.all[child].await_exit(Instant::now() + DYING);
-                    return Err(self.failure(child, "crashed", &status.iter().join("")));
+                    // A limit on memory, an administrator or a bug may have ended it.
+                    let problem = Problem { text: status.iter().join(""), is_fault: false };
+                    return Err(self.failure(child, "crashed", problem));
                 }
             }
         }
         Ok(None)
     }
 
-    fn failure(&self, child: usize, verb: &str, cause: &str) -> Failure {
-        let separator = if cause.is_empty() { "" } else { ": " };
-        Failure { child, text: format!("{verb} while {}{separator}{cause}", self.all[child].step) }
+    fn failure(&self, child: usize, verb: &str, cause: Problem) -> Failure {
+        let separator = if cause.text.is_empty() { "" } else { ": " };
+        let text = format!("{verb} while {}{separator}{}", self.all[child].step, cause.text);
+        Failure { child, problem: Problem { text, ..cause } }
     }
 
     /// Answers all members of an exchange once the last of them has arrived.

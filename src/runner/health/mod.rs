@@ -12,12 +12,12 @@ mod worker;
 
 use std::{iter, time::Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use itertools::Itertools;
 
 use self::{
     children::{Children, Failure, Patience},
-    protocol::{LastReading, Message, Survey},
+    protocol::{LastReading, Message, Problem, Survey},
 };
 use super::{Job, experiments::begin_run, require_injected_rank};
 use crate::{
@@ -26,9 +26,9 @@ use crate::{
         world::{World, launcher},
     },
     error::usage,
-    report::{Health, Libraries, Lost, Rank, Report},
+    report::{Health, Libraries, Lost, Outcome, Rank, Record, Report, Run, Status, case::Judged},
     types::{DeviceKind, parse_count_up_to},
-    verdict::diagnose,
+    verdict::analyse,
 };
 
 /// Without `--timeout`: the seconds of silence after which a GPU counts as hung.
@@ -49,34 +49,26 @@ pub struct Options {
     ranks_per_device: usize,
 }
 
-/// What the check has found, not yet judged.
-pub struct Examination {
-    pub report: Report,
-    /// Why no test could run, through no fault of the hardware.
-    pub obstacle: Option<String>,
-}
-
-/// Checks this node. It returns in bounded time, whatever becomes of the driver.
-pub fn examine(options: &Options, job: &Job) -> Result<Examination> {
+/// Checks this node, and judges it. It returns in bounded time, whatever becomes of the driver.
+pub fn examine(options: &Options, job: &Job) -> Result<Report> {
     if launcher::ranks_on_this_host() > Some(1) {
         usage!(
             "health checks all the GPUs of a node itself: start it once per node, as with srun --ntasks-per-node=1"
         );
     }
     let started = Instant::now();
-    let mut report = Report::new(begin_run(job, Libraries::default()), Vec::new());
+    let mut report =
+        Report::new(Run { health_check: true, ..begin_run(job, Libraries::default()) }, Vec::new());
     let mut monitor = Children::start(1, |_, supervisor| monitor::serve(supervisor, job.binding.device))?;
-    let obstacle = match monitor.next(patience(job, DeviceKind::Cuda)) {
+    match monitor.next(patience(job, DeviceKind::Cuda)) {
         Ok(Some(Message::Survey(survey))) => test_surveyed(options, job, *survey, &mut monitor, &mut report)?,
-        other => {
-            note_monitor_failure(&mut report, other.err());
-            None
-        }
-    };
+        other => note_monitor_failure(&mut report, other.err()),
+    }
     drop(monitor);
     report.run.complete = report.run.lost.is_empty();
     report.run.seconds = started.elapsed().as_secs_f64();
-    Ok(Examination { report, obstacle })
+    analyse(&mut report, &job.criteria);
+    Ok(report)
 }
 
 fn patience(job: &Job, device: DeviceKind) -> Patience {
@@ -87,38 +79,53 @@ fn patience(job: &Job, device: DeviceKind) -> Patience {
     }
 }
 
-fn note_loss(report: &mut Report, ranks: Vec<usize>, reason: String) {
-    report.run.lost.push(Lost { host: launcher::host(), slurm_node: launcher::slurm_node(), ranks, reason });
+fn note_problem(report: &mut Report, ranks: Vec<usize>, subject: &str, Problem { text, is_fault }: Problem) {
+    let reason = format!("{subject}{text}");
+    report.run.lost.push(Lost {
+        host: launcher::host(),
+        slurm_node: launcher::slurm_node(),
+        ranks,
+        reason,
+        faulty: is_fault,
+    });
 }
 
 fn note_monitor_failure(report: &mut Report, failure: Option<Failure>) {
-    let text = failure.map_or_else(|| "gave no answer".to_owned(), |failure| failure.text);
-    note_loss(report, Vec::new(), format!("the check {text}"));
+    let problem = failure.map_or_else(|| anyhow!("gave no answer").into(), |failure| failure.problem);
+    note_problem(report, Vec::new(), "the check ", problem);
 }
 
-/// Runs the tests, unless the state alone fails the node, and then reads the state again. Returns any obstacle.
+fn has_failed(report: &Report, job: &Job) -> bool {
+    let mut report = report.clone();
+    analyse(&mut report, &job.criteria);
+    report.run.outcome == Outcome::Failed
+}
+
+/// Runs the tests, unless the state alone fails the node, and then reads the state again.
 fn test_surveyed(
     options: &Options,
     job: &Job,
     survey: Survey,
     monitor: &mut Children,
     report: &mut Report,
-) -> Result<Option<String>> {
-    let Survey { ranks: surveyed, libraries, faults, obstacle } = survey;
+) -> Result<()> {
+    let Survey { ranks: surveyed, libraries, obstacle } = survey;
     report.run.libraries = libraries;
     report.ranks = surveyed.clone();
-    for fault in faults {
-        note_loss(report, Vec::new(), fault);
+    // A passive check needs to see the GPUs, but not to run on them.
+    if let Some(obstacle) = obstacle
+        && !(options.passive && surveyed[0].device.kind == DeviceKind::Cuda)
+    {
+        note_problem(report, Vec::new(), "", obstacle);
     }
-    let has_failed = !diagnose(&mut report.clone(), &job.criteria).faults.is_empty();
-    let runs_tests = !(options.passive || has_failed || obstacle.is_some());
+    let runs_tests = !options.passive && report.run.lost.is_empty() && !has_failed(report, job);
     let idle =
         surveyed.iter().filter(|rank| runs_tests && !rank.health.as_ref().is_some_and(Health::is_busy));
     let tested = idle.flat_map(|rank| iter::repeat_n(rank, options.ranks_per_device)).collect_vec();
     let looks_for_jobs = !tested.is_empty() && run_workers(job, &tested, report)?;
 
     let mut patience = patience(job, DeviceKind::Cuda);
-    if !report.run.lost.is_empty() {
+    if report.run.lost.iter().any(|lost| lost.faulty) {
         patience.for_step = AFTERMATH_SECONDS;
     }
     monitor.tell(0, &LastReading { looks_for_jobs });
@@ -135,8 +142,7 @@ fn test_surveyed(
             rank.health = with_load(state.clone(), rank.health.take());
         }
     }
-    Ok(obstacle
-        .filter(|_| !options.passive || surveyed.iter().all(|rank| rank.device.kind == DeviceKind::Cpu)))
+    Ok(())
 }
 
 /// The monitor's state of a GPU, with what only its worker has seen under load.
@@ -176,17 +182,38 @@ fn run_workers(job: &Job, tested: &[&Rank], report: &mut Report) -> Result<bool>
         match workers.next(patience(job, tested[0].device.kind)) {
             Ok(Some(Message::Results(so_far))) => Report { ranks, results: report.results, .. } = *so_far,
             Ok(_) => break true,
-            Err(Failure { child, text }) => {
-                let device =
-                    gpu(tested[child]).map_or_else(|| "the CPU".to_owned(), |gpu| format!("GPU {}", gpu.pci));
-                note_loss(report, vec![child], format!("{device} {text}"));
+            Err(Failure { child, problem }) => {
+                let rank = tested[child];
+                let device = if gpu(rank).is_some() { rank.gpu_name() } else { "the CPU".to_owned() };
+                note_problem(report, vec![child], &format!("{device} "), problem);
                 break false;
             }
         }
     };
+    // Two GPUs need not reach each other. Any other test that could not run leaves the node unchecked.
+    let is_owed = |record: &&Record| !matches!(record.judged(), Judged::PeerCopies { .. });
+    if let Some(skipped) =
+        report.results.iter().filter(is_owed).find(|record| record.status == Status::Skipped)
+    {
+        let problem = anyhow!("could not run {}: {}", skipped.name, skipped.reason.iter().join(""));
+        note_problem(report, Vec::new(), "", problem.into());
+    }
     let untested =
         report.ranks.iter().filter(|rank| tested.iter().all(|other| other.device.uuid != rank.device.uuid));
     let numbered = ranks.into_iter().chain(untested.cloned()).enumerate();
     report.ranks = numbered.map(|(number, rank)| Rank { rank: number, local_rank: number, ..rank }).collect();
     Ok(workers.end() && has_finished)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_line_for_nhc_outwaits_a_healthy_node_whose_driver_starts_slowly() {
+        let line = include_str!("../../../docs/health.md").split("check_cmd_status -t ").nth(1).unwrap();
+        let seconds: f64 = line.split(' ').next().unwrap().parse().unwrap();
+        // The tests may take 10 s, and their repeats as long. Slurm ends a health check after 60 s.
+        assert!((SLOW_STEP_SECONDS + 20.0..60.0).contains(&seconds));
+    }
 }

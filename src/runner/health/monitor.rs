@@ -7,7 +7,7 @@ use std::env;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::protocol::{LastReading, Message, Step, Supervisor, Survey};
+use super::protocol::{LastReading, Message, Problem, Step, Supervisor, Survey};
 use crate::{
     cluster::{
         placement::{Host, Offer, place},
@@ -56,49 +56,60 @@ impl Watched {
     fn read(&self, supervisor: &Supervisor, looks_for_jobs: bool) -> Option<Health> {
         announce(supervisor, self.gpu.as_ref());
         let mut health = self.state.read(self.monitor.as_ref().map(|monitor| monitor as &dyn Sensors))?;
-        let now = self.gpu.as_ref().filter(|_| looks_for_jobs).and_then(occupancy);
-        health.occupancy = now.filter(|now| now.busy).or(health.occupancy);
+        // The memory in use and the utilisation may still be the workers' own, so only a process shows a new job.
+        if looks_for_jobs
+            && let Some(now) = self.gpu.as_ref().and_then(occupancy)
+            && now.processes > Some(0)
+        {
+            health.occupancy = Some(now);
+        }
         Some(health)
     }
 }
 
-/// The GPUs to check. What is wrong with them as a whole goes into `survey`.
-fn find_gpus(host: &Host, census: &Census, device: DeviceChoice, survey: &mut Survey) -> Vec<Visible> {
-    if census.lost > 0 {
-        survey
-            .faults
-            .push(format!("gpu_lost: {} GPU(s) have fallen off the bus; reboot the node", census.lost));
+/// The state of each GPU, with what NVML's census has found on the whole node.
+fn read_all(
+    supervisor: &Supervisor,
+    watched: &[Watched],
+    census: &Census,
+    looks_for_jobs: bool,
+) -> Vec<Option<Health>> {
+    let mut states = watched.iter().map(|one| one.read(supervisor, looks_for_jobs)).collect_vec();
+    for health in states.iter_mut().flatten() {
+        health.mig |= census.has_mig;
     }
+    if !census.unreachable.is_empty() {
+        states[0].get_or_insert_default().unreachable_gpus = census.unreachable.clone();
+    }
+    states
+}
+
+/// The GPUs to check, in the order of the PCI bus. It is no error if a node has none.
+fn find_gpus(host: &Host, census: &Census, device: DeviceChoice) -> Result<Vec<Visible>> {
     let are_hidden = env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty());
     if device == DeviceChoice::Cpu || (device == DeviceChoice::Auto && are_hidden) {
-        return Vec::new();
+        return Ok(Vec::new());
     }
+    // A driver that has not loaded looks like a container that was given no GPU, so only `--expect-gpus` can tell.
+    let should_have_gpus =
+        census.answering > 0 || device == DeviceChoice::Cuda || !host.machine.gpus.is_empty();
     match cuda::visible() {
-        Ok(gpus) => return gpus,
-        Err(error) if census.answering > 0 && !cuda::can_start() => {
-            survey.obstacle = Some(format!("{error:#}"))
-        }
-        Err(error) if census.answering > 0 => {
-            survey.faults.push(format!("the driver does not start: {error:#}"))
-        }
-        // A driver that has not loaded looks like a container that was given no GPU, so only `--expect-gpus` can tell.
-        Err(error) if device == DeviceChoice::Cuda || !host.machine.gpus.is_empty() => {
-            survey.obstacle = Some(format!("{error:#}"));
-        }
-        Err(_) => {}
+        Ok(gpus) => Ok(gpus.into_iter().sorted_by_key(identity).collect()),
+        Err(error) if should_have_gpus => Err(error),
+        Err(_) => Ok(Vec::new()),
     }
-    Vec::new()
 }
 
 pub fn serve(supervisor: &Supervisor, device: DeviceChoice) -> Result<()> {
     let host = Host::detect()?;
     let mut survey = Survey::default();
     let census = sensors::census();
-    let gpus = find_gpus(&host, &census, device, &mut survey);
-    let gpus = gpus.into_iter().sorted_by_key(identity).collect_vec();
-    if let Some(error) = gpus.iter().find_map(|gpu| cuda::require_usable(gpu).err()) {
-        survey.obstacle = Some(format!("{error:#}"));
-    }
+    let (gpus, error) = match find_gpus(&host, &census, device) {
+        Ok(gpus) => (gpus, None),
+        Err(error) => (Vec::new(), Some(error)),
+    };
+    survey.obstacle =
+        error.or_else(|| gpus.iter().find_map(|gpu| cuda::require_usable(gpu).err())).map(Problem::from);
     if !gpus.is_empty() {
         cuda::describe_driver(&mut survey.libraries);
     }
@@ -113,12 +124,13 @@ pub fn serve(supervisor: &Supervisor, device: DeviceChoice) -> Result<()> {
     let watched =
         devices.into_iter().enumerate().map(|(index, gpu)| Watched::begin(supervisor, gpu, index == 0));
     let watched = watched.collect_vec();
-    for (index, one) in watched.iter().enumerate() {
+    let states = read_all(supervisor, &watched, &census, false);
+    for (index, (one, health)) in watched.iter().zip(states).enumerate() {
         let on_cpu = describe(&host.machine, &launcher::host(), &placements, index);
         survey.ranks.push(Rank {
             slurm_node: launcher::slurm_node(),
             visible_gpus: Some(present),
-            health: one.read(supervisor, false),
+            health,
             device: one.gpu.as_ref().map_or(on_cpu.device.clone(), |gpu| DeviceInfo {
                 serial: sensors::serial(&gpu.info),
                 ..gpu.info.clone()
@@ -129,7 +141,6 @@ pub fn serve(supervisor: &Supervisor, device: DeviceChoice) -> Result<()> {
     supervisor.tell(Message::Survey(Box::new(survey)));
 
     let LastReading { looks_for_jobs } = supervisor.hear();
-    supervisor
-        .tell(Message::States(watched.iter().map(|one| one.read(supervisor, looks_for_jobs)).collect()));
+    supervisor.tell(Message::States(read_all(supervisor, &watched, &census, looks_for_jobs)));
     Ok(())
 }

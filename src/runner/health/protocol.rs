@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     cluster::world::{Exchange, leave},
-    error::Exit,
+    error::{DeviceFault, Exit, TimedOut},
     report::{Health, Libraries, Rank, Report},
 };
 
@@ -32,7 +32,21 @@ pub enum Message {
     States(Vec<Option<Health>>),
     /// It has done all its work.
     Done,
-    Failed(String),
+    Failed(Problem),
+}
+
+/// Why some of the check could not be done.
+#[derive(Serialize, Deserialize)]
+pub struct Problem {
+    pub text: String,
+    /// Whether it is evidence against the hardware.
+    pub is_fault: bool,
+}
+
+impl From<anyhow::Error> for Problem {
+    fn from(error: anyhow::Error) -> Self {
+        Self { text: format!("{error:#}"), is_fault: error.is::<DeviceFault>() || error.is::<TimedOut>() }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize, strum::Display)]
@@ -54,10 +68,8 @@ pub struct Survey {
     /// One for each GPU, or else one for the CPU, with its state.
     pub ranks: Vec<Rank>,
     pub libraries: Libraries,
-    /// Faults that belong to no rank, such as a GPU that has fallen off the bus.
-    pub faults: Vec<String>,
-    /// Why no test can run, through no fault of the hardware.
-    pub obstacle: Option<String>,
+    /// Why no test can run.
+    pub obstacle: Option<Problem>,
 }
 
 /// The supervisor's request for the monitor's last reading.

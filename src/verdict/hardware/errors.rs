@@ -1,21 +1,14 @@
-//! How much the growth of a link's error counter means. Healthy links correct an error now and then.
+//! Links whose error counters grew, beside those of comparable links.
 
 use itertools::Itertools;
 
 use crate::{
-    report::{ErrorCounter, Finding, Grade, Hardware, LinkErrors, Rank},
+    report::{
+        ErrorCounter, Finding, Grade, Hardware, LinkErrors, Rank,
+        meanings::{error_rate, grade_of_counter},
+    },
     statistics::lower_median,
 };
-
-/// Fewer corrected errors than this are harmless, however short the run.
-const MANY: u64 = 100;
-/// Errors per second from which a link is suspect.
-const SUSPICIOUS_RATE: f64 = 1.0;
-/// Errors per second from which a link is faulty, if comparable ones have far fewer.
-const FAULTY_RATE: f64 = 100.0;
-const TIMES_THE_OTHERS: f64 = 10.0;
-/// A shorter run counts as this long, so that one burst is not taken for a rate.
-const LEAST_SECONDS: f64 = 5.0;
 
 /// A GPU or a port, with the growth of its counters.
 pub struct Counted<'a> {
@@ -27,21 +20,7 @@ pub struct Counted<'a> {
 
 impl Counted<'_> {
     fn rate(&self, counter: ErrorCounter) -> Option<f64> {
-        Some(*self.errors.get(&counter)? as f64 / self.seconds.unwrap_or(0.0).max(LEAST_SECONDS))
-    }
-}
-
-/// `usual_rate` is that of the comparable links.
-fn grade(counter: ErrorCounter, count: u64, rate: f64, usual_rate: f64) -> Grade {
-    let stands_out = rate >= TIMES_THE_OTHERS * usual_rate;
-    match counter {
-        // The link stopped carrying data.
-        ErrorCounter::LinkDowned | ErrorCounter::NvlinkRecoveries => Grade::FAULT,
-        ErrorCounter::LinkErrorRecovery => Grade::SUSPECT,
-        _ if count < MANY || rate < SUSPICIOUS_RATE => Grade::NOTE,
-        _ if rate >= FAULTY_RATE && stands_out => Grade::FAULT,
-        _ if rate >= FAULTY_RATE || stands_out => Grade::SUSPECT,
-        _ => Grade::NOTE,
+        Some(error_rate(*self.errors.get(&counter)?, self.seconds))
     }
 }
 
@@ -55,7 +34,7 @@ pub fn find(ranks: &[Rank], alike: &[Counted]) -> Vec<Finding> {
         for one in alike {
             let count = one.errors.get(&counter).copied().filter(|&count| count > 0);
             let Some((count, rate)) = count.zip(one.rate(counter)) else { continue };
-            let grade = grade(counter, count, rate, usual_rate);
+            let grade = grade_of_counter(counter, count, rate, usual_rate);
             if grade == Grade::NOTE {
                 harmless.push((one.rank.rank, counter));
             } else {

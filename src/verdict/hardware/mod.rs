@@ -9,16 +9,41 @@ mod gpu;
 mod nics;
 mod throttling;
 
-use crate::report::{Finding, Hardware, HostEcc, Rank, Report};
+use itertools::Itertools;
+
+use crate::{
+    report::{Finding, Hardware, HostEcc, Rank, Report},
+    types::HostList,
+};
+
+/// From this many hosts, one of them can differ from a majority.
+const FLEET: usize = 3;
 
 pub fn find(report: &Report) -> Vec<Finding> {
     let ranks = &report.ranks;
-    let host_memory = ranks.iter().filter_map(|rank| host_memory(ranks, rank)).collect();
-    [throttling::find(ranks, &report.results), gpu::find(ranks), nics::find(report), host_memory].concat()
+    [of_hosts(ranks), throttling::find(ranks, &report.results), gpu::find(ranks), nics::find(report)].concat()
 }
 
-fn host_memory(ranks: &[Rank], reader: &Rank) -> Option<Finding> {
-    let HostEcc { corrected, uncorrected } = reader.health.as_ref()?.host_ecc?;
-    (corrected > 0 || uncorrected > 0)
-        .then(|| Finding::on_ranks(ranks, vec![reader.rank], Hardware::HostEcc { corrected, uncorrected }))
+/// What one rank has read for its whole host.
+fn of_hosts(ranks: &[Rank]) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for rank in ranks {
+        let Some(health) = &rank.health else { continue };
+        for (gpus, &status) in health.unreachable_gpus.iter().sorted().dedup_with_count() {
+            findings.push(Finding::on_hosts(
+                HostList::from_iter([rank.node()]),
+                Hardware::Unreachable { status, gpus },
+            ));
+        }
+        if let Some(HostEcc { corrected, uncorrected }) = health.host_ecc
+            && (corrected > 0 || uncorrected > 0)
+        {
+            findings.push(Finding::on_ranks(
+                ranks,
+                vec![rank.rank],
+                Hardware::HostEcc { corrected, uncorrected },
+            ));
+        }
+    }
+    findings
 }

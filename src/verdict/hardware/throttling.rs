@@ -1,23 +1,23 @@
-//! GPUs that heat or power held back during a case.
+//! GPUs that heat or power held back, during a case or between cases.
 
 use itertools::Itertools;
 
-use crate::report::{DeviceInfo, Finding, Hardware, Rank, Record, Telemetry, Throttle};
+use crate::report::{DeviceInfo, Finding, Hardware, Rank, Record, Slowdown, Telemetry, Throttle};
 
-/// The driver also reports a hardware slowdown for a moment whenever the clock changes.
-const FEWEST_READINGS: usize = 3;
 /// A hardware slowdown at least halves the clock. A GPU at its power cap stays above this share of its highest.
 const SLOWED_CLOCK: f64 = 0.6;
 
-/// Whether `cause` really held a GPU back during a case.
-fn was_throttled(cause: Throttle, gpu: &Telemetry, device: &DeviceInfo) -> bool {
-    let lasted = gpu.slowdown.is_none_or(|slowdown| slowdown.readings >= FEWEST_READINGS);
+fn was_slow(gpu: &Telemetry, device: &DeviceInfo) -> bool {
     let clock = gpu.slowdown.map_or(gpu.clock_hertz, |slowdown| slowdown.clock_hertz);
-    let clocks = clock.zip(device.clock_hertz);
-    let was_slow = clocks.is_none_or(|(clock, highest)| clock < SLOWED_CLOCK * highest);
+    clock.zip(device.clock_hertz).is_none_or(|(clock, highest)| clock < SLOWED_CLOCK * highest)
+}
+
+/// Whether `cause` really held a GPU back.
+fn was_throttled(cause: Throttle, gpu: &Telemetry, device: &DeviceInfo) -> bool {
+    let lasted = gpu.slowdown.is_none_or(|slowdown| slowdown.readings >= Slowdown::FEWEST_READINGS);
     gpu.throttle.contains(&cause)
         && match cause {
-            Throttle::Hardware | Throttle::PowerBrake => lasted && was_slow,
+            Throttle::Hardware | Throttle::PowerBrake => lasted && was_slow(gpu, device),
             Throttle::Thermal => lasted,
             _ => true,
         }
@@ -27,7 +27,12 @@ pub fn find(ranks: &[Rank], results: &[Record]) -> Vec<Finding> {
     let finding = |reason| {
         let readings =
             results.iter().flat_map(|record| record.members.iter().zip(&record.per_rank.telemetry));
-        let found = readings.filter(|&(&rank, gpu)| was_throttled(reason, gpu, &ranks[rank].device));
+        let outside =
+            ranks.iter().filter_map(|rank| Some((&rank.rank, rank.health.as_ref()?.throttled.as_ref()?)));
+        // Outside a case the load may be another job's, and it is normal for that to cost a little of the clock.
+        let outside = outside.filter(|&(&rank, gpu)| was_slow(gpu, &ranks[rank].device));
+        let found =
+            readings.chain(outside).filter(|&(&rank, gpu)| was_throttled(reason, gpu, &ranks[rank].device));
         let found = found.map(|(&rank, _)| rank).sorted().dedup().collect_vec();
         (!found.is_empty()).then(|| Finding::on_ranks(ranks, found, Hardware::Slowed { reason }))
     };
@@ -44,7 +49,6 @@ mod tests {
         FindingCode::{self, PowerCap, Throttled},
         Report,
         Severity::{self, Info, Warning},
-        Slowdown,
     };
 
     fn found(change: impl FnOnce(&mut Report)) -> Vec<(FindingCode, Severity)> {

@@ -9,6 +9,7 @@ use super::{
     line,
     memtest::{assert_fails_every_drill, assert_finds_the_flipped_bit},
     saved,
+    stopped::{assert_keeps_the_fault, stopped},
 };
 use crate::{gpu::quick_gpu, injection::drill, support::*};
 
@@ -72,4 +73,11 @@ fn two_ranks_get_the_same_checksums_in_every_rotation() {
         list(&report["ranks"]).iter().all(|rank| rank["health"]["occupancy"]["busy"] == false),
         "{report:#}"
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_burn_that_is_stopped_keeps_a_flipped_bit() {
+    let ran = stopped("", "burn --device cuda --cpu none --size 4096 --inject bitflip:0", "TERM");
+    assert_eq!(assert_keeps_the_fault(&ran, 0, "TFLOP/s")[0], "faulty");
 }

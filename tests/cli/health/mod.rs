@@ -1,11 +1,14 @@
 //! The state of GPUs and NICs, `health`, `memtest`, and the checks of `burn`.
 
+mod blame;
 mod burn;
 mod command;
 mod gpu;
 mod gpu_state;
+mod launches;
 mod memtest;
 mod nics;
+pub mod stopped;
 
 use serde_json::Value;
 

@@ -64,9 +64,9 @@ fn a_lone_host_is_held_to_expect_nics_and_to_its_own_ports() {
     let expecting = |sys: Sysfs| sys.under(tpbench(PASSIVE)).args(["--expect-nics=4"]).exits(1);
     assert!(
         line(&expecting(Sysfs::infiniband()))
-            .ends_with("has 3 NIC ports up, where 4 are expected; down: mlx5_3:1")
+            .contains("has 3 NIC ports up, where 4 are expected; down: mlx5_3:1")
     );
-    assert!(line(&expecting(Sysfs::empty())).ends_with("a NIC is missing"));
+    assert!(line(&expecting(Sysfs::empty())).contains("a NIC is missing"));
     let sys = Sysfs::infiniband();
     sys.write(&format!("{PORT}/rate"), "100 Gb/sec (2X HDR)");
     assert!(
@@ -101,4 +101,113 @@ fn the_counters_are_read_around_a_link_test() {
     let report = sys.under(quick_cpu("p2p --test bw --bytes 1K")).on_ranks(2).degraded().passes();
     assert_eq!(findings(&report), ["warning nic_errors [0]"]);
     assert!(report["hosts"][0]["ranks"][0]["nic"] == "faulty" && report["ranks"][1].get("health").is_none());
+}
+
+/// Eight ports of the fabric, of which the first `down` are down, and what else a real node has.
+fn crowded_node(down: usize, storage_rate: usize) -> Sysfs {
+    let sys = Sysfs::empty();
+    for nic in 0..8 {
+        sys.add_nic(&format!("mlx5_{nic}"), "fabric", "InfiniBand", (nic >= down).then_some(400));
+    }
+    sys.add_nic("mlx5_8", "storage", "InfiniBand", Some(storage_rate));
+    sys.add_nic("mlx5_9", "storage", "InfiniBand", None);
+    sys.add_nic("mlx5_bond_0", "fabric", "Ethernet", Some(100));
+    for name in ["mlx5_10", "mlx5_11"] {
+        sys.add_nic(name, "fabric", "InfiniBand", Some(400));
+        sys.write(&format!("class/infiniband/{name}/device/physfn/vendor"), "0x15b3");
+    }
+    sys
+}
+
+#[test]
+fn storage_ports_bonds_and_virtual_functions_do_not_make_up_the_fabric() {
+    for storage_rate in [200, 400] {
+        let check = |down| crowded_node(down, storage_rate);
+        check(0)
+            .under(tpbench(PASSIVE))
+            .args(["--expect-nics=8", "--expect-nic-rate=400", "--strict"])
+            .exits(0);
+        let ran = check(2).under(tpbench(PASSIVE)).args(["--expect-nics=8"]).exits(1);
+        assert!(
+            line(&ran)
+                .contains("nic_down: has 6 NIC ports up, where 8 are expected; down: mlx5_0:1, mlx5_1:1"),
+            "{ran}"
+        );
+    }
+}
+
+#[test]
+fn a_fabric_may_be_ethernet_or_virtual_or_have_a_card_of_another_model() {
+    let nodes: [&[(&str, &str, Option<usize>)]; 3] = [
+        &[("a", "Ethernet", Some(200)), ("a", "Ethernet", Some(200)), ("b", "InfiniBand", None)],
+        &[("a", "InfiniBand", Some(200)), ("replaced", "InfiniBand", Some(200))],
+        &[("a", "InfiniBand", Some(100)), ("a", "InfiniBand", Some(100)), ("b", "Ethernet", Some(200))],
+    ];
+    for (nics, are_virtual) in itertools::iproduct!(nodes, [false, true]) {
+        let sys = Sysfs::empty();
+        for (index, &(model, layer, rate)) in nics.iter().enumerate() {
+            sys.add_nic(&format!("mlx5_{index}"), model, layer, rate);
+            if are_virtual {
+                sys.write(&format!("class/infiniband/mlx5_{index}/device/physfn/vendor"), "0x15b3");
+            }
+        }
+        sys.under(tpbench(PASSIVE)).args(["--expect-nics=2", "--strict"]).exits(0);
+        sys.under(tpbench(PASSIVE)).args(["--expect-nics=3"]).exits(1);
+    }
+}
+
+#[test]
+fn a_site_can_state_the_rate_of_its_fabric() {
+    let sys = Sysfs::empty();
+    for nic in 0..4 {
+        sys.add_nic(&format!("mlx5_{nic}"), "HDR", "InfiniBand", Some(100));
+    }
+    let expecting = |rate: &str| sys.under(tpbench(PASSIVE)).args(["--expect-nic-rate", rate]);
+    expecting("100").exits(0);
+    for rate in ["200", "200G", "200Gb/s", "200 Gbps"] {
+        let ran = expecting(rate).exits(1);
+        assert!(
+            line(&ran).contains("nic_degraded: port mlx5_0:1 runs at 100 Gb/s, where it is expected at 200"),
+            "{ran}"
+        );
+    }
+    for rate in ["25GB/s", "200000000000", "0"] {
+        expecting(rate).exits(2).says_once(&["200Gb/s"]);
+    }
+}
+
+#[test]
+fn a_slingshot_link_that_keeps_restarting_is_a_fault() {
+    let now = jiff::Timestamp::now().as_second();
+    let with_restarts = |count: i64, seconds_apart: i64| {
+        let sys = Sysfs::slingshot();
+        for index in 0..10 {
+            let time = if index < count { now - seconds_apart * (index + 1) } else { 0 };
+            sys.write(&format!("class/cxi/cxi0/device/link_restarts/time_{index}"), &time.to_string());
+        }
+        sys
+    };
+    let ran = with_restarts(10, 30).under(tpbench(PASSIVE)).exits(1);
+    assert!(line(&ran).contains("port cxi0 is flapping, with 10 link restarts in the last hour"), "{ran}");
+    with_restarts(4, 30).under(tpbench(PASSIVE)).args(["--strict"]).exits(0);
+    with_restarts(10, 4000).under(tpbench(PASSIVE)).args(["--strict"]).exits(0);
+}
+
+#[test]
+fn only_the_fabric_lists_a_host_and_an_expected_number_never_clears_one() {
+    let run = |(host, down): (&str, &str)| {
+        let sys = Sysfs::empty();
+        for (name, model, rate) in
+            [("mlx5_0", "fabric", 400), ("mlx5_1", "fabric", 400), ("mlx5_2", "storage", 100)]
+        {
+            sys.add_nic(name, model, "InfiniBand", (name != down).then_some(rate));
+        }
+        saved(&sys.under(tpbench(PASSIVE)).env("TPBENCH_HOST", host).exits(0))
+    };
+    let reports = [("a", ""), ("b", "mlx5_1"), ("c", ""), ("d", "mlx5_2"), ("e", "")].map(run);
+    for flag in ["", " --expect-nics 1", " --expect-nics 2"] {
+        let fleet = with_files(&format!("report --format json{flag}"), &reports).exits(1).json();
+        let statuses: Vec<&str> = list(&fleet["hosts"]).iter().map(|host| text(&host["status"])).collect();
+        assert_eq!(statuses, ["ok", "faulty", "ok", "suspect", "ok"], "{flag}");
+    }
 }

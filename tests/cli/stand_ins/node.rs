@@ -58,16 +58,21 @@ impl Sysfs {
     pub fn infiniband() -> Self {
         let sys = Self::empty();
         for nic in 0..4 {
-            let write =
-                |file: &str, text: &str| sys.write(&format!("class/infiniband/mlx5_{nic}/{file}"), text);
-            write("board_id", "MT_0000000223");
-            write("ports/1/state", if nic < 3 { "4: ACTIVE" } else { "1: DOWN" });
-            write("ports/1/rate", if nic < 3 { "200 Gb/sec (4X HDR)" } else { "10 Gb/sec (4X SDR)" });
-            for counter in ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"] {
-                write(&format!("ports/1/counters/{counter}"), "2");
-            }
+            sys.add_nic(&format!("mlx5_{nic}"), "MT_0000000223", "InfiniBand", (nic < 3).then_some(200));
         }
         sys
+    }
+
+    /// Adds a NIC of one port, which is down if it has no rate in Gb/s.
+    pub fn add_nic(&self, name: &str, model: &str, layer: &str, rate: Option<usize>) {
+        let write = |file: &str, text: &str| self.write(&format!("class/infiniband/{name}/{file}"), text);
+        write("board_id", model);
+        write("ports/1/link_layer", layer);
+        write("ports/1/state", if rate.is_some() { "4: ACTIVE" } else { "1: DOWN" });
+        write("ports/1/rate", &format!("{} Gb/sec (4X)", rate.unwrap_or(10)));
+        for counter in ["link_downed", "link_error_recovery", "symbol_error", "port_rcv_errors"] {
+            write(&format!("ports/1/counters/{counter}"), "2");
+        }
     }
 
     /// `cxi0` is a Cassini 1, and `cxi1` a Cassini 2.

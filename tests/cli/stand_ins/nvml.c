@@ -67,8 +67,28 @@ int nvmlDeviceGetVbiosVersion(Gpu gpu, char *text, unsigned room) { return sprin
 int nvmlDeviceGetGspFirmwareVersion(Gpu gpu, char *text) { return sprintf(text, "570.%ld", state(gpu, "firmware", 1)), 0; }
 int nvmlDeviceGetUtilizationRates(Gpu gpu, unsigned *rates) { return rates[0] = rates[1] = state(gpu, "load", 0), 0; }
 
+int nvmlDeviceGetSerial(Gpu gpu, char *text, unsigned room) {
+  const long serial = state(gpu, "serial", -NOT_SUPPORTED);
+  return serial < 0 ? -serial : (sprintf(text, "%ld", serial), 0);
+}
+
+// `reasons` has the bits of nvmlClocksEventReasons.
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu gpu, uint64_t *bits) { return ANSWER(*bits, state(gpu, "reasons", 1)); }
+int nvmlDeviceGetClockInfo(Gpu gpu, int kind, unsigned *megahertz) { return ANSWER(*megahertz, state(gpu, "clock", 345)); }
+
+struct Fabric {
+  unsigned char cluster[16];
+  unsigned status, clique;
+  unsigned char state;
+};
+
+int nvmlDeviceGetGpuFabricInfo(Gpu gpu, struct Fabric *fabric) {
+  fabric->status = state(gpu, "fabric_status", 0);
+  return ANSWER(fabric->state, state(gpu, "fabric", 3));
+}
+
 int nvmlDeviceGetNvLinkState(Gpu gpu, unsigned link, unsigned *is_up) {
-  if (link >= NVLINKS) return INVALID_ARGUMENT;
+  if (link >= state(gpu, "nvlink_count", NVLINKS)) return INVALID_ARGUMENT;
   const long up = state(gpu, "nvlinks", NVLINKS);
   return up < 0 ? -up : ANSWER(*is_up, link == BAD_LINK ? state(gpu, "nvlink_up", link < up) : link < up);
 }

@@ -9,34 +9,41 @@ mod snapshot;
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeSet,
+    thread,
+    time::Duration,
 };
 
 use nvml_wrapper::{
-    Device, EventSet,
+    EventSet,
     bitmasks::{device::ThrottleReasons as Reasons, event::EventTypes},
     enum_wrappers::device::{Clock, TemperatureSensor, TemperatureThreshold},
     enums::event::XidError,
 };
 
-use self::{nvml::Field, snapshot::Snapshot};
 pub use self::{
     nvml::{Census, census, driver_version, serial},
     snapshot::{is_reserved, occupancy},
 };
+use self::{
+    nvml::{Field, Gpu},
+    snapshot::Snapshot,
+};
 use super::Visible;
 use crate::{
     device::Sensors,
-    report::{ErrorCounter, Health, Pcie, Probe, Telemetry, Throttle},
+    report::{ErrorCounter, Health, NvmlStatus, Pcie, Probe, Slowdown, Telemetry, Throttle},
 };
 
 /// The most events taken in one reading, since a broken GPU can raise them without end.
 const MOST_EVENTS: usize = 1000;
 /// NVML's code for an Xid that it does not know.
 const UNKNOWN_XID: u64 = 999;
+/// Between the readings that tell a lasting slowdown from a change of the clock.
+const SLOWDOWN_PAUSE: Duration = Duration::from_millis(100);
 
 /// One GPU's sensors.
 pub struct Monitor {
-    gpu: Device<'static>,
+    gpu: Gpu,
     /// Whether C2C joins it to its CPU, in place of PCIe.
     is_coherent: bool,
     at_start: Snapshot,
@@ -50,11 +57,12 @@ pub struct Monitor {
 impl Monitor {
     /// For a MIG instance, it watches the whole GPU.
     pub fn open(visible: &Visible) -> Option<Self> {
-        let gpu = nvml::whole_gpu(&visible.info)?;
+        let gpu = Gpu { device: nvml::whole_gpu(&visible.info)?, statuses: RefCell::default() };
         let is_coherent = visible.is_coherent();
-        let events = gpu.nvml().create_event_set().ok();
+        let events = gpu.device.nvml().create_event_set().ok();
         Some(Self {
-            xid_events: events.and_then(|set| gpu.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()),
+            xid_events: events
+                .and_then(|set| gpu.device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()),
             at_start: Snapshot::take(&gpu, is_coherent),
             gpu,
             is_coherent,
@@ -65,7 +73,7 @@ impl Monitor {
     }
 
     fn pcie(&self) -> Option<Pcie> {
-        let gpu = (!self.is_coherent).then_some(&self.gpu)?;
+        let gpu = (!self.is_coherent).then_some(&self.gpu.device)?;
         Some(Pcie {
             generation: gpu.current_pcie_link_gen().ok()?,
             width: gpu.current_pcie_link_width().ok()?,
@@ -83,12 +91,10 @@ impl Monitor {
 
     /// A Grace module shares one budget between its CPU and GPU, so there the limit that was set is compared.
     fn power_limit_watts(&self) -> Option<u32> {
-        let limit = if self.is_coherent {
-            self.gpu.power_management_limit()
-        } else {
-            self.gpu.enforced_power_limit()
-        };
-        limit.ok().map(|milliwatts| milliwatts / 1000)
+        let limit = self.gpu.ask(|gpu| {
+            if self.is_coherent { gpu.power_management_limit() } else { gpu.enforced_power_limit() }
+        });
+        limit.map(|milliwatts| milliwatts / 1000)
     }
 
     fn xids(&self) -> BTreeSet<u64> {
@@ -98,7 +104,23 @@ impl Monitor {
         self.xids.borrow().clone()
     }
 
+    /// The clock and its reasons, if several readings in a row show heat or a lack of power.
+    fn throttled(&self) -> Option<Telemetry> {
+        let mut readings = Vec::new();
+        while readings.len() < Slowdown::FEWEST_READINGS {
+            if !readings.is_empty() {
+                thread::sleep(SLOWDOWN_PAUSE);
+            }
+            readings.push(Some(self.read()).filter(|now| now.throttle.iter().any(|cause| cause.is_fault()))?);
+        }
+        Some(Telemetry { slowdown: Slowdown::longest_in(&readings), ..readings.pop()? })
+    }
+
+    /// What a GPU in need of repair does not answer is part of that finding.
     fn unchecked(&self, health: &Health) -> BTreeSet<Probe> {
+        if health.statuses.iter().any(|&status| status != NvmlStatus::CorruptedInforom) {
+            return BTreeSet::new();
+        }
         let has = |counter| health.link_errors.contains_key(&counter);
         let uses_nvlink = health.nvlink.is_some_and(|links| links.up > 0);
         let was_read = [
@@ -129,27 +151,31 @@ impl Sensors for Monitor {
 
     fn health(&self) -> Health {
         let gpu = &self.gpu;
-        let health = Health {
+        let mut health = Health {
             xids: self.xids(),
             pcie: self.best_pcie.get(),
+            fabric: nvml::registration(gpu),
+            mig: gpu.ask(|gpu| gpu.mig_mode()).is_some_and(|mode| mode.current != 0),
+            throttled: self.throttled(),
             memory_celsius: self.hottest_memory().map(|celsius| celsius as f64),
             memory_limit_celsius: gpu
-                .temperature_threshold(TemperatureThreshold::MemoryMax)
-                .ok()
+                .ask(|gpu| gpu.temperature_threshold(TemperatureThreshold::MemoryMax))
                 .map(f64::from),
             power_limit_watts: self.power_limit_watts(),
-            vbios: gpu.vbios_version().ok(),
-            firmware: gpu.gsp_firmware_version().ok(),
-            ecc_enabled: gpu.is_ecc_enabled().ok().map(|mode| mode.currently_enabled),
+            vbios: gpu.ask(|gpu| gpu.vbios_version()),
+            firmware: gpu.ask(|gpu| gpu.gsp_firmware_version()),
+            ecc_enabled: gpu.ask(|gpu| gpu.is_ecc_enabled()).map(|mode| mode.currently_enabled),
             ..Snapshot::take(gpu, self.is_coherent).since(&self.at_start)
         };
+        health.statuses = gpu.statuses.borrow().clone();
+        health.lost = health.statuses.contains(&NvmlStatus::GpuLost);
         Health { unchecked: self.unchecked(&health), ..health }
     }
 
     fn read(&self) -> Telemetry {
         let gpu = &self.gpu;
         let instant = nvml::field(gpu, Field::InstantPower).map(|milliwatts| milliwatts as u32);
-        let reasons = gpu.current_throttle_reasons().unwrap_or(Reasons::empty());
+        let reasons = gpu.ask(|gpu| gpu.current_throttle_reasons()).unwrap_or(Reasons::empty());
         let known = [
             (Reasons::SW_POWER_CAP, Throttle::PowerCap),
             (Reasons::SW_THERMAL_SLOWDOWN | Reasons::HW_THERMAL_SLOWDOWN, Throttle::Thermal),
@@ -159,9 +185,11 @@ impl Sensors for Monitor {
             (Reasons::SYNC_BOOST, Throttle::SyncBoost),
         ];
         Telemetry {
-            clock_hertz: gpu.clock_info(Clock::SM).ok().map(|megahertz| 1e6 * f64::from(megahertz)),
-            watts: instant.or_else(|| gpu.power_usage().ok()).map(|milliwatts| f64::from(milliwatts) / 1e3),
-            celsius: gpu.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
+            clock_hertz: gpu.ask(|gpu| gpu.clock_info(Clock::SM)).map(|megahertz| 1e6 * f64::from(megahertz)),
+            watts: instant
+                .or_else(|| gpu.ask(|gpu| gpu.power_usage()))
+                .map(|milliwatts| f64::from(milliwatts) / 1e3),
+            celsius: gpu.ask(|gpu| gpu.temperature(TemperatureSensor::Gpu)).map(f64::from),
             throttle: known
                 .into_iter()
                 .filter(|(bits, _)| reasons.intersects(*bits))

@@ -1,13 +1,13 @@
 //! Finding a GPU in NVML, and the queries that the `nvml-wrapper` crate lacks. Ids and layouts are those of `nvml.h`.
 
-use std::{ptr, sync::LazyLock};
+use std::{cell::RefCell, collections::BTreeSet, ptr, sync::LazyLock};
 
 use nvml_wrapper::{
     Device, Nvml,
     error::{NvmlError, nvml_try},
 };
 
-use crate::report::DeviceInfo;
+use crate::report::{DeviceInfo, NvmlStatus, Registration};
 
 static NVML: LazyLock<Option<Nvml>> =
     LazyLock::new(|| Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok());
@@ -38,8 +38,8 @@ pub fn instance(info: &DeviceInfo) -> Option<Device<'static>> {
 #[derive(Default)]
 pub struct Census {
     pub answering: usize,
-    /// Those that have fallen off the bus, or lack power or interrupts.
-    pub lost: usize,
+    /// What NVML answered for those that it cannot open.
+    pub unreachable: Vec<NvmlStatus>,
     /// Whether MIG divides any. CUDA then shows a process one instance only.
     pub has_mig: bool,
 }
@@ -53,12 +53,40 @@ pub fn census() -> Census {
                 census.answering += 1;
                 census.has_mig |= gpu.mig_mode().is_ok_and(|mode| mode.current != 0);
             }
-            Err(NvmlError::GpuLost | NvmlError::InsufficientPower | NvmlError::IrqIssue) => census.lost += 1,
-            // A control group may keep this process from another job's GPU.
-            Err(_) => {}
+            Err(NvmlError::Unknown) => census.unreachable.push(NvmlStatus::Unknown),
+            // A control group that keeps this process from another job's GPU gives "no permission".
+            Err(error) => census.unreachable.extend(status_of(&error)),
         }
     }
     census
+}
+
+/// `None` if an error is only about the query. Sandboxes answer some queries with "unknown error".
+fn status_of(error: &NvmlError) -> Option<NvmlStatus> {
+    Some(match error {
+        NvmlError::GpuLost => NvmlStatus::GpuLost,
+        NvmlError::ResetRequired => NvmlStatus::ResetRequired,
+        NvmlError::InsufficientPower => NvmlStatus::InsufficientPower,
+        NvmlError::IrqIssue => NvmlStatus::IrqIssue,
+        NvmlError::CorruptedInfoROM => NvmlStatus::CorruptedInforom,
+        _ => return None,
+    })
+}
+
+/// A GPU that remembers what the errors of its queries have said about it.
+pub struct Gpu {
+    pub device: Device<'static>,
+    pub statuses: RefCell<BTreeSet<NvmlStatus>>,
+}
+
+impl Gpu {
+    pub fn ask<T>(&self, query: impl FnOnce(&Device<'static>) -> Result<T, NvmlError>) -> Option<T> {
+        let answer = query(&self.device);
+        if let Some(status) = answer.as_ref().err().and_then(status_of) {
+            self.statuses.borrow_mut().insert(status);
+        }
+        answer.ok()
+    }
 }
 
 /// The `NVML_FI_DEV_` fields that are read.
@@ -98,22 +126,22 @@ struct FieldValue {
     value: u64,
 }
 
-pub fn field(gpu: &Device, field: Field) -> Option<u64> {
+pub fn field(gpu: &Gpu, field: Field) -> Option<u64> {
     link_field(gpu, field, 0)
 }
 
 /// A field that each link has. The crate cannot name the link.
-pub fn link_field(gpu: &Device, field: Field, link: u32) -> Option<u64> {
+pub fn link_field(gpu: &Gpu, field: Field, link: u32) -> Option<u64> {
     const UNSIGNED_INT: u32 = 1;
     const UNSIGNED_LONG: u32 = 2;
     const UNSIGNED_LONG_LONG: u32 = 3;
     const SIGNED_LONG_LONG: u32 = 4;
     const SIGNED_INT: u32 = 5;
-    let query = gpu.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;
+    let query = gpu.device.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;
     let mut answer = FieldValue { field: field as u32, scope: link, ..FieldValue::default() };
     // SAFETY: the handle is live, and the pointer is to one value of the header's layout.
-    nvml_try(unsafe { query(gpu.handle(), 1, ptr::from_mut(&mut answer).cast()) }).ok()?;
-    nvml_try(answer.status).ok()?;
+    gpu.ask(|device| nvml_try(unsafe { query(device.handle(), 1, ptr::from_mut(&mut answer).cast()) }))?;
+    gpu.ask(|_| nvml_try(answer.status))?;
     match answer.value_type {
         UNSIGNED_INT | SIGNED_INT => Some(u64::from(answer.value as u32)),
         UNSIGNED_LONG | UNSIGNED_LONG_LONG | SIGNED_LONG_LONG => Some(answer.value),
@@ -135,11 +163,40 @@ pub struct SramStatus {
 }
 
 /// Only root may ask.
-pub fn sram_status(gpu: &Device) -> Option<SramStatus> {
-    let query = gpu.nvml().lib().nvmlDeviceGetSramEccErrorStatus.as_ref().ok()?;
+pub fn sram_status(gpu: &Gpu) -> Option<SramStatus> {
+    let query = gpu.device.nvml().lib().nvmlDeviceGetSramEccErrorStatus.as_ref().ok()?;
     let mut status =
         SramStatus { version: (1 << 24) | size_of::<SramStatus>() as u32, ..SramStatus::default() };
     // SAFETY: the handle is live, and the pointer is to a value of the header's layout.
-    nvml_try(unsafe { query(gpu.handle(), ptr::from_mut(&mut status).cast()) }).ok()?;
+    gpu.ask(|device| nvml_try(unsafe { query(device.handle(), ptr::from_mut(&mut status).cast()) }))?;
     Some(status)
+}
+
+/// `nvmlGpuFabricInfo_t`.
+#[derive(Default)]
+#[repr(C)]
+struct FabricInfo {
+    cluster: [u8; 16],
+    /// An NVML status, once the state is `COMPLETED`.
+    status: u32,
+    clique: u32,
+    state: u8,
+}
+
+/// `None` for a GPU that has no NVSwitch, or is older than Hopper.
+pub fn registration(gpu: &Gpu) -> Option<Registration> {
+    const NOT_STARTED: u8 = 1;
+    const IN_PROGRESS: u8 = 2;
+    const COMPLETED: u8 = 3;
+    let query = gpu.device.nvml().lib().nvmlDeviceGetGpuFabricInfo.as_ref().ok()?;
+    let mut info = FabricInfo::default();
+    // SAFETY: the handle is live, and the pointer is to a value of the header's layout.
+    gpu.ask(|device| nvml_try(unsafe { query(device.handle(), ptr::from_mut(&mut info).cast()) }))?;
+    match (info.state, nvml_try(info.status)) {
+        (NOT_STARTED | IN_PROGRESS, _) => Some(Registration::Pending),
+        (COMPLETED, Ok(())) => Some(Registration::Done),
+        (COMPLETED, Err(NvmlError::NotSupported)) => None,
+        (COMPLETED, Err(_)) => Some(Registration::Failed),
+        _ => None,
+    }
 }

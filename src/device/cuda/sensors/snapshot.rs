@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 
 use nvml_wrapper::{
-    Device,
     enum_wrappers::device::{ComputeMode, EccCounter, MemoryError},
     enums::device::UsedGpuMemory,
-    error::NvmlError,
 };
 
 use super::{
     nvml,
-    nvml::{Field, SramStatus, field, link_field, sram_status},
+    nvml::{Field, Gpu, SramStatus, field, link_field, sram_status},
 };
 use crate::{
     device::{counters::Counts, cuda::Visible},
@@ -38,7 +36,6 @@ const C2C_COUNTERS: [(ErrorCounter, Field); 3] = [
 type LinkStates = BTreeMap<u32, bool>;
 
 pub struct Snapshot {
-    is_lost: bool,
     /// Since the driver was loaded.
     ecc_corrected: Option<u64>,
     ecc_uncorrected: Option<u64>,
@@ -50,7 +47,7 @@ pub struct Snapshot {
     counts: Counts,
 }
 
-fn row_remaps(gpu: &Device) -> Option<RowRemaps> {
+fn row_remaps(gpu: &Gpu) -> Option<RowRemaps> {
     Some(RowRemaps {
         after_corrected_errors: field(gpu, Field::RemappedAfterCorrected)?,
         after_uncorrected_errors: field(gpu, Field::RemappedAfterUncorrected)?,
@@ -60,7 +57,7 @@ fn row_remaps(gpu: &Device) -> Option<RowRemaps> {
 }
 
 /// The numbers are those of `nvmlDeviceGpuRecoveryAction_t`.
-fn recovery_action(gpu: &Device) -> Option<RecoveryAction> {
+fn recovery_action(gpu: &Gpu) -> Option<RecoveryAction> {
     Some(match field(gpu, Field::RecoveryAction)? {
         0 => RecoveryAction::None,
         1 => RecoveryAction::GpuReset,
@@ -71,15 +68,15 @@ fn recovery_action(gpu: &Device) -> Option<RecoveryAction> {
     })
 }
 
-fn nvlink_states(gpu: &Device) -> LinkStates {
+fn nvlink_states(gpu: &Gpu) -> LinkStates {
     let state = |link: u32| {
-        let is_active = gpu.link_wrapper_for(link).is_active().ok()?;
+        let is_active = gpu.ask(|gpu| gpu.link_wrapper_for(link).is_active())?;
         Some((link, is_active || link_field(gpu, Field::NvlinkState, link) == Some(ASLEEP)))
     };
     (0..MOST_LINKS).filter_map(state).collect()
 }
 
-fn c2c_states(gpu: &Device) -> LinkStates {
+fn c2c_states(gpu: &Gpu) -> LinkStates {
     let links = field(gpu, Field::C2cLinkCount).unwrap_or(0).min(MOST_LINKS.into()) as u32;
     (0..links).filter_map(|link| Some((link, link_field(gpu, Field::C2cLinkStatus, link)? != 0))).collect()
 }
@@ -93,9 +90,8 @@ fn links_since(now: &LinkStates, start: &LinkStates) -> Option<GpuLinks> {
 }
 
 impl Snapshot {
-    pub fn take(gpu: &Device, has_c2c: bool) -> Self {
-        let ecc = |kind| gpu.total_ecc_errors(kind, EccCounter::Volatile);
-        let uncorrected = ecc(MemoryError::Uncorrected);
+    pub fn take(gpu: &Gpu, has_c2c: bool) -> Self {
+        let ecc = |kind| gpu.ask(|gpu| gpu.total_ecc_errors(kind, EccCounter::Volatile));
         let nvlink = nvlink_states(gpu);
         let c2c = if has_c2c { c2c_states(gpu) } else { LinkStates::new() };
         let mut counts = Counts::default();
@@ -108,9 +104,8 @@ impl Snapshot {
             }
         }
         Self {
-            is_lost: matches!(uncorrected, Err(NvmlError::GpuLost)),
-            ecc_corrected: ecc(MemoryError::Corrected).ok(),
-            ecc_uncorrected: uncorrected.ok(),
+            ecc_corrected: ecc(MemoryError::Corrected),
+            ecc_uncorrected: ecc(MemoryError::Uncorrected),
             row_remaps: row_remaps(gpu),
             sram: sram_status(gpu),
             recovery_action: recovery_action(gpu),
@@ -127,7 +122,8 @@ impl Snapshot {
             sram.volatile_uncorrected_parity.saturating_add(sram.volatile_uncorrected_sec_ded)
         };
         Health {
-            lost: self.is_lost,
+            ecc_corrected_before: start.ecc_corrected,
+            sram_uncorrected_before: start.sram.as_ref().map(uncorrected),
             ecc_corrected: growth(self.ecc_corrected, start.ecc_corrected),
             ecc_uncorrected: growth(self.ecc_uncorrected, start.ecc_uncorrected),
             row_remaps: self.row_remaps.or(start.row_remaps),
