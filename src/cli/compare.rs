@@ -3,6 +3,7 @@
 use std::{path::PathBuf, slice};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{folder, print};
@@ -88,7 +89,10 @@ fn compare_two(old: &PathBuf, new: &PathBuf, criteria: &Criteria, format: Format
 }
 
 fn history(paths: &[PathBuf], is_folder: bool, criteria: &Criteria, format: Format) -> Result<bool> {
-    let mut collector = Collector::new(criteria.tolerance);
+    let mut collector = Collector::default();
+    let mut merged_files = Vec::new();
+    // When each run started, or `None` for a file that cannot be read.
+    let mut starts = Vec::new();
     for path in paths {
         match judged(path, criteria) {
             Ok(report) if !report.is_real_run() && is_folder => folder::pass_over(path, &report),
@@ -99,16 +103,45 @@ fn history(paths: &[PathBuf], is_folder: bool, criteria: &Criteria, format: Form
                     folder::description(&report)
                 )
             }
-            Ok(report) => collector.add(&report),
-            Err(error) if is_folder => folder::warn(&error),
+            Ok(report) if report.merged.is_some() && !path.is_dir() => merged_files.push(path),
+            Ok(report) => {
+                starts.push((path, Some(report.run.started)));
+                collector.add(&report);
+            }
+            Err(error) if is_folder => {
+                folder::warn(&error);
+                starts.push((path, None));
+            }
             Err(error) => return Err(error),
         }
     }
-    let history = collector.finish();
+    // A merged file counts only if its runs are not there by themselves.
+    for path in merged_files {
+        let report = judged(path, criteria)?;
+        if collector.add(&report) {
+            starts.push((path, Some(report.run.started)));
+        }
+    }
+    let history = collector.finish(unreadable_latest(starts));
     if history.hardware.is_empty() && history.hosts.is_empty() {
         usage!(
             "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts"
         );
     }
     format.print(&history, render::history).map(|()| history.regressed)
+}
+
+/// The unreadable files that come after the latest readable run: by name if the runs' names follow their order, and
+/// otherwise by when they were written.
+fn unreadable_latest(mut starts: Vec<(&PathBuf, Option<Timestamp>)>) -> Vec<String> {
+    starts.sort();
+    if !starts.iter().filter_map(|(_, started)| *started).is_sorted() {
+        starts.sort_by_key(|(path, _)| path.metadata().and_then(|file| file.modified()).ok());
+    }
+    starts
+        .iter()
+        .rev()
+        .take_while(|(_, started)| started.is_none())
+        .map(|(path, _)| path.display().to_string())
+        .collect()
 }

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::{
     error::{Usage, say, usage},
     files::open_input,
-    report::{Finding, Kind, Report, Roster, Setup},
+    report::{Finding, Kind, Label, Report, Roster, Setup},
     types::HostList,
     verdict::merge,
 };
@@ -56,7 +56,13 @@ pub struct Found {
 
 /// What a report is, for a message. Only reports with the same words belong together.
 pub fn description(report: &Report) -> String {
-    if report.is_drill() { "drill".to_owned() } else { report.kind.to_string() }
+    if report.is_drill() {
+        "drill".to_owned()
+    } else if report.results.iter().any(|record| record.labels.contains(&Label::ScriptedClock)) {
+        "run on a scripted clock".to_owned()
+    } else {
+        report.kind.to_string()
+    }
 }
 
 /// A file that is named must be readable, and of the others' kind. In a folder, an unreadable file gives a warning,
@@ -96,7 +102,7 @@ pub fn pass_over(file: &Path, report: &Report) {
 /// The reports that [`find`] finds, merged.
 pub fn load(paths: &[PathBuf]) -> Result<Report> {
     let Found { reports, unreadable, files } = find(paths)?;
-    let reports = Report::without_repeats(reports.into_iter().map(|(_, report)| report).collect());
+    let reports = reports.into_iter().map(|(_, report)| report).collect_vec();
     if let [first, _, ..] = &reports[..]
         && first.kind != Kind::Run
     {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{FindingCode, Rank};
+use super::{FindingCode, Part, Rank};
 use crate::types::{IdSet, named_enum};
 
 named_enum! {
@@ -72,6 +72,14 @@ impl Rank {
     pub fn node(&self) -> &str {
         self.slurm_node.as_ref().unwrap_or(&self.host)
     }
+}
+
+/// A kind of part that was timed, but has no peers, no known hardware and no past to be held to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Unjudged {
+    pub part: Part,
+    /// How many ranks have such a part.
+    pub ranks: usize,
 }
 
 /// The hardware that should be there.

@@ -25,30 +25,6 @@ impl Report {
         read(path)
             .map_err(|error| Usage(format!("cannot read the report {}: {error:#}", path.display())).into())
     }
-
-    /// The reports, with one for each run that was given several times.
-    pub(crate) fn without_repeats(reports: Vec<Self>) -> Vec<Self> {
-        let mut kept: Vec<Self> = Vec::new();
-        for report in reports {
-            if !kept.iter().any(|other| report.repeats(other)) {
-                kept.retain(|other| !other.repeats(&report));
-                kept.push(report);
-            }
-        }
-        kept
-    }
-
-    /// Whether this is a copy of `other`, or an earlier state of the same run.
-    fn repeats(&self, other: &Self) -> bool {
-        let hosts = self.ranks.iter().map(|rank| &rank.host);
-        self.run.id == other.run.id
-            && hosts.eq(other.ranks.iter().map(|rank| &rank.host))
-            && self.results.len() <= other.results.len()
-            && self.run.complete <= other.run.complete
-            && self.results.iter().zip(&other.results).all(|(own, others)| {
-                own.name == others.name && own.status == others.status && own.per_rank == others.per_rank
-            })
-    }
 }
 
 fn read(path: &Path) -> Result<Report> {

@@ -48,15 +48,14 @@ fn kind(report: &Report) -> Kind {
     }
 }
 
-/// The command line names the fault. A merged report may show it only by its results' labels.
+/// A drill was known by its results' labels. Its command line names the fault, unless it was merged.
 fn drill(report: &Report) -> Option<String> {
     let command = &report.run.command;
     let apart =
         command.iter().tuple_windows().find(|(flag, _)| *flag == "--inject").map(|(_, fault)| &fault[..]);
     let joined = command.iter().find_map(|word| word.strip_prefix("--inject="));
     let is_labelled = report.results.iter().any(|record| record.labels.contains(&Label::Injected));
-    let fault = apart.or(joined).or(is_labelled.then_some("unknown"));
-    fault.filter(|_| report.kind == Kind::Run).map(str::to_owned)
+    (is_labelled && report.kind == Kind::Run).then(|| apart.or(joined).unwrap_or("unknown").to_owned())
 }
 
 /// The first release kept only each member's median. A lone member's other times are the record's.

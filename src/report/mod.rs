@@ -88,6 +88,12 @@ pub struct Report {
     /// Computed with `findings`. Only a run has them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<HostVerdict>,
+    /// Computed with `findings`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unjudged: Vec<Unjudged>,
+    /// The `--tolerance` that it was judged by, as a fraction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tolerance: Option<f64>,
     /// What `--expect-hosts` and `--expect-gpus` asked for.
     #[serde(default, skip_serializing_if = "Roster::is_empty")]
     pub roster: Roster,
@@ -115,6 +121,8 @@ impl Report {
             roofs: Roofs::default(),
             findings: Vec::new(),
             hosts: Vec::new(),
+            unjudged: Vec::new(),
+            tolerance: None,
             roster: Roster::default(),
             plan: None,
             layouts: Vec::new(),
@@ -130,6 +138,10 @@ impl Report {
     /// Whether it is evidence about a machine.
     pub(crate) fn is_real_run(&self) -> bool {
         self.kind == Kind::Run && !self.is_drill()
+    }
+
+    pub(crate) fn tolerance(&self) -> f64 {
+        self.tolerance.unwrap_or_default()
     }
 
     /// The findings that are more than information.

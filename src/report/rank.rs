@@ -50,6 +50,12 @@ pub struct Rank {
 }
 
 impl Rank {
+    /// Whether its GPU is a module on a board whose NVLinks join all GPUs alike.
+    pub(crate) fn has_nvlink_board(&self) -> bool {
+        let links = self.health.as_ref().and_then(|health| health.nvlink);
+        !self.device.is_pcie_card() && links.is_none_or(|links| links.present > 0)
+    }
+
     /// As in `GPU 0009:01:00.0 (serial 1654922006536)`.
     pub(crate) fn gpu_name(&self) -> String {
         let DeviceInfo { name, pci, serial, .. } = &self.device;
@@ -85,9 +91,14 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    /// Whether its name has this word, in any letter case.
+    pub(crate) fn is_named(&self, word: &str) -> bool {
+        self.name.split([' ', '-']).any(|own| own.eq_ignore_ascii_case(word))
+    }
+
     /// Whether it is a PCIe card, on which NVLink needs a bridge to one other card.
     pub(crate) fn is_pcie_card(&self) -> bool {
-        self.name.to_lowercase().split([' ', '-']).any(|word| ["pcie", "nvl"].contains(&word))
+        self.is_named("pcie") || self.is_named("nvl")
     }
 
     /// A device of which only the name is known.

@@ -10,7 +10,7 @@ use serde_with::skip_serializing_none;
 use super::{
     BenchmarkName, Burn, Case, Counts, DeviceInfo, Earlier, Energy, Metrics, PairTime, Pop, Rank, Recheck,
     Resolved, Seconds, Spread, Telemetry, Timeline, Times,
-    case::{Amount, Figures, Judged, Scope, TestedMemory, schema::CaseSchema},
+    case::{Amount, Figures, Judged, Scope, TestedMemory, need::Need, schema::CaseSchema},
 };
 use crate::error::Skipped;
 use crate::types::{
@@ -178,6 +178,30 @@ impl Record {
     /// What a slow time in this result is evidence against.
     pub(crate) fn judged(&self) -> Judged {
         self.case.definition().judged(self.scope())
+    }
+
+    /// What one operation asks of a GPU and its links.
+    pub(crate) fn needs(&self) -> Vec<Need> {
+        self.case.definition().needs(self.scope())
+    }
+
+    /// Its work in a sentence, such as `STREAM on the CPU`.
+    pub(crate) fn topic(&self) -> String {
+        let place =
+            if self.device == DeviceKind::Cpu && self.judged() == Judged::Ranks { " on the CPU" } else { "" };
+        self.case.definition().topic() + place
+    }
+
+    /// Names the results that one fault would slow alike, such as `burst gemm on cuda`.
+    pub(crate) fn kind_of_work(&self) -> String {
+        let regime = match &self.case {
+            Case::Gemm(case) => Some(case.regime),
+            Case::Attention(case) => Some(case.regime),
+            Case::Tp(case) | Case::Scale(case) => Some(case.regime),
+            _ => None,
+        };
+        let regime = regime.map(|regime| format!("{regime} ")).unwrap_or_default();
+        format!("{regime}{} on {}", self.benchmark(), self.device)
     }
 
     /// The FLOP or bytes of one operation on one rank.

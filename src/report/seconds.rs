@@ -40,13 +40,6 @@ pub struct Spread {
     pub p95: f64,
 }
 
-impl Spread {
-    /// Stands in where only the median is known.
-    pub(crate) fn flat(median: f64) -> Self {
-        Self { min: median, median, p95: median }
-    }
-}
-
 impl From<Seconds> for Spread {
     fn from(Seconds { min, median, p95, .. }: Seconds) -> Self {
         Self { min, median, p95 }

@@ -14,10 +14,7 @@ use crate::{
     device::clock,
     report::{Record, Report, Status},
     types::DeviceKind,
-    verdict::{
-        expected,
-        speed::{recheck, recheck::Repeat},
-    },
+    verdict::speed::repeats::{self, Repeat},
 };
 
 /// A case that took longer than this, such as a burn-in, has already shown that its result lasts.
@@ -67,11 +64,10 @@ pub fn settle(
     let lock = || report.map(|report| report.lock().unwrap_or_else(PoisonError::into_inner));
     loop {
         let mut next = None;
-        let order = lock().map(|report| {
+        let order = lock().map(|mut report| {
             let has_time = clock::now() < deadline;
-            let can_repeat = |index: usize| has_time && can_repeat[index];
-            next = recheck::next(&report, job.criteria.tolerance, can_repeat)
-                .or_else(|| expected::next_repeat(&report, &job.criteria.expected, can_repeat));
+            report.tolerance = Some(job.criteria.tolerance);
+            next = repeats::next(&report, &job.criteria.expected, |index| has_time && can_repeat[index]);
             next.as_ref()
                 .map(|repeat| order(&report, repeat, origins[repeat.index], repeats_of[repeat.index]))
         });

@@ -1,6 +1,9 @@
 //! Hosts that did not do all their work. Silence is never a pass.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap, HashSet},
+};
 
 use itertools::Itertools;
 
@@ -106,7 +109,8 @@ fn ran_fewer_cases(report: &Report, explained: &HashSet<String>) -> Vec<Finding>
     for units in with_cases.into_group_map().into_values() {
         let by_cases: HashMap<BTreeSet<usize>, Vec<Vec<&Rank>>> = units.into_iter().into_group_map();
         let some = by_cases.iter().filter(|(cases, _)| !cases.is_empty());
-        let Some((usual, _)) = some.max_by_key(|&(cases, units)| (units.len(), cases.len(), cases)) else {
+        let Some((usual, _)) = some.max_by_key(|&(cases, units)| (units.len(), Reverse(cases.len()), cases))
+        else {
             continue;
         };
         for (cases, units) in by_cases.iter().filter(|(cases, _)| *cases != usual && cases.is_subset(usual)) {

@@ -1,60 +1,72 @@
-//! Each GPU's and link's times over many runs: a drift, a step, one bad run, or a fault that keeps coming back.
+//! Each part's times over many runs, and each host's status: what is wrong now, and what was.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    f64::consts::LN_2,
+    hash::Hash,
+};
 
 use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
 
+pub use super::speed::past::Pattern;
 use super::{
-    speed::{middle, robust_deviation, sample_noise},
-    tracked::{Hardware, tracked},
+    compare::{Difference, Settings, differences, software},
+    identity::{self, Identity, Seat, identities},
+    speed::{Table, noise, past::Trend},
 };
 use crate::{
-    report::{FindingCode, Label, Report},
-    types::{DeviceKind, named_enum},
+    error::Exit,
+    report::{FindingCode, Label, Outcome, Part, Report, Roster},
+    statistics::lower_median,
+    types::DeviceKind,
 };
 
-/// With fewer runs, a trend cannot be told from noise.
-const FEWEST_FOR_DRIFT: usize = 6;
-/// A bad run lies this many standard deviations from the usual time.
-const BAD_DEVIATIONS: f64 = 6.0;
-/// In a drift, the last third of the runs lies this many standard deviations from the first.
-const DRIFT_DEVIATIONS: f64 = 4.5;
-
-named_enum! {
-    /// The shape of a history, from the gravest to the mildest.
-    Pattern {
-        /// It became slower at once, and has stayed so
-        Step = "step",
-        /// It was slow in several runs
-        Repeated = "repeated",
-        /// It has become slower bit by bit
-        Drift = "drift",
-        /// It was slow in one run
-        Once = "once",
-        Steady = "steady",
-    }
-}
-
-/// One GPU's, CPU rank's or link's time in one run.
+/// One part's time in one run.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Point {
     pub started: Timestamp,
     pub seconds: f64,
 }
 
-/// The history of one piece of hardware, in the case that shows the most.
+/// The history of one GPU, CPU rank, link or group, in the case that shows the most.
 #[derive(Debug, Serialize)]
 pub struct Track {
     pub hardware: String,
     pub case: String,
     pub pattern: Pattern,
-    /// How much longer it takes at its worst or, in a drift, at the end, as a fraction.
+    /// Whether it is slow in its latest run, and is still in its host.
+    pub current: bool,
+    /// The time that it is held to.
+    pub baseline_seconds: f64,
+    /// How much longer it takes since a step, at the end of a drift, or else at its worst, as a fraction.
     pub change: f64,
     /// When the runs in which it was slow started.
     pub slow_runs: Vec<Timestamp>,
+    /// Whether one of the history's `fleet_changes` stands for it.
+    pub fleet_wide: bool,
     pub points: Vec<Point>,
+    /// As in `GPUs`.
+    #[serde(skip)]
+    sort: &'static str,
+}
+
+/// A change in most of the fleet at once, which is unlikely to be the hardware's.
+#[derive(Debug, Serialize)]
+pub struct FleetChange {
+    /// As in `all 16 GPUs, 5 of 6 links`.
+    pub hardware: String,
+    /// The median of their changes.
+    pub change: f64,
+    /// The first run that shows it. A drift has none.
+    pub since: Option<Timestamp>,
+    pub current: bool,
+    /// The software and settings that changed in that run.
+    pub differences: Vec<Difference>,
+    /// The place in the history's `hardware` of one track that shows it.
+    pub example: usize,
 }
 
 /// A host that was faulty or unchecked in some runs.
@@ -64,6 +76,8 @@ pub struct Offender {
     /// The runs that it was in.
     pub runs: usize,
     pub listed_runs: Vec<Timestamp>,
+    /// Whether its latest run lists it.
+    pub current: bool,
     pub codes: BTreeSet<FindingCode>,
     #[serde(skip)]
     latest: Option<Timestamp>,
@@ -71,65 +85,82 @@ pub struct Offender {
 
 #[derive(Debug, Serialize)]
 pub struct History {
-    /// Whether anything is worse in more than one past run, or in its latest.
+    /// Whether anything is wrong in the latest run.
     pub regressed: bool,
     pub runs: Vec<Timestamp>,
+    pub latest_outcome: Option<Outcome>,
+    /// The files that cannot be read, and may be of a later run than all others.
+    pub unreadable: Vec<String>,
+    /// Hosts that earlier runs had, and the latest lacks.
+    pub absent_hosts: BTreeSet<String>,
+    pub fleet_changes: Vec<FleetChange>,
     pub hardware: Vec<Track>,
     pub hosts: Vec<Offender>,
 }
 
 /// Takes judged reports one at a time, in any order, so that they need not all fit in memory.
+#[derive(Default)]
 pub struct Collector {
-    tolerance: f64,
-    runs: Vec<Timestamp>,
-    cases: Vec<String>,
-    series: HashMap<Hardware, HashMap<usize, Series>>,
+    runs: Vec<Run>,
+    /// The runs in those reports, by `identity::runs`, with when they started.
+    counted: HashMap<(String, Option<String>), HashSet<Timestamp>>,
+    /// A number for each GPU or CPU rank, and for each case.
+    devices: HashMap<Identity, usize>,
+    cases: HashMap<String, usize>,
+    /// The device that each seat has had last.
+    seats: HashMap<Seat, (Timestamp, usize)>,
+    /// By a row's devices and its case.
+    series: HashMap<Vec<usize>, HashMap<usize, Series>>,
     hosts: BTreeMap<String, Offender>,
+}
+
+struct Run {
+    started: Timestamp,
+    outcome: Outcome,
+    hosts: BTreeSet<String>,
+    roster: Roster,
+    software: Settings,
 }
 
 struct Series {
     name: String,
-    /// The logarithm of the tolerance.
+    sort: &'static str,
+    spans_hosts: bool,
+    /// As a logarithm.
     tolerance: f64,
     points: Vec<Point>,
 }
 
+/// The hosts that a fleet has lost. If it has not shrunk, or most of its hosts are new, it is another allocation.
+/// A roster says by itself who should be there.
+pub fn absent_hosts(before: &BTreeSet<String>, now: &BTreeSet<String>, roster: &Roster) -> BTreeSet<String> {
+    let has_shrunk = now.len() < before.len() && 2 * now.intersection(before).count() > now.len();
+    if has_shrunk && roster.hosts.is_empty() { before - now } else { BTreeSet::new() }
+}
+
+fn number<Key: Eq + Hash>(numbers: &mut HashMap<Key, usize>, key: Key) -> usize {
+    let next = numbers.len();
+    *numbers.entry(key).or_insert(next)
+}
+
 impl Collector {
-    pub fn new(tolerance: f64) -> Self {
-        Self {
-            tolerance,
-            runs: Vec::new(),
-            cases: Vec::new(),
-            series: HashMap::new(),
-            hosts: BTreeMap::new(),
-        }
+    /// Whether a report is a copy of one that has been added, or is merged from one. Add merged files last.
+    fn has_counted(&self, report: &Report) -> bool {
+        let is_copy =
+            |started: &HashSet<Timestamp>| report.merged.is_some() || started.contains(&report.run.started);
+        identity::runs(report).iter().any(|run| self.counted.get(run).is_some_and(is_copy))
     }
 
-    pub fn add(&mut self, report: &Report) {
-        let started = report.run.started;
-        self.runs.push(started);
-        for case in tracked(report, self.tolerance) {
-            let record = case.record;
-            let known = self.cases.iter().position(|name| *name == record.name);
-            let index = known.unwrap_or(self.cases.len());
-            self.cases.extend(known.is_none().then(|| record.name.clone()));
-            // On a CPU the best sample is the steadiest, and one in the cache depends on where the threads land.
-            let on_cpu = record.device == DeviceKind::Cpu;
-            let is_fickle = on_cpu && record.labels.contains(&Label::CacheResident);
-            let tolerance =
-                if is_fickle { case.tolerance.max(std::f64::consts::LN_2) } else { case.tolerance };
-            for part in case.parts {
-                let series = self.series.entry(part.hardware).or_default().entry(index);
-                let series = series.or_insert(Series { name: part.name, tolerance, points: Vec::new() });
-                if on_cpu {
-                    series.tolerance = series.tolerance.max(sample_noise(record.device, part.times));
-                }
-                series.points.push(Point {
-                    started,
-                    seconds: if on_cpu { part.times.min } else { part.times.median },
-                });
-            }
+    /// Returns whether it counts.
+    pub fn add(&mut self, report: &Report) -> bool {
+        if self.has_counted(report) {
+            return false;
         }
+        let started = report.run.started;
+        for run in identity::runs(report) {
+            self.counted.entry(run).or_default().insert(started);
+        }
+        self.add_times(report);
         for verdict in &report.hosts {
             let host = self.hosts.entry(verdict.node().to_owned()).or_default();
             host.runs += 1;
@@ -139,110 +170,166 @@ impl Collector {
                 host.codes.extend(&verdict.codes);
             }
         }
+        self.runs.push(Run {
+            started,
+            outcome: report.run.outcome,
+            hosts: report.hosts.iter().map(|host| host.node().to_owned()).collect(),
+            roster: report.roster.clone(),
+            software: software(report),
+        });
+        true
     }
 
-    pub fn finish(self) -> History {
-        let Self { mut runs, cases, series, hosts, .. } = self;
-        runs.sort();
+    fn add_times(&mut self, report: &Report) {
+        let started = report.run.started;
+        let mut devices = Vec::new();
+        for identity in identities(&report.ranks) {
+            let device = number(&mut self.devices, identity.clone());
+            let holder = self.seats.entry(identity.seat).or_insert((started, device));
+            *holder = (started, device).max(*holder);
+            devices.push(device);
+        }
+        for case in Table::of(report).cases {
+            let record = case.record;
+            let index = number(&mut self.cases, record.name.clone());
+            let on_cpu = record.device == DeviceKind::Cpu;
+            // A time in the CPU's cache depends on where the threads land.
+            let in_cpu_cache = on_cpu && record.labels.contains(&Label::CacheResident);
+            for row in case.rows.iter().filter(|row| row.is_evidence) {
+                let of_row =
+                    self.series.entry(row.ranks.iter().map(|&rank| devices[rank]).collect()).or_default();
+                let series = of_row.entry(index).or_insert_with(|| Series {
+                    name: identity::name(&report.ranks, row.part, &row.ranks),
+                    sort: match row.part {
+                        Part::Group => "groups",
+                        _ if row.is_link() => "links",
+                        _ if report.ranks[row.ranks[0]].device.kind == DeviceKind::Cuda => "GPUs",
+                        _ => "CPU ranks",
+                    },
+                    spans_hosts: row.hosts(&report.ranks) > 1,
+                    tolerance: if in_cpu_cache { case.tolerance.max(LN_2) } else { case.tolerance },
+                    points: Vec::new(),
+                });
+                if on_cpu {
+                    series.tolerance = series.tolerance.max(noise::of_samples(record.device, row.times));
+                }
+                series.points.push(Point { started, seconds: noise::level(record.device, row.times) });
+            }
+        }
+    }
+
+    pub fn finish(self, unreadable: Vec<String>) -> History {
+        let Self { mut runs, cases, seats, series, hosts, .. } = self;
+        runs.sort_by_key(|run| run.started);
+        let latest = runs.last();
+        let cases: HashMap<usize, String> = cases.into_iter().map(|(name, index)| (index, name)).collect();
+        let in_place: HashSet<usize> = seats.into_values().map(|(_, device)| device).collect();
         let gravest_first = |a: &Track, b: &Track| {
             let by_name = (&a.hardware, &a.case).cmp(&(&b.hardware, &b.case));
-            a.pattern.cmp(&b.pattern).then(b.change.total_cmp(&a.change)).then(by_name)
+            (b.current.cmp(&a.current))
+                .then(a.pattern.cmp(&b.pattern))
+                .then(b.change.total_cmp(&a.change))
+                .then(by_name)
         };
-        let gravest = |by_case: HashMap<usize, Series>| {
+        let gravest = |(devices, by_case): (Vec<usize>, HashMap<usize, Series>)| {
+            let is_in_place = devices.iter().all(|device| in_place.contains(device));
             let repeated = by_case.into_iter().filter(|(_, series)| series.points.len() > 1);
-            repeated.map(|(case, series)| series.track(&cases[case])).min_by(gravest_first)
+            let tracks = repeated.map(|(case, series)| {
+                series.track(&cases[&case], is_in_place, latest.map(|run| run.started))
+            });
+            tracks.min_by(gravest_first)
         };
-        let hardware = series.into_values().filter_map(gravest).sorted_by(gravest_first).collect_vec();
-        let hosts = (hosts.into_iter().filter(|(_, host)| !host.listed_runs.is_empty()))
-            .map(|(host, own)| Offender {
-                host,
-                listed_runs: own.listed_runs.into_iter().sorted().collect(),
-                ..own
-            })
-            .sorted_by_key(|host| std::cmp::Reverse(host.listed_runs.len()))
-            .collect_vec();
-        let is_worse = |track: &Track| {
-            track.pattern < Pattern::Once
-                || track.slow_runs.last() == track.points.last().map(|point| &point.started)
-        };
-        let is_offending =
-            |host: &Offender| host.listed_runs.len() > 1 || host.listed_runs.last() == host.latest.as_ref();
+        let mut hardware = series.into_iter().filter_map(gravest).sorted_by(gravest_first).collect_vec();
+        let fleet_changes = fleet_changes(&mut hardware, &runs);
+
+        let mut offenders = Vec::new();
+        for (host, mut own) in hosts.into_iter().filter(|(_, host)| !host.listed_runs.is_empty()) {
+            own.listed_runs.sort();
+            offenders.push(Offender { host, current: own.listed_runs.last() == own.latest.as_ref(), ..own });
+        }
+        offenders.sort_by_key(|host| Reverse((host.current, host.listed_runs.len())));
+        let absent_hosts = latest.map(|latest| vanished(&runs, latest)).unwrap_or_default();
         History {
-            regressed: hardware.iter().any(is_worse) || hosts.iter().any(is_offending),
-            runs,
+            regressed: hardware.iter().any(|track| track.current)
+                || offenders.iter().any(|host| host.current)
+                || latest.is_some_and(|run| run.outcome.exit() != Exit::Fine)
+                || !absent_hosts.is_empty()
+                || !unreadable.is_empty(),
+            runs: runs.iter().map(|run| run.started).collect(),
+            latest_outcome: latest.map(|run| run.outcome),
+            unreadable,
+            absent_hosts,
+            fleet_changes,
             hardware,
-            hosts,
+            hosts: offenders,
         }
     }
 }
 
+/// The hosts that have been in no run since the last time that the fleet was larger.
+fn vanished(runs: &[Run], latest: &Run) -> BTreeSet<String> {
+    let mut absent = BTreeSet::new();
+    for run in runs {
+        absent.retain(|host| !run.hosts.contains(host));
+        absent.extend(absent_hosts(&run.hosts, &latest.hosts, &latest.roster));
+    }
+    absent
+}
+
+/// Finds the changes that most parts of one sort share, and marks their tracks.
+fn fleet_changes(tracks: &mut [Track], runs: &[Run]) -> Vec<FleetChange> {
+    let totals = tracks.iter().counts_by(|track| track.sort);
+    let changed = tracks.iter().positions(|track| track.pattern != Pattern::Steady);
+    let together = changed
+        .into_group_map_by(|&index| (!tracks[index].current, tracks[index].slow_runs.first().copied()));
+    let mut changes = Vec::new();
+    for ((is_past, since), indices) in together.into_iter().sorted() {
+        let counts = indices.iter().counts_by(|&index| tracks[index].sort);
+        if !counts.iter().any(|(sort, &count)| count > 1 && 2 * count > totals[sort]) {
+            continue;
+        }
+        let share = |(sort, count): (&str, usize)| match totals[sort] {
+            total if total == count => format!("all {count} {sort}"),
+            total => format!("{count} of {total} {sort}"),
+        };
+        let that_run = since.map(|since| runs.partition_point(|run| run.started < since));
+        let beside = that_run.and_then(|index| runs.get(index.checked_sub(1)?).zip(runs.get(index)));
+        changes.push(FleetChange {
+            hardware: counts.into_iter().sorted().map(share).join(", "),
+            change: lower_median(indices.iter().map(|&index| tracks[index].change)),
+            since,
+            current: !is_past,
+            differences: beside
+                .map(|(before, after)| differences(&before.software, &after.software))
+                .unwrap_or_default(),
+            example: indices[indices.len() / 2],
+        });
+        for index in indices {
+            tracks[index].fleet_wide = true;
+        }
+    }
+    changes
+}
+
 impl Series {
-    fn track(mut self, case: &str) -> Track {
+    /// A part across hosts exists only while those hosts are in one job, so it is current only in the `latest` run.
+    fn track(mut self, case: &str, is_in_place: bool, latest: Option<Timestamp>) -> Track {
         self.points.sort_by_key(|point| point.started);
         let times = self.points.iter().map(|point| point.seconds.ln()).collect_vec();
-        let Shape { pattern, excess, slow } = Shape::of(&times, self.tolerance);
-        let slow_runs = slow.into_iter().map(|index| self.points[index].started).collect();
+        let Trend { pattern, baseline, excess, slow, is_current } = Trend::of(&times, self.tolerance);
+        let still_exists =
+            is_in_place && (!self.spans_hosts || self.points.last().map(|point| point.started) == latest);
         Track {
             hardware: self.name,
             case: case.to_owned(),
             pattern,
+            current: is_current && still_exists,
+            baseline_seconds: baseline.exp(),
             change: excess.exp_m1(),
-            slow_runs,
+            slow_runs: slow.into_iter().map(|index| self.points[index].started).collect(),
+            fleet_wide: false,
             points: self.points,
+            sort: self.sort,
         }
-    }
-}
-
-struct Shape {
-    pattern: Pattern,
-    /// As a logarithm.
-    excess: f64,
-    /// The places of the slow runs.
-    slow: Vec<usize>,
-}
-
-impl Shape {
-    /// `times` and `tolerance` are logarithms, and there are at least two times.
-    fn of(times: &[f64], tolerance: f64) -> Self {
-        let count = times.len();
-        // Steps from run to run hide a trend, and deviations from the median hide bad runs, so the smaller is the noise.
-        let steps = times.iter().tuple_windows().map(|(before, after)| after - before).collect_vec();
-        let noise = (robust_deviation(&steps) / std::f64::consts::SQRT_2).min(robust_deviation(times));
-        let limit = tolerance.max(BAD_DEVIATIONS * noise);
-        let third = (count / 3).max(1);
-        let early = middle(times[..third].iter().copied());
-        let late = middle(times[count - third..].iter().copied());
-        let over = |usual: f64| (0..count).filter(|&index| times[index] - usual > limit).collect_vec();
-
-        let since_start = over(early);
-        if let Some(&first) = since_start.first()
-            && first > 0
-            && since_start.len() > 1
-            && since_start.len() == count - first
-            && steps[first - 1] > limit
-        {
-            return Self {
-                pattern: Pattern::Step,
-                excess: middle(times[first..].iter().copied()) - early,
-                slow: since_start,
-            };
-        }
-        let drift = (late - early) * (count - 1) as f64 / (count - third) as f64;
-        // The median of normal noise is 1.25 times as uncertain as its mean.
-        let uncertainty = 1.25 * noise * (2.0 / third as f64).sqrt();
-        if count >= FEWEST_FOR_DRIFT
-            && drift > tolerance / 2.0
-            && late - early > DRIFT_DEVIATIONS * uncertainty
-        {
-            return Self { pattern: Pattern::Drift, excess: drift, slow: Vec::new() };
-        }
-        let usual = middle(times.iter().copied());
-        let slow = over(usual);
-        let pattern = match slow.len() {
-            0 => Pattern::Steady,
-            1 => Pattern::Once,
-            _ => Pattern::Repeated,
-        };
-        Self { pattern, excess: times.iter().copied().fold(usual, f64::max) - usual, slow }
     }
 }

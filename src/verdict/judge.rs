@@ -8,7 +8,9 @@ use std::{
 use itertools::Itertools;
 
 use super::{
-    coverage, expected, hardware, health_check, inventory, launch, network, speed, unused_rows, wrong,
+    coverage, hardware, health_check, inventory, launch, network,
+    speed::{self, Table},
+    unused_rows, wrong,
 };
 use crate::{
     import::expected::Expected,
@@ -34,6 +36,7 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
     match report.kind {
         Kind::Run => {
             report.roster.extend(&criteria.roster);
+            report.tolerance = Some(criteria.tolerance);
             findings.extend(findings_of_run(report, criteria));
         }
         Kind::Placement => findings.extend(launch::find(report)),
@@ -48,23 +51,21 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
     report.run.outcome = outcome(report, criteria.strict);
 }
 
-fn findings_of_run(report: &Report, criteria: &Criteria) -> Vec<Finding> {
-    let slow = speed::find(report, criteria.tolerance);
-    let accused =
-        slow.iter().filter(|finding| finding.code == FindingCode::SlowRank && finding.status.is_listed());
-    let accused = accused.flat_map(|finding| finding.ranks.iter().copied()).collect();
-    [
+fn findings_of_run(report: &mut Report, criteria: &Criteria) -> Vec<Finding> {
+    let table = Table::judged(report, &criteria.expected);
+    let findings = [
         wrong::find(report),
         coverage::find(report),
-        slow,
-        expected::find(report, &criteria.expected, &accused),
+        speed::findings(&table),
         hardware::find(report),
         inventory::find(report),
         network::find(report),
         unused_rows::find(report, &criteria.expected),
         launch::find(report),
     ]
-    .concat()
+    .concat();
+    report.unjudged = speed::unjudged(&table);
+    findings
 }
 
 /// The headline and the exit status both follow from this.

@@ -54,6 +54,10 @@ fn ranks_where(report: &Report, test: Test) -> BTreeSet<usize> {
     found
 }
 
+pub fn ranks_with_hidden_peers(report: &Report) -> BTreeSet<usize> {
+    ranks_where(report, has_hidden_peers)
+}
+
 pub fn find(report: &Report) -> Vec<Finding> {
     let of_rule = |(evidence, test)| {
         let found = ranks_where(report, test).into_iter().collect_vec();

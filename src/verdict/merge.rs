@@ -1,43 +1,24 @@
 //! Several runs as one: a sweep becomes one scaling series, and a job per node or per GPU becomes one fleet.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    mem,
+};
 
 use itertools::Itertools;
 
 use super::{
     coverage::{self, has_run},
-    speed::{Subject, observations},
+    identity::{Identity, Seat, identities, without_repeats},
+    speed::rows,
 };
 use crate::{
     report::{
-        Earlier, Finding, Gap, GapCause, Health, HostStatus, Merged, MergedRun, Outcome, PerRank, Rank,
-        Record, Report, Spread, Status, Telemetry, Worst,
+        Earlier, Finding, Gap, GapCause, Health, HostStatus, Label, Merged, MergedRun, Outcome, PerRank,
+        Rank, Record, Report, Spread, Status, Telemetry, Worst, case::Judged,
     },
     types::IdSet,
 };
-
-/// What a rank is known by from run to run.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Identity {
-    node: String,
-    gpu: Option<String>,
-    /// The local rank or, with a GPU, the rank's place among those that share it.
-    place: usize,
-}
-
-/// A GPU is known by its UUID, and a CPU rank by its local rank.
-pub fn identities(ranks: &[Rank]) -> Vec<Identity> {
-    let mut users: HashMap<(&str, &String), usize> = HashMap::new();
-    let mut identities = Vec::new();
-    for rank in ranks {
-        let place = match &rank.device.uuid {
-            Some(uuid) => *users.entry((rank.node(), uuid)).and_modify(|users| *users += 1).or_default(),
-            None => rank.local_rank,
-        };
-        identities.push(Identity { node: rank.node().to_owned(), gpu: rank.device.uuid.clone(), place });
-    }
-    identities
-}
 
 /// One run's result for a case.
 struct Attempt {
@@ -48,21 +29,25 @@ struct Attempt {
     is_explained: bool,
 }
 
-/// Where two runs measured the same, the later one counts. Returns `None` if there are no reports.
-pub fn merge(mut reports: Vec<Report>) -> Option<Report> {
+/// A run counts once, and where two measured the same, the later one counts. Returns `None` if there are no reports.
+pub fn merge(reports: Vec<Report>) -> Option<Report> {
+    let mut reports = without_repeats(reports);
     if reports.len() < 2 {
         return reports.pop();
     }
     reports.sort_by_key(|report| report.run.started);
     let mut fleet = Fleet::new(&reports[0]);
-    reports.into_iter().for_each(|report| fleet.add(report));
+    for report in reports {
+        fleet.add(report);
+    }
     Some(fleet.finish())
 }
 
 struct Fleet {
     report: Report,
     merged: Merged,
-    numbers: HashMap<Identity, usize>,
+    /// The number of the rank in each seat, and who has sat there last.
+    seats: HashMap<Seat, (usize, Identity)>,
     /// The local ranks in use on each host.
     local_ranks: HashSet<(String, usize)>,
     /// Each case's attempts, in the order in which the cases first appear.
@@ -82,7 +67,7 @@ impl Fleet {
         Self {
             report,
             merged: Merged::default(),
-            numbers: HashMap::new(),
+            seats: HashMap::new(),
             local_ranks: HashSet::new(),
             cases: Vec::new(),
             places: HashMap::new(),
@@ -140,9 +125,14 @@ impl Fleet {
 
     /// Returns the rank's number in the fleet. Jobs of one GPU each all have local rank 0, so later ones get the next free.
     fn add_rank(&mut self, mut rank: Rank, identity: Identity) -> usize {
+        let next = self.report.ranks.len();
+        let (number, holder) = self.seats.entry(identity.seat.clone()).or_insert((next, identity.clone()));
+        let number = *number;
+        if mem::replace(holder, identity.clone()) != identity {
+            self.forget(number);
+        }
+        rank.rank = number;
         let ranks = &mut self.report.ranks;
-        rank.rank = *self.numbers.entry(identity).or_insert(ranks.len());
-        let number = rank.rank;
         if let Some(known) = ranks.get_mut(number) {
             *known = Rank {
                 health: Health::merged([known.health.take(), rank.health]),
@@ -156,6 +146,19 @@ impl Fleet {
             ranks.push(rank);
         }
         number
+    }
+
+    /// A GPU that was replaced takes all evidence about it along, and with it the groups that it spoiled.
+    fn forget(&mut self, rank: usize) {
+        self.report.ranks[rank].health = None;
+        for attempts in &mut self.cases {
+            for attempt in mem::take(attempts) {
+                attempts.extend(
+                    without(&self.report.ranks, attempt.record, rank)
+                        .map(|record| Attempt { record, ..attempt }),
+                );
+            }
+        }
     }
 
     fn finish(self) -> Report {
@@ -239,13 +242,51 @@ fn renumbered(mut record: Record, numbers: &[usize]) -> Record {
     if let Some(worst) = &mut record.worst {
         worst.members = worst.members.iter().map(|&rank| numbers[rank]).collect();
     }
-    record.lone_ranks().for_each(|rank| *rank = numbers[*rank]);
+    for rank in record.lone_ranks() {
+        *rank = numbers[*rank];
+    }
     with_members(record, members)
+}
+
+/// A result without what it says of one rank, if anything is left.
+fn without(ranks: &[Rank], mut record: Record, gone: usize) -> Option<Record> {
+    if !record.members.contains(&gone) {
+        return Some(record);
+    }
+    let affected = match record.judged() {
+        Judged::Group => record.groups(ranks).into_iter().find(|group| group.contains(&gone))?,
+        _ => vec![gone],
+    };
+    let partners = record.pairs.iter().filter(|pair| pair.ranks.contains(&gone)).flat_map(|pair| pair.ranks);
+    let spoiled: HashSet<usize> = partners.chain(affected.iter().copied()).collect();
+    if let Some(check) = record.check.as_mut().filter(|_| record.status == Status::Failed) {
+        check.failed_ranks.retain(|rank| !spoiled.contains(rank));
+        if check.failed_ranks.is_empty() {
+            record = Record { status: Status::Passed, reason: None, check: None, ..record };
+        }
+    }
+    record.pairs.retain(|pair| !pair.ranks.contains(&gone));
+    record.rechecks.retain(|recheck| !recheck.ranks.contains(&gone));
+    record.earlier.retain(|earlier| !earlier.ranks.contains(&gone));
+    record.burn.retain(|burn| burn.rank != gone);
+    record.memtest.retain(|tested| tested.rank != gone);
+    record.worst.take_if(|worst| worst.members.contains(&gone));
+    let left: BTreeMap<usize, Member> =
+        members(&record).filter(|(rank, _)| !affected.contains(rank)).collect();
+    (!left.is_empty()).then(|| with_members(record, left))
 }
 
 /// One case of several runs, with the median run's figures. A wrong result in any of them stays wrong.
 fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
     let median = |record: &Record| record.seconds.map_or(0.0, |seconds| seconds.median);
+    // Times under a profiler or on a shared GPU are no evidence, and must not replace those that are.
+    let is_disturbed = |record: &Record| {
+        record.status == Status::Passed
+            && [Label::Profiled, Label::SharedGpu].iter().any(|label| record.labels.contains(label))
+    };
+    if records.iter().any(|record| has_run(record) && !is_disturbed(record)) {
+        records.retain(|record| !is_disturbed(record));
+    }
     let ran = records.iter().filter(|record| has_run(record)).collect_vec();
     if records.len() == 1 || ran.is_empty() {
         return records.pop();
@@ -266,21 +307,21 @@ fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
     let tested = latest_first().flat_map(|record| &record.memtest).sorted_by_key(|own| own.wrong_words == 0);
     record.memtest = tested.unique_by(|own| own.rank).cloned().collect();
 
-    let mut history: BTreeMap<Subject, Vec<f64>> = BTreeMap::new();
+    let mut history: BTreeMap<Vec<usize>, Vec<f64>> = BTreeMap::new();
     record.rechecks.clear();
     for run in &ran {
         for Earlier { ranks, seconds } in &run.earlier {
-            history.entry(Subject::of(ranks)?).or_default().extend(seconds);
+            history.entry(ranks.clone()).or_default().extend(seconds);
         }
-        for seen in observations(ranks, run) {
-            history.entry(seen.subject).or_default().push(seen.times.median);
+        for row in rows(ranks, run) {
+            history.entry(row.ranks).or_default().push(row.times.median);
         }
         record.rechecks.retain(|recheck| !recheck.ranks.iter().all(|rank| run.members.contains(rank)));
         record.rechecks.extend(run.rechecks.iter().cloned());
     }
-    let before_latest = |(subject, mut seconds): (Subject, Vec<f64>)| {
+    let before_latest = |(ranks, mut seconds): (Vec<usize>, Vec<f64>)| {
         seconds.pop();
-        (!seconds.is_empty()).then(|| Earlier { ranks: subject.ranks().to_vec(), seconds })
+        (!seconds.is_empty()).then(|| Earlier { ranks, seconds })
     };
     record.earlier = history.into_iter().filter_map(before_latest).collect();
 
@@ -290,7 +331,9 @@ fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
         record.status = Status::Failed;
         record.reason = wrong.reason.clone();
         record.check = wrong.check.clone();
-        record.check.iter_mut().for_each(|check| check.failed_ranks = failed.clone());
+        if let Some(check) = &mut record.check {
+            check.failed_ranks = failed;
+        }
     }
     Some(with_members(record, ran.into_iter().flat_map(members).collect()))
 }

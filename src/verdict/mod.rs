@@ -1,16 +1,17 @@
 //! Is the machine healthy? Pure functions of reports.
 //!
 //! [`analyse`] gives every host a status and the run its outcome, from the evidence that the other modules gather:
-//! `speed` compares ranks and links with each other, `expected` compares them with published rates, `hardware` reads
-//! the sensors, and `network` and `launch` recognise poor settings. [`merge`] joins several runs into one. `compare`
-//! and `history` follow hardware from run to run.
+//! `speed` holds every timed part to its peers, its hardware and its past, `wrong` finds who caused a wrong result,
+//! `coverage` what was left undone, `hardware` and `inventory` read the sensors and the settings, and `network` and
+//! `launch` recognise a poor set-up. [`merge`] joins several runs into one. `compare` and `history` follow parts from run
+//! to run, by their `identity`. `parts` gives pages and exports the same rows that were judged.
 
 pub mod compare;
 mod coverage;
-pub mod expected;
 mod hardware;
 mod health_check;
 pub mod history;
+mod identity;
 mod inventory;
 mod judge;
 mod launch;
@@ -18,7 +19,6 @@ mod merge;
 mod network;
 pub mod parts;
 pub mod speed;
-mod tracked;
 mod unused_rows;
 mod wrong;
 

@@ -11,8 +11,8 @@ use crate::{
 const BULK_BYTES: usize = 1 << 20;
 /// A 200 Gb/s NIC, for jobs on one node. One NVLink of an A100 is as fast, and a pair has several.
 const USUAL_NIC: f64 = 25e9;
-/// The share of MPI's rate between two hosts under which NCCL is taken to lack RDMA.
-const SLOW_NCCL: f64 = 1.0 / 3.0;
+/// From this size, a collective across nodes reaches its full rate.
+const SATURATING_BYTES: usize = 64 << 20;
 /// Libraries switch protocols below this size. A drop above it is more likely a cache's.
 const LARGEST_SWITCH: usize = 4 << 20;
 
@@ -52,7 +52,8 @@ fn fastest<'a>(records: &[&'a Record], chosen: impl Fn(&Record) -> bool) -> Opti
     rates.max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
-/// Over RDMA, NCCL across nodes is at least as fast as one NIC. Over sockets it reaches only a fraction of that.
+/// Over RDMA, NCCL across nodes is at least as fast as one NIC. Without GPUDirect RDMA it has about half of that,
+/// and over sockets far less.
 fn sockets(report: &Report, bulk: &[&Record], nic: Option<f64>) -> Option<Finding> {
     let per_node = report.widest_node();
     let (record, rate) = fastest(bulk, |record| {
@@ -60,7 +61,8 @@ fn sockets(report: &Report, bulk: &[&Record], nic: Option<f64>) -> Option<Findin
         library(record) == Some(Transport::Nccl) && (spans || one_way(record, Link::InterNode).is_some())
     })?;
     let asked = report.run.environment.get("NCCL_NET").is_some_and(|net| net.eq_ignore_ascii_case("socket"));
-    let mpi_rate = nic.filter(|&nic| rate < SLOW_NCCL * nic);
+    let share = if record.swept_bytes() >= Some(SATURATING_BYTES) { 0.6 } else { 1.0 / 3.0 };
+    let mpi_rate = nic.filter(|&nic| rate < share * nic);
     (asked || mpi_rate.is_some())
         .then(|| Finding::new(Setup::SlowNccl { case: record.name.clone(), rate, mpi_rate }))
 }

@@ -23,7 +23,14 @@ fn of_node(node: usize, slower: f64) -> Value {
 fn a_report_reads_the_same_after_an_editor_has_saved_it() {
     let read = |text: &str| tpbench("report r.json --format json").file("r.json", text).exits(0).json();
     let mut changed = real_report();
-    ["run", "ranks", "results"].iter().for_each(|key| assert_eq!(read(REAL)[key], changed[key]));
+    let mut opened = read(REAL);
+    // Loading adds these to a report of the first release.
+    for result in opened["results"].as_array_mut().unwrap() {
+        result["per_rank"].as_object_mut().unwrap().retain(|key, _| key != "min" && key != "p95");
+    }
+    for key in ["run", "ranks", "results"] {
+        assert_eq!(opened[key], changed[key]);
+    }
     changed["results"][0]["note"] = json!("added by hand");
     assert_eq!(read(&format!("\u{feff}{changed:#}").replace('\n', "\r\n")), read(REAL));
 }

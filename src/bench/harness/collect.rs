@@ -171,7 +171,7 @@ mod tests {
             RankResult {
                 rank,
                 leader: rank / 2 * 2,
-                own: Spread::flat(rank as f64),
+                own: Spread { min: rank as f64, median: rank as f64, p95: rank as f64 },
                 seconds,
                 checked,
                 telemetry: None,

@@ -22,7 +22,7 @@ pub fn level(slowdown: f64) -> usize {
 
 /// A time that is within the noise has no colour.
 pub fn level_of(time: &Time) -> usize {
-    if time.is_slow() { level(time.ratio()) } else { 0 }
+    if time.is_slow { level(time.ratio()) } else { 0 }
 }
 
 /// The scale. `usual` says what the times are compared with.

@@ -9,10 +9,7 @@ use super::labels;
 use crate::{
     render::words::common_labels,
     report::{FindingCode, Outcome, Record, Report, Status},
-    verdict::{
-        parts::{Device, nics, processors},
-        speed::standings,
-    },
+    verdict::parts::{Device, nics, processors, ratios},
 };
 
 struct Gauges(Registry);
@@ -117,10 +114,10 @@ fn add_hosts(gauges: &Gauges, report: &Report) -> Result<()> {
     for rank in &report.ranks {
         faulty.set(&[&rank.node(), &rank.local_rank], f64::from(faulty_ranks.contains(&rank.rank)));
     }
-    let help = "The rank's time over the median of the ranks with the same device.";
+    let help = "The rank's time over the median of its healthy peers.";
     let ratio = gauges.add("rank_time_ratio", &["host", "local_rank", "work", "labels"], help)?;
     let labels = common_labels(report).iter().join(",");
-    for (work, ratios) in standings(report) {
+    for (work, ratios) in ratios(report) {
         for (rank, figure) in ratios {
             ratio.set(&[&report.ranks[rank].node(), &report.ranks[rank].local_rank, &work, &labels], figure);
         }

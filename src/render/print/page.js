@@ -19,9 +19,11 @@ function element(tag, className, ...children) {
 
 const slowdownOf = (testCase, { rank }) => testCase.slowdowns[rank] / 1000;
 
-// 0 is within the fleet's noise.
-const levelOf = (testCase, slowdown) =>
-  slowdown > testCase.noise ? fleet.levels.filter((threshold) => slowdown >= threshold).length : 0;
+// 0 unless the verdict finds the rank slow.
+function levelOf(testCase, rank) {
+  if (!testCase.slow_ranks.includes(rank.rank)) return 0;
+  return fleet.levels.filter((threshold) => slowdownOf(testCase, rank) >= threshold).length;
+}
 
 function figure(testCase, slowdown) {
   const value = testCase.is_rate ? testCase.median / slowdown : testCase.median * slowdown;
@@ -36,12 +38,12 @@ function strip(testCase, ranks, longest) {
   const band = element("u");
   band.style.left = `${place(quantile(0.05))}%`;
   band.style.right = `${100 - place(quantile(0.95))}%`;
-  const dot = (slowdown) => {
-    const node = element("i", `slow${levelOf(testCase, slowdown)}`);
-    node.style.left = `${place(slowdown)}%`;
+  const dot = (rank) => {
+    const node = element("i", `slow${levelOf(testCase, rank)}`);
+    node.style.left = `${place(slowdownOf(testCase, rank))}%`;
     return node;
   };
-  const dots = ranks.map((rank) => slowdownOf(testCase, rank)).filter(Boolean).map(dot);
+  const dots = ranks.filter((rank) => slowdownOf(testCase, rank)).map(dot);
   return element("span", "strip", hasBand ? band : "", ...dots);
 }
 
@@ -53,7 +55,7 @@ function rankHeading({ rank, status, about }) {
 function rankCell(testCase, rank) {
   const slowdown = slowdownOf(testCase, rank);
   if (!slowdown) return element("td");
-  const level = levelOf(testCase, slowdown);
+  const level = levelOf(testCase, rank);
   const cell = element("td", level ? `slow${level}` : "", figure(testCase, slowdown));
   cell.title = `${slowdown.toFixed(2)}× as long as the healthy median`;
   return cell;
@@ -62,7 +64,7 @@ function rankCell(testCase, rank) {
 // The host's cases, those in which it is slowest first.
 function comparison(host) {
   const worstIn = (testCase) => Math.max(...host.ranks.map((rank) => slowdownOf(testCase, rank)));
-  const worstLevel = (testCase) => levelOf(testCase, worstIn(testCase));
+  const worstLevel = (testCase) => Math.max(...host.ranks.map((rank) => levelOf(testCase, rank)));
   const cases = fleet.cases.filter((testCase) => worstIn(testCase) > 0);
   if (!cases.length) return [];
   cases.sort((a, b) => worstLevel(b) - worstLevel(a) || a.place - b.place);

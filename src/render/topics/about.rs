@@ -13,7 +13,7 @@ use crate::{
         chart::{Hue, stretch},
         words::{cut, first_few, plural, shorten},
     },
-    report::{Kind, Libraries, Rank, Record, Report, Status, case::LayerCase},
+    report::{Kind, Libraries, Rank, Record, Report, Status, Unjudged, case::LayerCase},
     types::{IdSet, LayerKind},
 };
 
@@ -114,7 +114,9 @@ pub fn run(report: &Report, view: View) -> Topic {
     };
     let mut skips = Record::grouped(skipped, |record| &record.reason).into_iter().map(line).collect();
     let more = cut(&mut skips, view.most_lines()).map(|more| format!("{more}, in --format tables"));
-    blocks.push(Block::lines(report.unchecked_state().into_iter().chain(skips).chain(more)));
+    blocks.push(Block::lines(
+        report.unchecked_state().into_iter().chain(unjudged(report)).chain(skips).chain(more),
+    ));
     Topic::new("This run", blocks)
 }
 
@@ -131,4 +133,15 @@ fn software(report: &Report) -> Block {
     facts.extend(report.merged.as_ref().map(|merged| ("merged from", plural(merged.runs.len(), "run"))));
     facts.push(("software", software.join(" · ")));
     Block::Facts(facts)
+}
+
+/// The parts that were timed and have no reference, as a phrase.
+fn unjudged(report: &Report) -> Option<String> {
+    let parts = report
+        .unjudged
+        .iter()
+        .map(|Unjudged { part, ranks }| format!("{part} ({})", plural(*ranks, "rank")))
+        .join(", ");
+    (!parts.is_empty())
+        .then(|| format!("not judged (no peers, known hardware or past to compare with): {parts}"))
 }

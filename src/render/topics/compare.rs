@@ -9,13 +9,13 @@ use crate::{
         block::{Block, Document, Headline, Item, Table, Topic, first_rows},
         words::cut,
     },
-    report::HostStatus,
+    report::{HostStatus, Label},
     types::units::{percent, seconds, signed_percent},
-    verdict::compare::{Case, Change, Comparison},
+    verdict::compare::{Case, Change, Comparison, HostChange},
 };
 
 pub fn document(comparison: &Comparison, view: View) -> Document {
-    let Comparison { regressed, cases, hardware, new_findings, differences, .. } = comparison;
+    let Comparison { regressed, cases, hardware, new_findings, hosts, differences } = comparison;
     let (changed, unchanged): (Vec<_>, Vec<_>) = cases.iter().partition(|case| case.change < Change::Noisy);
     let as_new = |item: Item| Item { severity: format!("new {}", item.severity), ..item };
     let mut items = new_findings.iter().enumerate().map(findings::item).map(as_new).collect();
@@ -26,6 +26,7 @@ pub fn document(comparison: &Comparison, view: View) -> Document {
         .left("to", |difference| difference.new.as_ref());
     let mut topics = vec![
         Topic::new("New findings", [Block::Findings(items), Block::lines(more)]),
+        Topic::new("Hosts", first_rows(hosts, view.most_rows(), host_columns)),
         Topic::new("Changed cases", [with_columns(Table::of(changed)).block()]),
         Topic::new("Slower hardware", first_rows(hardware, view.most_rows(), with_columns)),
         Topic::new("Changed settings", [settings.block()]),
@@ -34,7 +35,9 @@ pub fn document(comparison: &Comparison, view: View) -> Document {
         topics.push(Topic::new("Other cases", first_rows(unchanged, view.most_rows(), with_columns)));
     }
     let answer = format!("The new run is {} than the old one", if *regressed { "worse" } else { "no worse" });
-    Document { headline: headline(*regressed, counts(comparison), answer), topics }
+    let is_drill = cases.iter().any(|case| case.labels.contains(&Label::Injected));
+    let labels = Vec::from_iter(is_drill.then(|| Label::Injected.to_string()));
+    Document { headline: Headline { labels, ..headline(*regressed, counts(comparison), answer) }, topics }
 }
 
 /// The headline of a comparison or a history.
@@ -49,13 +52,24 @@ pub fn headline(regressed: bool, summary: String, answer: String) -> Headline {
 }
 
 /// The cases by their change, and what else has become worse.
-fn counts(Comparison { cases, hardware, new_findings, .. }: &Comparison) -> String {
+fn counts(Comparison { cases, hardware, new_findings, hosts, .. }: &Comparison) -> String {
     let changes = cases.iter().map(|case| case.change).dedup_with_count();
     let changes = changes.map(|(count, change)| format!("{count} {change}")).join(", ");
     let slower = hardware.iter().map(|case| &case.hardware).dedup().count();
     let slower = (slower > 0).then(|| format!("slower GPUs, ranks or links: {slower}"));
     let findings = (!new_findings.is_empty()).then(|| format!("new findings: {}", new_findings.len()));
-    [Some(changes), slower, findings].into_iter().flatten().join("; ")
+    let worse = hosts.iter().filter(|host| host.is_worse()).count();
+    let hosts = (worse > 0).then(|| format!("hosts newly faulty, unchecked or absent: {worse}"));
+    [Some(changes), hosts, slower, findings].into_iter().flatten().join("; ")
+}
+
+fn host_columns(table: Table<&HostChange>) -> Table<&HostChange> {
+    let status =
+        |status: Option<HostStatus>| Some(status.map_or("absent".to_owned(), |status| status.to_string()));
+    table
+        .left("host", |host| Some(&host.host))
+        .left("was", |host| status(host.old))
+        .left("is", |host| status(host.new))
 }
 
 fn with_columns(table: Table<&Case>) -> Table<&Case> {

@@ -90,7 +90,8 @@ pub fn topic(fleet: &Fleet) -> Topic {
             record.case.of().map(|case| P2pCase { link: Link::IntraNode, pairs: None, bytes: 0, ..*case });
         (record.device, case)
     });
-    let tests = tests.into_iter().filter_map(|records| Test::of(fleet.report, records));
+    let links = link_times(fleet.report);
+    let tests = tests.into_iter().filter_map(|records| Test::of(&links, records));
     let tests =
         tests.sorted_by_key(|test| Reverse(heat::level_of(&test.links[0]))).take(MOST_FIGURES).collect_vec();
     let bands = Bands::of(&fleet.hosts, MOST_BANDS, |host| host.link_status);
@@ -128,12 +129,13 @@ struct Test<'a> {
 }
 
 impl<'a> Test<'a> {
-    fn of(report: &Report, mut records: Vec<&'a Record>) -> Option<Self> {
+    fn of(all: &[Time<'a>], mut records: Vec<&'a Record>) -> Option<Self> {
         let case: &P2pCase = records[0].case.of()?;
         let sizes = records.iter().filter_map(|record| record.swept_bytes());
         let bytes = if records[0].rate().is_some() { sizes.max() } else { sizes.min() }?;
         records.retain(|record| record.swept_bytes() == Some(bytes));
-        let mut links = records.iter().flat_map(|record| link_times(report, record)).collect_vec();
+        let is_shown = |link: &&Time| records.iter().any(|record| record.name == link.record.name);
+        let mut links = all.iter().filter(is_shown).cloned().collect_vec();
         links.sort_by(|a, b| heat::level_of(b).cmp(&heat::level_of(a)).then(b.ratio().total_cmp(&a.ratio())));
         let median = |record: &&Record| {
             Some((record.case.of::<P2pCase>()?.link, speed(record, record.seconds?.median)))
@@ -147,7 +149,7 @@ impl<'a> Test<'a> {
     /// The hosts of the slowest links, one by one.
     fn close_up(&self, fleet: &Fleet, width: Width) -> Option<Figure> {
         let slow = self.links.iter().take_while(|link| heat::level_of(link) > 0);
-        let counts = slow.flat_map(|link| link.subject.ranks()).counts_by(|&end| fleet.host_of(end));
+        let counts = slow.flat_map(|link| &link.ranks).counts_by(|&end| fleet.host_of(end));
         let worst_first = counts.keys().copied().sorted_by_key(|host| (Reverse(counts[host]), *host));
         let around =
             |host: usize| host.saturating_sub(NEIGHBOURS)..fleet.hosts.len().min(host + NEIGHBOURS + 1);
@@ -162,7 +164,7 @@ impl<'a> Test<'a> {
         let mut filled = HashSet::new();
         let mut cells = Vec::new();
         for link in &self.links {
-            let &[from, to] = link.subject.ranks() else { continue };
+            let &[from, to] = &link.ranks[..] else { continue };
             let (Some(&first), Some(&second)) = (bands.of_rank.get(&from), bands.of_rank.get(&to)) else {
                 continue;
             };

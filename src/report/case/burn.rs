@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
+use super::need::{self, Need};
 use crate::types::{
-    Checking, DeviceKind, Dtype, Kernel, Load, Shape, StreamTest, format_bytes, units::percent,
+    Checking, DeviceKind, Dtype, Kernel, Layout, Load, Regime, Shape, StreamTest, format_bytes,
+    units::percent,
 };
 
 /// One processor's load in a burn-in. The record's `device` says which processor.
@@ -66,6 +68,21 @@ impl Definition for BurnCase {
     fn work(&self, _: Scope) -> Option<Amount> {
         let triad = |bytes: usize| Amount::Bytes(StreamTest::Triad.arrays_moved() as f64 * bytes as f64);
         self.shape.map(|shape| Amount::Flops(shape.flops())).or(self.bytes.map(triad))
+    }
+
+    fn needs(&self, scope: Scope) -> Vec<Need> {
+        let kernel = self.kernel.unwrap_or(Kernel::Best);
+        let needs = match self.shape {
+            Some(shape) => need::gemm(kernel, self.dtype, Layout::Nt, shape, Regime::Sustained),
+            None => need::streaming(self.work(scope).map_or(0.0, Amount::value)),
+        };
+        // A GH200's CPU takes its power from the GPU's budget.
+        let left = if self.cpu == Load::None { 1.0 } else { 0.7 };
+        needs.into_iter().map(|need| Need { share: left * need.share, ..need }).collect()
+    }
+
+    fn topic(&self) -> String {
+        "the burn-in".to_owned()
     }
 
     fn judged(&self, _: Scope) -> Judged {

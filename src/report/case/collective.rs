@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::types::{
     Collective, Dtype, Method, Transport, format_bytes,
     units::{byte_rate, seconds_between},
@@ -40,6 +41,18 @@ impl Definition for CollectiveCase {
     fn work(&self, scope: Scope) -> Option<Amount> {
         let moves = scope.ranks > 1 || self.op != Collective::Broadcast || self.comm != Transport::Mpi;
         moves.then_some(Amount::Bytes(self.bytes as f64))
+    }
+
+    fn needs(&self, scope: Scope) -> Vec<Need> {
+        // An MPI may reduce a GPU's buffers on the host.
+        match self.op.bus_factor(scope.ranks).filter(|_| self.comm == Transport::Nccl && scope.ranks > 1) {
+            Some(factor) => vec![Resource::PeerLink.at(0.35, factor * self.bytes as f64), need::launches(6)],
+            None => Vec::new(),
+        }
+    }
+
+    fn topic(&self) -> String {
+        format!("{} ({})", self.op, self.comm)
     }
 
     fn judged(&self, _: Scope) -> Judged {

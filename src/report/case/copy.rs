@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::types::{Concurrency, CopyTest, Engine, format_bytes};
 
 /// One copy between host and GPU, between two GPUs, or inside one memory.
@@ -39,6 +40,27 @@ impl Definition for CopyCase {
     fn work(&self, _: Scope) -> Option<Amount> {
         let directions = if self.test == CopyTest::BothWays { 2.0 } else { 1.0 };
         Some(Amount::Bytes(directions * self.bytes as f64))
+    }
+
+    fn needs(&self, _: Scope) -> Vec<Need> {
+        let bytes = self.bytes as f64;
+        let host_link = Resource::HostLink { is_shared: self.concurrency == Concurrency::Together };
+        let of_engine = if self.engine == Engine::Kernel { 0.5 } else { 1.0 };
+        let need = match self.test {
+            CopyTest::HostToDevice | CopyTest::DeviceToHost => host_link.at(0.33 * of_engine, bytes),
+            CopyTest::BothWays => host_link.at(0.2 * of_engine, bytes),
+            CopyTest::DeviceToDevice => Resource::PeerLink.at(0.5 * of_engine, bytes),
+            CopyTest::Local => Resource::Memory.at(0.4, 2.0 * bytes),
+        };
+        vec![need, need::launches(2)]
+    }
+
+    fn topic(&self) -> String {
+        if self.test == CopyTest::BothWays {
+            "two-way copies".to_owned()
+        } else {
+            format!("{} copies", self.test)
+        }
     }
 
     /// A copy into a peer depends on two GPUs and their link.

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use super::need::Need;
 use crate::{
     report::{
         metrics::{Metrics, PairTime},
@@ -31,6 +32,12 @@ pub trait Definition: Any {
     fn peak(&self, _device: &DeviceInfo) -> Option<f64> {
         None
     }
+
+    /// What one operation asks of a GPU and its links, the main need first. Without any, the case has no floor.
+    fn needs(&self, scope: Scope) -> Vec<Need>;
+
+    /// A few words that an operator knows its kind of work by, such as `GEMM (burst)`.
+    fn topic(&self) -> String;
 
     /// What a slow time is evidence against.
     fn judged(&self, scope: Scope) -> Judged;
@@ -93,7 +100,7 @@ pub enum Judged {
     PeerCopies { distance: usize },
     /// Each rank worked alone, but on memory that is far from some ranks by design.
     FarMemory,
-    /// Nothing in particular: inside a collective, for example, the straggler looks fastest.
+    /// Only each whole group has a time: inside a collective, for example, the straggler looks fastest.
     Group,
 }
 

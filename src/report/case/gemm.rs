@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
+use super::need::{self, Need};
 use crate::{
     report::rank::DeviceInfo,
     types::{Dtype, Kernel, Layout, Regime, Shape},
@@ -35,6 +36,14 @@ impl Definition for GemmCase {
 
     fn peak(&self, device: &DeviceInfo) -> Option<f64> {
         device.peak_flops_per_second.get(&self.dtype).copied()
+    }
+
+    fn needs(&self, _: Scope) -> Vec<Need> {
+        need::gemm(self.kernel, self.dtype, self.layout, self.shape, self.regime)
+    }
+
+    fn topic(&self) -> String {
+        format!("GEMM ({})", self.regime)
     }
 
     fn judged(&self, _: Scope) -> Judged {

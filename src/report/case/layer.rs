@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::{
     report::rank::DeviceInfo,
     types::{
-        Activation, Block, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Norm, Overlap, Regime,
-        ScalingMode, Transport,
+        Activation, AttentionKernel, Block, Dtype, Kernel, Layer, LayerKind, Layout, Model, ModelConfig,
+        Norm, Overlap, Regime, ScalingMode, Shape, Transport,
         units::{percent, ratio, seconds},
     },
 };
@@ -139,6 +140,36 @@ impl Definition for LayerCase {
 
     fn peak(&self, device: &DeviceInfo) -> Option<f64> {
         device.peak_flops_per_second.get(&self.dtype).copied()
+    }
+
+    fn needs(&self, scope: Scope) -> Vec<Need> {
+        let Self { kernel, dtype, tokens, hidden, regime, .. } = *self;
+        let layer = self.layer();
+        // All weights as one matrix, in the forward GEMM and the two of the backward pass.
+        let features = (layer.weights() / hidden as f64 / scope.ranks as f64) as usize;
+        let shape = Shape::new(tokens, features.next_multiple_of(16).max(16), hidden);
+        let gemm = need::gemm(kernel, dtype, Layout::Nt, shape, regime);
+        let mut needs: Vec<Need> =
+            gemm.iter().map(|need| Need { amount: 3.0 * need.amount, ..*need }).collect();
+        let activation_bytes = tokens as f64 * hidden as f64 * dtype.output().bytes() as f64;
+        needs.extend([Resource::Memory.at(0.5, 40.0 * activation_bytes), need::launches(40)]);
+        if let Some(block) = layer.block {
+            let shape = block.attention(tokens, scope.ranks.max(1));
+            needs.extend(need::attention(AttentionKernel::Best, dtype.output(), shape, regime));
+        }
+        // Up to six collectives, each of which moves the activations at most twice.
+        let moved = 12.0 * activation_bytes;
+        match self.comm {
+            _ if scope.ranks <= 1 => {}
+            None => needs.push(Resource::HostLink { is_shared: true }.at(0.2, moved)),
+            Some(Transport::Nccl) => needs.push(Resource::PeerLink.at(0.35, moved)),
+            Some(_) => needs.clear(),
+        }
+        needs
+    }
+
+    fn topic(&self) -> String {
+        format!("the {} layer ({})", self.kind, self.regime)
     }
 
     fn judged(&self, scope: Scope) -> Judged {

@@ -4,6 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::{
     report::rank::DeviceInfo,
     types::{Memory, Pattern, format_bytes},
@@ -59,6 +60,18 @@ impl Definition for MemtestCase {
 
     fn peak(&self, device: &DeviceInfo) -> Option<f64> {
         device.peak_bytes_per_second.filter(|_| self.memory == Memory::Device)
+    }
+
+    fn needs(&self, scope: Scope) -> Vec<Need> {
+        let bytes = self.work(scope).map_or(0.0, Amount::value);
+        match self.memory {
+            Memory::Device => vec![Resource::Memory.at(0.5, bytes), need::launches(64)],
+            _ => Vec::new(),
+        }
+    }
+
+    fn topic(&self) -> String {
+        "the memory test".to_owned()
     }
 
     fn judged(&self, _: Scope) -> Judged {

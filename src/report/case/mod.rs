@@ -12,6 +12,7 @@ mod definition;
 mod gemm;
 mod layer;
 mod memtest;
+pub(crate) mod need;
 mod p2p;
 mod roofline;
 pub(super) mod schema;
@@ -132,7 +133,7 @@ mod tests {
     #[test]
     fn saved_cases_have_the_names_and_rates_that_their_parameters_give() {
         let patterns =
-            ["results/h200-*.json", "tests/fixtures/report-*.json", "tests/fixtures/released/*-*.json"];
+            ["results/h200-*.json", "tests/fixtures/report-*.json", "tests/fixtures/released/[no]*.json"];
         let files = patterns.iter().flat_map(|pattern| glob::glob(pattern).unwrap());
         let mut compared = 0;
         for record in files.flat_map(|file| Report::load(&file.unwrap()).unwrap().results) {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::{
     report::metrics::PairTime,
     types::{
@@ -53,6 +54,20 @@ impl Definition for P2pCase {
     /// An operation is one message in each direction that the test uses.
     fn work(&self, _: Scope) -> Option<Amount> {
         Some(Amount::Bytes(self.test.directions()? as f64 * self.bytes as f64))
+    }
+
+    fn needs(&self, _: Scope) -> Vec<Need> {
+        let link = match (self.link, self.buffers) {
+            _ if !matches!(self.test, PairTest::Bandwidth | PairTest::BothWays) => return Vec::new(),
+            (Link::IntraNode, Buffers::DeviceDevice) => Resource::PeerLink,
+            (Link::InterNode, Buffers::HostHost | Buffers::DeviceDevice) => Resource::Network,
+            _ => return Vec::new(),
+        };
+        vec![link.at(0.25, self.bytes as f64), need::launches(2)]
+    }
+
+    fn topic(&self) -> String {
+        format!("p2p {} ({})", self.test, self.buffers)
     }
 
     fn judged(&self, _: Scope) -> Judged {

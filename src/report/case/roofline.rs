@@ -1,11 +1,13 @@
 //! A case of `roofline`.
 
+use clap::ValueEnum;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
-use crate::types::{Dtype, Level, Role, Shape, format_bytes};
+use super::need::{self, Need};
+use crate::types::{Dtype, Kernel, Layout, Level, Regime, Role, Shape, format_bytes};
 
 /// A kernel on the roofline. Its FLOP and bytes are in the record's `roofline`, by precision and memory level.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -83,6 +85,18 @@ impl Definition for RooflineCase {
     /// Only a GEMM's follows from its parameters.
     fn work(&self, _: Scope) -> Option<Amount> {
         Some(Amount::Flops(self.probe()?.shape?.flops()))
+    }
+
+    fn needs(&self, _: Scope) -> Vec<Need> {
+        let Some(probe) = self.probe() else { return Vec::new() };
+        match Kernel::from_str(&probe.kernel, false).ok().zip(probe.shape) {
+            Some((kernel, shape)) => need::gemm(kernel, probe.dtype, Layout::Nt, shape, Regime::Burst),
+            None => Vec::new(),
+        }
+    }
+
+    fn topic(&self) -> String {
+        "the roofline's kernels".to_owned()
     }
 
     fn judged(&self, _: Scope) -> Judged {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, Judged, Scope, words};
+use super::need::{self, Need, Resource};
 use crate::{
     report::rank::DeviceInfo,
     types::{Concurrency, Dtype, Memory, StreamTest, format_bytes},
@@ -41,6 +42,19 @@ impl Definition for StreamCase {
 
     fn peak(&self, device: &DeviceInfo) -> Option<f64> {
         device.peak_bytes_per_second.filter(|_| self.memory == Memory::Device)
+    }
+
+    fn needs(&self, scope: Scope) -> Vec<Need> {
+        let bytes = self.work(scope).map_or(0.0, Amount::value);
+        match self.memory {
+            Memory::Device => need::streaming(bytes),
+            Memory::Pinned => vec![Resource::HostLink { is_shared: true }.at(0.1, bytes), need::launches(2)],
+            _ => Vec::new(),
+        }
+    }
+
+    fn topic(&self) -> String {
+        "STREAM".to_owned()
     }
 
     /// A given NUMA node is far from some ranks by design.

@@ -42,6 +42,7 @@ named_enum! {
         SlowLink = "slow_link",
         SlowGroup = "slow_group",
         Unsteady = "unsteady",
+        FleetSlower = "fleet_slower",
         NotMeasured = "not_measured",
         UnlikeHardware = "unlike_hardware",
         BelowExpectation = "below_expectation",

@@ -3,25 +3,27 @@
 mod settings;
 mod timing;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 use serde::Serialize;
 
-pub use self::settings::Difference;
+pub use self::settings::{Difference, Settings, differences, software};
 use self::timing::{CpuNoise, Timing};
 use super::{
     Criteria,
-    speed::robust_deviation,
-    tracked::{Hardware, tracked},
+    history::absent_hosts,
+    identity::{Identity, identities, name},
+    speed::{
+        Row, Table,
+        noise::{DEVIATIONS, robust_deviation},
+    },
 };
 use crate::{
-    report::{Finding, HostStatus, Label, Record, Report, Severity, Spread, Status},
+    report::{Finding, FindingCode, HostStatus, Label, Record, Report, Severity, Spread, Status},
     types::named_enum,
 };
 
-/// A GPU or link has changed if it lies this many standard deviations from how the others changed.
-const DEVIATIONS: f64 = 6.0;
 /// With fewer GPUs or links, their changes do not show the noise between runs.
 const CROWD: usize = 8;
 
@@ -57,6 +59,20 @@ pub struct Case {
     pub labels: Vec<Label>,
 }
 
+/// A host's status in both reports. It has none where it is absent.
+#[derive(Debug, Serialize)]
+pub struct HostChange {
+    pub host: String,
+    pub old: Option<HostStatus>,
+    pub new: Option<HostStatus>,
+}
+
+impl HostChange {
+    pub fn is_worse(&self) -> bool {
+        self.new.is_none_or(|new| new.is_listed() && Some(new) > self.old)
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     pub regressed: bool,
@@ -65,6 +81,8 @@ pub struct Comparison {
     pub hardware: Vec<Case>,
     /// The warnings and errors that the old report did not have for the same hosts.
     pub new_findings: Vec<Finding>,
+    /// The hosts that either report lists, or that have vanished.
+    pub hosts: Vec<HostChange>,
     pub differences: Vec<Difference>,
 }
 
@@ -72,18 +90,37 @@ pub struct Comparison {
 pub fn compare(old: &Report, new: &Report, criteria: &Criteria) -> Comparison {
     let noise = CpuNoise::of(old, new);
     let cases = cases(old, new, criteria.tolerance, &noise);
-    let hardware = hardware(old, new, criteria.tolerance, &noise, &cases);
+    let hardware = hardware(old, new, &noise, &cases);
     let new_findings = new_findings(old, new);
-    let was_listed: HashSet<&str> =
-        old.hosts.iter().filter(|host| host.status.is_listed()).map(|host| host.node()).collect();
+    let hosts = hosts(old, new);
+    // A file that cannot be read, or a run that ended early, may hide a fault.
+    let is_grave =
+        |finding: &Finding| finding.severity == Severity::Error || finding.code == FindingCode::NotMeasured;
     let regressed = cases.iter().any(|case| case.change <= Change::Lost)
         || !hardware.is_empty()
-        || new
-            .hosts
-            .iter()
-            .any(|host| host.status == HostStatus::Unchecked && !was_listed.contains(host.node()))
-        || new_findings.iter().any(|finding| criteria.strict || finding.severity == Severity::Error);
-    Comparison { regressed, cases, hardware, new_findings, differences: settings::differences(old, new) }
+        || hosts.iter().any(HostChange::is_worse)
+        || (old.run.complete && !new.run.complete)
+        || new_findings.iter().any(|finding| criteria.strict || is_grave(finding));
+    let differences = differences(&settings::of(old, new), &settings::of(new, old));
+    Comparison { regressed, cases, hardware, new_findings, hosts, differences }
+}
+
+fn hosts(old: &Report, new: &Report) -> Vec<HostChange> {
+    let [before, after] = [old, new].map(|report| -> BTreeMap<&str, HostStatus> {
+        report.hosts.iter().map(|host| (host.node(), host.status)).collect()
+    });
+    let [were_there, are_there] =
+        [&before, &after].map(|hosts| hosts.keys().map(|&host| host.to_owned()).collect());
+    let absent = absent_hosts(&were_there, &are_there, &new.roster);
+    let is_listed =
+        |host: &str| before.get(host).max(after.get(host)).is_some_and(|status| status.is_listed());
+    let named = after.keys().copied().filter(|host| is_listed(host)).chain(absent.iter().map(String::as_str));
+    let change = |host: &str| HostChange {
+        host: host.to_owned(),
+        old: before.get(host).copied(),
+        new: after.get(host).copied(),
+    };
+    named.map(change).sorted_by_key(|change| !change.is_worse()).collect()
 }
 
 fn by_name(report: &Report) -> HashMap<&String, &Record> {
@@ -121,51 +158,54 @@ fn cases(old: &Report, new: &Report, tolerance: f64, noise: &CpuNoise) -> Vec<Ca
     timed.sorted_by_key(|case| case.change).collect()
 }
 
-fn hardware(old: &Report, new: &Report, tolerance: f64, noise: &CpuNoise, cases: &[Case]) -> Vec<Case> {
+fn hardware(old: &Report, new: &Report, noise: &CpuNoise, cases: &[Case]) -> Vec<Case> {
     struct Matched<'a> {
-        name: String,
+        row: &'a Row<'a>,
         timing: Timing<'a>,
         /// Whether its case's median has already reported as much.
         is_reported: bool,
     }
-    let before: HashMap<&String, _> = tracked(old, tolerance).map(|case| (&case.record.name, case)).collect();
+    let [old_table, new_table] = [old, new].map(Table::of);
+    // The old report's ranks by their numbers in the new one.
+    let numbers: HashMap<Identity, usize> = identities(&new.ranks).into_iter().zip(0..).collect();
+    let renumbered =
+        identities(&old.ranks).iter().map(|identity| numbers.get(identity).copied()).collect_vec();
+    let before: HashMap<&String, _> = old_table.cases.iter().map(|case| (&case.record.name, case)).collect();
     let slower: HashSet<&String> =
         cases.iter().filter(|case| case.change == Change::Slower).map(|case| &case.case).collect();
-    let mut by_hardware: HashMap<Hardware, Vec<Matched>> = HashMap::new();
-    for after in tracked(new, tolerance) {
+    let mut by_hardware: HashMap<&[usize], Vec<Matched>> = HashMap::new();
+    for after in &new_table.cases {
         let Some(before) = before.get(&after.record.name) else { continue };
         let Some(medians) = Timing::of_medians(before.record, after.record, after.tolerance.exp_m1()) else {
             continue;
         };
-        let old_times: HashMap<&Hardware, Spread> =
-            before.parts.iter().map(|part| (&part.hardware, part.times)).collect();
-        let parts = after
-            .parts
-            .into_iter()
-            .filter_map(|part| Some((medians.of_part(*old_times.get(&part.hardware)?, part.times), part)));
-        let parts = parts.collect_vec();
+        let in_new =
+            |row: &Row| row.ranks.iter().map(|&rank| renumbered[rank]).collect::<Option<Vec<usize>>>();
+        let old_rows = before.rows.iter().filter(|row| row.is_evidence);
+        let old_times: HashMap<Vec<usize>, Spread> =
+            old_rows.filter_map(|row| Some((in_new(row)?, row.times))).collect();
+        let parts = after.rows.iter().filter(|row| row.is_evidence);
+        let parts = parts
+            .filter_map(|row| Some((medians.of_part(*old_times.get(&row.ranks)?, row.times), row)))
+            .collect_vec();
         let changes = parts.iter().map(|(timing, _)| timing.ratio().ln()).collect_vec();
         let scatter =
             if changes.len() >= CROWD { (DEVIATIONS * robust_deviation(&changes)).exp_m1() } else { 0.0 };
-        for (timing, part) in parts {
+        for (timing, row) in parts {
             let timing = Timing { margin: timing.margin.max(scatter), ..timing };
             let is_reported = slower.contains(&after.record.name)
                 && timing.ratio() <= medians.ratio() * (1.0 + timing.margin);
-            by_hardware.entry(part.hardware).or_default().push(Matched {
-                name: part.name,
-                timing,
-                is_reported,
-            });
+            by_hardware.entry(&row.ranks).or_default().push(Matched { row, timing, is_reported });
         }
     }
     let mut found = Vec::new();
     for matched in by_hardware.into_values() {
         let is_slower_throughout = noise.is_slower_throughout(matched.iter().map(|matched| matched.timing));
-        for Matched { name, timing, is_reported } in matched {
+        for Matched { row, timing, is_reported } in matched {
             if !is_reported && noise.change(&timing, is_slower_throughout) == Change::Slower {
                 found.push(Case {
                     case: timing.record.name.clone(),
-                    hardware: Some(name),
+                    hardware: Some(name(&new.ranks, row.part, &row.ranks)),
                     change: Change::Slower,
                     old: Some(timing.old.median),
                     new: Some(timing.new.median),

@@ -19,12 +19,15 @@ pub struct Difference {
     pub new: Option<String>,
 }
 
-pub fn differences(old: &Report, new: &Report) -> Vec<Difference> {
-    let describe = |report, other| {
-        software(report).into_iter().chain(bindings(report, other)).collect::<BTreeMap<_, _>>()
-    };
-    let before = describe(old, new);
-    let after = describe(new, old);
+/// Settings by their names.
+pub type Settings = BTreeMap<String, String>;
+
+/// A report's software and settings, and its bindings on the hosts that `other` has too.
+pub fn of(report: &Report, other: &Report) -> Settings {
+    software(report).into_iter().chain(bindings(report, other)).collect()
+}
+
+pub fn differences(before: &Settings, after: &Settings) -> Vec<Difference> {
     let names =
         before.keys().merge(after.keys()).dedup().filter(|name| before.get(*name) != after.get(*name));
     names
@@ -36,9 +39,10 @@ pub fn differences(old: &Report, new: &Report) -> Vec<Difference> {
         .collect()
 }
 
-/// A report's software and settings by name.
-fn software(report: &Report) -> BTreeMap<String, String> {
-    let libraries = serde_json::to_value(&report.run.libraries)
+pub fn software(report: &Report) -> Settings {
+    // In a merged report, each rank has the software of its own latest run.
+    let used = report.ranks.iter().map(|rank| report.libraries_of(rank)).next_back();
+    let libraries = serde_json::to_value(used.unwrap_or(&report.run.libraries))
         .and_then(serde_json::from_value::<BTreeMap<String, String>>)
         .unwrap_or_default();
     let is_per_job = |name: &str| PER_JOB.iter().any(|prefix| name.starts_with(prefix));
@@ -47,8 +51,7 @@ fn software(report: &Report) -> BTreeMap<String, String> {
     own.map(|(name, value)| (name.to_owned(), value)).into_iter().chain(libraries).chain(settings).collect()
 }
 
-/// The bindings on the hosts that `other` has too.
-fn bindings(report: &Report, other: &Report) -> BTreeMap<String, String> {
+fn bindings(report: &Report, other: &Report) -> Settings {
     let hosts: HashSet<&String> = other.ranks.iter().map(|rank| &rank.host).collect();
     let binding = |Rank { host, local_rank, cpus, numa, device, .. }: &Rank| {
         let gpu = [&device.pci, &device.uuid].into_iter().flatten().map(|id| format!(" {id}")).join("");

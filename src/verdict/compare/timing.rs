@@ -9,8 +9,9 @@ use itertools::Itertools;
 use super::{Change, by_name};
 use crate::{
     report::{Label, Record, Report, Spread, case::Judged},
+    statistics::lower_median,
     types::DeviceKind,
-    verdict::speed::{NOISY_CPU, middle, robust_deviation, sample_noise},
+    verdict::speed::noise::{DEVIATIONS, NOISY_CPU, of_samples, robust_deviation},
 };
 
 /// With this much noise in a typical case, the machine is busy and can stall any one case for all its samples.
@@ -94,29 +95,32 @@ impl CpuNoise {
             .filter_map(|record| Timing::of_medians(before.get(&record.name)?, record, 0.0));
         let timings = timings.filter(Timing::on_cpu).collect_vec();
         let noise = |timing: &Timing| {
-            sample_noise(DeviceKind::Cpu, timing.old).max(sample_noise(DeviceKind::Cpu, timing.new))
+            of_samples(DeviceKind::Cpu, timing.old).max(of_samples(DeviceKind::Cpu, timing.new))
         };
         let changes = timings.iter().map(|timing| timing.ratio().ln()).collect_vec();
         Self {
-            within_runs: middle(timings.iter().map(noise)),
+            within_runs: lower_median(timings.iter().map(noise)),
             between_runs: if changes.len() > 4 { robust_deviation(&changes) } else { 0.0 },
         }
     }
 
     /// The slowdown that most cases must show.
-    fn shared_bar(&self, timing: &Timing) -> f64 {
+    fn shared_limit(&self, timing: &Timing) -> f64 {
         (3.0 * self.within_runs).min(NOISY_CPU).max(timing.tolerance.ln_1p())
     }
 
     /// Whether most of several CPU cases without communication are slower.
     pub fn is_slower_throughout<'a>(&self, timings: impl Iterator<Item = Timing<'a>>) -> bool {
         let alone = timings.filter(Timing::is_cpu_alone).collect_vec();
-        let slower = alone.iter().filter(|timing| timing.least_slowdown() > self.shared_bar(timing)).count();
+        let slower =
+            alone.iter().filter(|timing| timing.least_slowdown() > self.shared_limit(timing)).count();
         alone.len() > 2 && 3 * slower > 2 * alone.len()
     }
 
     pub fn change(&self, timing: &Timing, is_slower_throughout: bool) -> Change {
-        if is_slower_throughout && timing.is_cpu_alone() && timing.least_slowdown() > self.shared_bar(timing)
+        if is_slower_throughout
+            && timing.is_cpu_alone()
+            && timing.least_slowdown() > self.shared_limit(timing)
         {
             return Change::Slower;
         }
@@ -133,11 +137,11 @@ impl CpuNoise {
     fn stands_alone(&self, timing: &Timing) -> bool {
         let Timing { record, old, new, .. } = timing;
         let only_moves_data = record.metrics.flops_per_second.is_none();
-        let bar = if only_moves_data && record.labels.contains(&Label::CacheResident) {
+        let limit = if only_moves_data && record.labels.contains(&Label::CacheResident) {
             SURE_FACTOR_IN_CACHE.ln()
         } else {
-            (4.0 * self.within_runs).max(6.0 * self.between_runs).min(SURE_FACTOR.ln())
+            (4.0 * self.within_runs).max(DEVIATIONS * self.between_runs).min(SURE_FACTOR.ln())
         };
-        self.within_runs < BUSY && timing.least_slowdown() > bar && new.min > old.p95
+        self.within_runs < BUSY && timing.least_slowdown() > limit && new.min > old.p95
     }
 }

@@ -1,58 +1,48 @@
-//! Ranks and links that are slower than comparable ones, always or part of the time.
+//! Parts that are slow.
 //!
-//! `cohort` turns a result into groups of comparable times, and `outliers` finds the slow ones in a group by that
-//! group's own noise. `evidence` weighs each of those as a symptom. A live run uses `recheck` to choose what to
-//! measure again, and the repeats confirm or clear the symptoms. `ranks` and `links` then say who is to blame.
+//! Everything that a run has timed is a [`Row`] of one [`Table`]: a part, a case and its samples. Each row is held to
+//! three references, by the one model of `noise`:
+//!
+//! - `peers`: the parts of the same kind in the same case.
+//! - `floor`: what the hardware should do, and a site's own figures.
+//! - `past`: the part's own earlier times.
+//!
+//! A live run asks `repeats` what to measure again, and those repeats confirm or clear a row. `blame` then words the
+//! rows that are still slow as findings, and `links` finds the common cause of slow links. A part that has no reference
+//! is said to have none.
 
-mod cohort;
-mod evidence;
+mod blame;
+mod floor;
 mod links;
-mod outliers;
-mod ranks;
-pub mod recheck;
-mod symptom;
-
-use std::collections::{BTreeMap, BTreeSet};
-
-use itertools::Itertools;
+pub mod noise;
+pub mod past;
+mod peers;
+pub mod repeats;
+mod table;
+#[cfg(test)]
+mod tests;
 
 pub use self::{
-    cohort::{NOISY_CPU, Observation, Subject, cohorts, observations, sample_noise},
-    evidence::{have_own_hardware, tolerance_for},
-    outliers::{middle, robust_deviation},
+    blame::{findings, unjudged},
+    floor::meets_tables,
+    table::{Case, Check, Repeats, Row, Table, rows},
 };
-pub(super) use self::{
-    ranks::sentence,
-    symptom::{Ailment, Confidence, repeats_to_confirm},
-};
-use crate::report::{Finding, Report, case::Judged};
+use crate::{import::expected::Expected, report::Report};
 
-/// `tolerance` is how much longer than comparable ones a rank or link may take, as a fraction.
-pub(super) fn find(report: &Report, tolerance: f64) -> Vec<Finding> {
-    let evidence = evidence::gather(report, tolerance);
-    let mut findings = ranks::find(&report.ranks, &evidence);
-    let accused = findings.iter().filter(|finding| finding.status.is_listed());
-    let accused: BTreeSet<usize> = accused.flat_map(|finding| finding.ranks.iter().copied()).collect();
-    findings.extend(links::find(&report.ranks, &evidence, accused));
-    findings
-}
-
-/// For each family of results, each rank's time over the median of the ranks with the same device.
-pub fn standings(report: &Report) -> Vec<(String, Vec<(usize, f64)>)> {
-    let mut families: BTreeMap<String, BTreeMap<usize, Vec<f64>>> = BTreeMap::new();
-    let alone =
-        report.results.iter().filter(|record| record.is_evidence() && record.judged() == Judged::Ranks);
-    for record in alone {
-        let family = families.entry(cohort::family(record)).or_default();
-        for cohort in cohort::cohorts(&report.ranks, record, |_| true) {
-            let usual = middle(cohort.iter().map(|member| member.times.median));
-            for member in cohort {
-                family.entry(member.subject.ranks()[0]).or_default().push(member.times.median / usual);
-            }
-        }
+impl<'a> Table<'a> {
+    /// Compares each row with its peers, within the tolerance that the report was last judged by.
+    pub fn beside_peers(report: &'a Report) -> Self {
+        let mut table = Self::of(report);
+        peers::compare(&mut table);
+        repeats::apply(&mut table);
+        table
     }
-    let medians = |ranks: BTreeMap<usize, Vec<f64>>| {
-        ranks.into_iter().map(|(rank, all)| (rank, middle(all))).collect_vec()
-    };
-    families.into_iter().map(|(name, ranks)| (name, medians(ranks))).collect()
+
+    /// Compares each row with all three references.
+    pub fn judged(report: &'a Report, expected: &'a Expected) -> Self {
+        let mut table = Self::beside_peers(report);
+        floor::compare(&mut table, expected);
+        past::compare(&mut table);
+        table
+    }
 }

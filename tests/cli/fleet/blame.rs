@@ -103,13 +103,14 @@ fn a_host_that_differs_from_the_majority_is_named() {
 fn four_jobs_on_one_host_are_four_gpus_and_the_finding_is_a_diagnosis() {
     let job = |gpu: usize| {
         let run = Run::on([0], 1).set("/ranks/0/device/uuid", json!(format!("GPU-{gpu}"))).on_night(gpu);
+        let run = run.set("/ranks/0/device/pci", json!(format!("000{gpu}:01:00.0")));
         run.healthy().case(TO_HOST, |_| slower_if(gpu == 2, 4.0))
     };
     let report = judged(&(0..4).map(job).collect_vec());
     let [message] = warnings(&report)[..] else { panic!("{report:#}") };
     let (slow, normal) = message.split_once("normal in").unwrap();
     assert!(
-        slow.starts_with("rank 2 (n0): GPU 0000:01:00.0 takes 4.00x")
+        slow.starts_with("rank 2 (n0): GPU 0002:01:00.0 takes 4.00x")
             && slow.contains("d2h")
             && normal.contains("h2d"),
         "{message}"
@@ -190,7 +191,7 @@ fn direct_copies_between_gpus_are_links() {
         "{:#}",
         one_gpu["findings"]
     );
-    assert_eq!(verdicts(&with_slow(|ends| ends == [0, 1] || ends == [1, 0])), ["n0 suspect slow_link"]);
+    assert_eq!(verdicts(&with_slow(|ends| ends == [0, 1] || ends == [1, 0])), ["n0 faulty slow_link"]);
 }
 
 #[test]
@@ -205,7 +206,7 @@ fn a_link_that_is_slow_in_three_sweeps_of_ten_is_unsteady() {
     };
     assert_eq!(
         sweeps([114.0, 66.0, 113.0, 114.0, 102.0, 115.0, 85.0, 114.0, 113.0, 114.0]),
-        ["n0 suspect unsteady"]
+        ["n0 faulty unsteady"]
     );
     assert_eq!(sweeps([114.0, 110.0, 113.0, 114.0, 108.0, 115.0, 112.0, 114.0, 113.0, 114.0]), NOBODY);
 }

@@ -36,7 +36,7 @@ fn saved_faults_list_the_right_hosts() {
     for (input, listed, status) in [
         ("acceptance-hung-node", "n2", 4),
         ("acceptance-skipped-node", "n2", 1),
-        ("timed-out-h1.json", "h0,h1,h2", 4),
+        ("timed-out-h1.json", "h[0-2]", 4),
         ("one-host-short-of-memory.json", "n2", 1),
         ("drop-blames-all.json", "h2", 1),
         ("slow-link-3-hosts.json", "h1", 1),

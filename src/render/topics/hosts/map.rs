@@ -35,7 +35,7 @@ const PAGE_WIDTH: f64 = 1130.0;
 /// The cases to show: one of each kind, and any other in which a further host that is not `ok` is slow.
 fn cases<'a>(fleet: &Fleet, groups: &[Vec<Time<'a>>]) -> Vec<&'a Record> {
     let slow_hosts = |times: &[Time]| -> HashSet<usize> {
-        let slow = times.iter().filter(|time| heat::level_of(time) > 0).map(|time| time.subject.ranks()[0]);
+        let slow = times.iter().filter(|time| heat::level_of(time) > 0).map(|time| time.ranks[0]);
         let is_accused = |&rank: &usize| {
             fleet.hosts[fleet.host_of(rank)].status_of(&fleet.report.ranks[rank]) != HostStatus::Ok
         };
@@ -72,8 +72,8 @@ pub fn block(fleet: &Fleet, groups: &[Vec<Time>]) -> Option<Block> {
         rows.push(Band { name: labelled(shorten(&title(record), 52), &[record]), status: HostStatus::Ok });
         let times = groups.iter().filter(|times| std::ptr::eq(times[0].record, record)).flatten();
         let slowest_first = times.sorted_by(|a, b| b.ratio().total_cmp(&a.ratio()));
-        for time in slowest_first.unique_by(|time| bands.of_rank[&time.subject.ranks()[0]]) {
-            let rank = time.subject.ranks()[0];
+        for time in slowest_first.unique_by(|time| bands.of_rank[&time.ranks[0]]) {
+            let rank = time.ranks[0];
             let text = format!("{}×", ratio(time.ratio()));
             cells.push(Cell {
                 row,

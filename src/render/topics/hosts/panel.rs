@@ -47,7 +47,8 @@ struct Case {
     unit: &'static str,
     /// Whether the figure is a rate, which falls as the time grows.
     is_rate: bool,
-    noise: f64,
+    /// The ranks that the verdict finds slower than their peers.
+    slow_ranks: Vec<usize>,
     /// Its place among the cases of its kind, so that a short list can have one of each kind.
     place: usize,
     /// Each rank's time over the median, in thousandths, or 0 if it has none.
@@ -106,7 +107,7 @@ fn cases(report: &Report, groups: &[Vec<Time>]) -> Vec<Case> {
     let mut counts = HashMap::new();
     let mut cases = Vec::new();
     for times in groups.iter().sorted_by_key(|times| !overview::is_customary(times[0].record)) {
-        let Time { record, usual, noise, .. } = times[0];
+        let Time { record, usual, .. } = times[0];
         let name =
             Some(title(record)).filter(|title| uses[title] == 1).unwrap_or_else(|| record.name.clone());
         let rate = quoted_rate(record).and(record.rate_at(usual));
@@ -114,14 +115,14 @@ fn cases(report: &Report, groups: &[Vec<Time>]) -> Vec<Case> {
         let unit = rate.map_or(Quantity::Seconds, |_| rate_quantity(record)).unit(median);
         let mut slowdowns = vec![0; report.ranks.len()];
         for time in times {
-            slowdowns[time.subject.ranks()[0]] = (1000.0 * time.ratio()).round().max(1.0) as u32;
+            slowdowns[time.ranks[0]] = (1000.0 * time.ratio()).round().max(1.0) as u32;
         }
         cases.push(Case {
             title: bracketed(name, other_labels(&record.labels, &common)),
             median: median / unit.size,
             unit: unit.name,
             is_rate: rate.is_some(),
-            noise,
+            slow_ranks: times.iter().filter(|time| time.is_slow).map(|time| time.ranks[0]).collect(),
             place: *counts.entry(overview::kind(record)).and_modify(|count| *count += 1).or_insert(0),
             slowdowns,
         });

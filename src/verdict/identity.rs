@@ -1,0 +1,115 @@
+//! What hardware and runs are known by, from one report to the next.
+
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+};
+
+use itertools::Itertools;
+
+use crate::{
+    report::{MergedRun, Part, Rank, Report},
+    types::HostList,
+};
+
+/// A GPU, or a rank's share of a CPU.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Identity {
+    pub seat: Seat,
+    gpu: Option<String>,
+}
+
+/// Where a GPU or CPU rank is. A new GPU in the seat of another has replaced it.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Seat {
+    node: String,
+    /// A whole GPU's PCI address, or else its UUID.
+    slot: Option<String>,
+    /// The local rank or, with a GPU, the rank's place among those that share it.
+    place: usize,
+}
+
+pub fn identities(ranks: &[Rank]) -> Vec<Identity> {
+    let gpus_at = ranks
+        .iter()
+        .unique_by(|rank| (rank.node(), &rank.device.uuid))
+        .counts_by(|rank| (rank.node(), &rank.device.pci));
+    let mut users: HashMap<(&str, &String), usize> = HashMap::new();
+    let mut identities = Vec::new();
+    for rank in ranks {
+        let device = &rank.device;
+        let place = match &device.uuid {
+            Some(uuid) => *users.entry((rank.node(), uuid)).and_modify(|users| *users += 1).or_default(),
+            None => rank.local_rank,
+        };
+        // MIG slices share an address.
+        let is_whole = !device.is_named("mig") && gpus_at.get(&(rank.node(), &device.pci)) == Some(&1);
+        let slot = device.pci.clone().filter(|_| is_whole).or(device.uuid.clone());
+        identities.push(Identity {
+            seat: Seat { node: rank.node().to_owned(), slot, place },
+            gpu: device.uuid.clone(),
+        });
+    }
+    identities
+}
+
+/// As in `nid001 GPU 0009:01:00.0`, `nid001 GPU 0009:01:00.0 to nid002 GPU 0009:01:00.0` or `4 ranks on nid001`.
+pub fn name(all: &[Rank], part: Part, ranks: &[usize]) -> String {
+    let one = |rank: &Rank| match rank.device.pci.as_ref().or(rank.device.uuid.as_ref()) {
+        Some(gpu) => format!("{} GPU {gpu}", rank.node()),
+        None => format!("{} local rank {}", rank.node(), rank.local_rank),
+    };
+    if part == Part::Group {
+        let hosts: HostList = ranks.iter().map(|&rank| all[rank].node()).collect();
+        return format!("{} ranks on {}", ranks.len(), hosts.brief());
+    }
+    ranks.iter().map(|&rank| one(&all[rank])).join(" to ")
+}
+
+/// The runs that a report holds, each by its id and its first host.
+pub fn runs(report: &Report) -> Vec<(String, Option<String>)> {
+    let first_host = |ranks: &mut dyn Iterator<Item = &Rank>| ranks.map(Rank::node).min().map(str::to_owned);
+    match &report.merged {
+        None => vec![(report.run.id.clone(), first_host(&mut report.ranks.iter()))],
+        Some(merged) => {
+            let of_run = |run: &MergedRun| {
+                (run.id.clone(), first_host(&mut run.ranks.iter().filter_map(|&rank| report.ranks.get(rank))))
+            };
+            merged.runs.iter().map(of_run).collect()
+        }
+    }
+}
+
+/// The reports, such that no run counts twice. Single runs are preferred to a merged report that has no others.
+pub fn without_repeats(reports: Vec<Report>) -> Vec<Report> {
+    let (merged, single): (Vec<Report>, Vec<Report>) =
+        reports.into_iter().partition(|report| report.merged.is_some());
+    let mut kept: Vec<Report> = Vec::new();
+    for report in single {
+        if !kept.iter().any(|other| repeats(&report, other)) {
+            kept.retain(|other| !repeats(other, &report));
+            kept.push(report);
+        }
+    }
+    for report in merged.into_iter().sorted_by_key(|report| Reverse(runs(report).len())) {
+        let own: HashSet<_> = runs(&report).into_iter().collect();
+        let known: HashSet<_> = kept.iter().flat_map(runs).collect();
+        if !own.is_subset(&known) {
+            kept.retain(|other| !runs(other).iter().all(|run| own.contains(run)));
+            kept.push(report);
+        }
+    }
+    kept
+}
+
+/// Whether `report` is a copy of `other`, or an earlier state of the same run.
+fn repeats(report: &Report, other: &Report) -> bool {
+    let hosts = report.ranks.iter().map(|rank| &rank.host);
+    report.run.id == other.run.id
+        && hosts.eq(other.ranks.iter().map(|rank| &rank.host))
+        && report.results.len() <= other.results.len()
+        && report.run.complete <= other.run.complete
+        && report.results.iter().zip(&other.results).all(|(own, others)| {
+            own.name == others.name && own.status == others.status && own.per_rank == others.per_rank
+        })
+}

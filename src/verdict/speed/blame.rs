@@ -1,0 +1,199 @@
+//! From the table's slow rows to findings. Each part gets one, about its gravest evidence.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::{Case, Check, Repeats, Row, Table, links};
+use crate::report::{Finding, Grade, HostStatus, Part, Reference, Slowness, Speed, Unjudged};
+
+/// A row that one of its references has found slow, if only at first.
+#[derive(Clone, Copy)]
+pub struct Slow<'a> {
+    pub case: &'a Case<'a>,
+    pub row: &'a Row<'a>,
+    pub reference: Reference,
+    pub check: Check,
+}
+
+impl Slow<'_> {
+    /// Greater for stronger evidence.
+    pub fn strength(&self) -> impl Ord + use<> {
+        (self.check.grade, self.check.unsteady.is_none(), self.check.repeats)
+    }
+
+    pub fn slowness(&self) -> Slowness {
+        let Self { case, row, reference, check } = *self;
+        Slowness {
+            case: case.record.name.clone(),
+            work: case.record.topic(),
+            device: case.record.device,
+            ratio: check.ratio(),
+            reference,
+            unsteady: check.unsteady.is_some(),
+            repeated: match check.repeats {
+                Repeats::Confirmed => Some(true),
+                Repeats::Cleared => Some(false),
+                Repeats::NotNeeded | Repeats::Wanted => None,
+            },
+            grade: check.grade,
+            part: row.part,
+        }
+    }
+}
+
+/// Why a host is faulty. The references are asked in turn, and a rank that one of them accuses needs no further finding:
+/// it also explains why its links and its groups are slow.
+pub fn findings(table: &Table) -> Vec<Finding> {
+    let (under_floor, others): (Vec<Slow>, Vec<Slow>) =
+        slow_rows(table).into_iter().partition(|slow| slow.reference == Reference::Hardware);
+    let (fleet_wide, others): (Vec<Slow>, Vec<Slow>) =
+        others.into_iter().partition(|slow| slow.check.grade == Grade::ADVICE);
+    let mut blame = Blame { table, findings: Vec::new(), accused: BTreeSet::new() };
+
+    blame.each_part(&others, |row| row.ranks.len() == 1);
+    blame.floors(&under_floor, |row| row.ranks.len() == 1);
+    blame.add(links::explain(table, &others, blame.accused.clone()));
+    blame.floors(&under_floor, |row| row.part == Part::PeerLink);
+    blame.each_part(&others, |row| row.part == Part::Group);
+    blame.floors(&under_floor, |row| matches!(row.part, Part::Group | Part::Nic));
+    blame
+        .findings
+        .extend(fleet_wide.first().map(|worst| Finding::new(Speed::AllSlower { worst: worst.slowness() })));
+    blame.findings
+}
+
+/// Every check that a finding may tell of, the strongest and slowest first.
+fn slow_rows<'a>(table: &'a Table) -> Vec<Slow<'a>> {
+    let mut slow = Vec::new();
+    for case in &table.cases {
+        for row in &case.rows {
+            let floor = row.floor.map(|(check, _)| check);
+            for (reference, check) in
+                [(Reference::Peers, row.peers), (Reference::Hardware, floor), (Reference::Past, row.past)]
+            {
+                if let Some(check) = check.filter(Check::is_reported) {
+                    slow.push(Slow { case, row, reference, check });
+                }
+            }
+        }
+    }
+    slow.sort_by(|a, b| b.strength().cmp(&a.strength()).then(b.check.ratio().total_cmp(&a.check.ratio())));
+    slow
+}
+
+struct Blame<'a> {
+    table: &'a Table<'a>,
+    findings: Vec<Finding>,
+    /// The ranks that the findings so far have made faulty.
+    accused: BTreeSet<usize>,
+}
+
+impl<'a> Blame<'a> {
+    fn add(&mut self, findings: Vec<Finding>) {
+        for finding in findings {
+            if finding.status == HostStatus::Faulty {
+                self.accused.extend(&finding.ranks);
+            }
+            self.findings.push(finding);
+        }
+    }
+
+    fn unexplained(&self, all: &[Slow<'a>], is_chosen: fn(&Row) -> bool) -> Vec<Slow<'a>> {
+        let is_explained = |row: &Row| row.ranks.iter().any(|rank| self.accused.contains(rank));
+        all.iter().filter(|slow| is_chosen(slow.row) && !is_explained(slow.row)).copied().collect()
+    }
+
+    /// A finding for each rank or group that is slower than its peers or its past. The work in which it is normal helps
+    /// to find the cause.
+    fn each_part(&mut self, all: &[Slow<'a>], is_chosen: fn(&Row) -> bool) {
+        let ranks = self.table.ranks;
+        let by_part = self.unexplained(all, is_chosen).into_iter().into_group_map_by(|slow| &slow.row.ranks);
+        let normal = self
+            .table
+            .evidence()
+            .filter(|(case, row)| by_part.contains_key(&row.ranks) && case.is_normal(row));
+        let normal = normal.map(|(case, row)| (&row.ranks, case.record)).into_group_map();
+        // A small group comes before the larger ones that it explains.
+        for (&members, slow) in by_part.iter().sorted_by_key(|(members, _)| (members.len(), *members)) {
+            if members.iter().any(|rank| self.accused.contains(rank)) {
+                continue;
+            }
+            let mut worst = slow[0].slowness();
+            if slow[0].row.hosts(ranks) > 1 {
+                worst.grade = worst.grade.min(Grade::SUSPECT);
+            }
+            let is_sure = worst.grade >= Grade::SUSPECT;
+            let sure = slow.iter().filter(|other| is_sure && other.check.grade >= Grade::SUSPECT);
+            let also_slow = sure.map(|other| other.case.record.topic()).unique().skip(1).collect_vec();
+            let normal = normal.get(members).into_iter().flatten().map(|record| record.topic()).unique();
+            let normal =
+                normal.filter(|work| is_sure && *work != worst.work && !also_slow.contains(work)).collect();
+            self.add(vec![Finding::on_ranks(
+                ranks,
+                members.clone(),
+                Speed::Slow { worst, also_slow, normal },
+            )]);
+        }
+    }
+
+    /// One finding for all parts of one kind that are under a floor in one benchmark.
+    fn floors(&mut self, all: &[Slow<'a>], is_chosen: fn(&Row) -> bool) {
+        let key = |slow: &Slow| (slow.row.part, slow.case.record.benchmark(), slow.check.grade);
+        let alike = self.unexplained(all, is_chosen).into_iter().into_group_map_by(key);
+        let findings = alike
+            .into_iter()
+            .sorted_by_key(|(key, _)| *key)
+            .filter_map(|(_, alike)| self.under_floor(&alike));
+        self.add(findings.collect());
+    }
+
+    fn under_floor(&self, alike: &[Slow]) -> Option<Finding> {
+        // Rates across hosts are no one host's, and count only if most of a case's rows fall short.
+        let spans_hosts = alike[0].row.hosts(self.table.ranks) > 1;
+        let worst = if spans_hosts {
+            let by_case = alike.iter().into_group_map_by(|slow| slow.case.index).into_values();
+            let medians = by_case.filter_map(|short| short.get(short[0].case.rows.len() / 2).copied());
+            medians.max_by(|a, b| a.check.excess.total_cmp(&b.check.excess))?
+        } else {
+            &alike[0]
+        };
+        let record = worst.case.record;
+        let floor = record.rate_at(worst.check.reference)?;
+        let evidence = Speed::UnderFloor {
+            worst: worst.slowness(),
+            rate: floor / worst.check.ratio(),
+            floor,
+            is_arithmetic: record.metrics.flops_per_second.is_some(),
+            source: worst.row.floor?.1.to_owned(),
+        };
+        let these = alike.iter().flat_map(|slow| &slow.row.ranks).copied().sorted().dedup().collect();
+        Some(if spans_hosts {
+            Finding::new(evidence)
+        } else {
+            Finding::on_ranks(self.table.ranks, these, evidence)
+        })
+    }
+}
+
+/// The parts that were timed, and have no reference in any case.
+pub fn unjudged(table: &Table) -> Vec<Unjudged> {
+    let mut has_reference: BTreeMap<Part, Vec<Option<bool>>> = BTreeMap::new();
+    for row in table
+        .cases
+        .iter()
+        .flat_map(|case| &case.rows)
+        .filter(|row| row.part != Part::Group || row.ranks.len() > 1)
+    {
+        let of_ranks = has_reference.entry(row.part).or_insert_with(|| vec![None; table.ranks.len()]);
+        let is_judged = row.floor.is_some() || (row.is_evidence && row.checks().next().is_some());
+        for &rank in &row.ranks {
+            of_ranks[rank] = of_ranks[rank].max(Some(is_judged));
+        }
+    }
+    let parts = has_reference.into_iter().map(|(part, of_ranks)| Unjudged {
+        part,
+        ranks: of_ranks.iter().filter(|&&is_judged| is_judged == Some(false)).count(),
+    });
+    parts.filter(|unjudged| unjudged.ranks > 0).collect()
+}
