@@ -22,7 +22,6 @@ use crate::{
     report::Report,
     runner,
     runner::{BindingOptions, Finished, Job, Task},
-    types::Fault,
 };
 
 /// Makes a panic on one rank end the whole job, with one line of message.
@@ -75,10 +74,9 @@ impl Sampling {
 impl Launch {
     pub(super) fn job(&self, task: Task) -> Job {
         let inject = self.drill.inject;
-        let dead_rank = inject.filter(|inject| inject.fault == Fault::Dead).map(|inject| inject.rank);
         let plain = plain_job(task);
         Job {
-            binding: BindingOptions { keep_going: self.keep_going, dead_rank, ..self.binding.options() },
+            binding: BindingOptions { keep_going: self.keep_going, ..self.binding.options() },
             settings: Settings { inject, ..plain.settings },
             timeout: self.timeout,
             start_timeout: self.start_timeout,

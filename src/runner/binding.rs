@@ -25,7 +25,7 @@ use crate::{
     },
     error::DeviceFault,
     report::{DeviceInfo, Excluded, Occupancy, Rank},
-    types::{DeviceChoice, DeviceKind, IdSet},
+    types::{DeviceChoice, DeviceKind, Fault, FaultInjection, IdSet},
 };
 
 /// What the flags say about placing the ranks.
@@ -38,8 +38,6 @@ pub struct BindingOptions {
     pub no_pin: bool,
     /// Go on without the nodes on which a rank cannot start.
     pub keep_going: bool,
-    /// The rank whose device `--inject` keeps from starting.
-    pub dead_rank: Option<usize>,
 }
 
 /// A rank before MPI starts.
@@ -195,6 +193,7 @@ pub fn bind_rank(
     host: &Host,
     early: &EarlyBinding,
     options: &BindingOptions,
+    inject: Option<FaultInjection>,
 ) -> Result<BoundRank> {
     let World { all, node, .. } = world;
     let machine = &host.machine;
@@ -222,7 +221,7 @@ pub fn bind_rank(
     let visible = visible?;
     let mut placements = placements?;
     ensure!(
-        options.dead_rank != Some(all.rank()),
+        !inject.is_some_and(|inject| inject.fault == Fault::Dead && inject.rank == all.rank()),
         DeviceFault("--inject asked for its device not to start".to_owned())
     );
 
@@ -271,8 +270,9 @@ pub fn bind_ranks(
     host: &Host,
     early: &EarlyBinding,
     options: &BindingOptions,
+    inject: Option<FaultInjection>,
 ) -> Result<Option<BoundRank>> {
-    let bound = bind_rank(world, host, early, options);
+    let bound = bind_rank(world, host, early, options, inject);
     let unfit = world.node.any(bound.is_err());
     if !options.keep_going || !world.all.any(unfit) || !world.all.any(!unfit) {
         return world.all.agree(bound).map(Some);

@@ -130,7 +130,9 @@ fn run_in(
     };
     begin(world);
     let launched = world.all.size();
-    let Some(bound) = binding::bind_ranks(world, host, early, &job.binding)? else { return Ok(Exit::Fine) };
+    let Some(bound) = binding::bind_ranks(world, host, early, &job.binding, job.settings.inject)? else {
+        return Ok(Exit::Fine);
+    };
     if world.all.size() < launched {
         begin(world);
     }

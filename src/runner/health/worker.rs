@@ -43,7 +43,7 @@ pub fn serve(
     supervisor.tell(Message::Begins(Step::OpeningDevice));
     let binding = BindingOptions { device, share_gpu: true, ..job.binding };
     let BoundRank { record, devices, state, .. } =
-        bind_rank(world, &host, &EarlyBinding::given(&host, gpu), &binding)?;
+        bind_rank(world, &host, &EarlyBinding::given(&host, gpu), &binding, job.settings.inject)?;
     let report = world.all.gather(&record).map(|ranks| Mutex::new(Report { ranks, ..report.clone() }));
 
     let mut settings = job.settings.clone();
