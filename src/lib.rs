@@ -35,6 +35,7 @@ mod figures;
 mod import;
 mod planner;
 mod render;
+mod trace;
 mod verdict;
 
 // The half that measures.

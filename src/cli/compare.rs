@@ -13,6 +13,7 @@ use crate::{
     render,
     render::View,
     report::Report,
+    trace,
     verdict::{Criteria, analyse, compare, compare::Change, history::Collector},
 };
 
@@ -77,6 +78,10 @@ fn compare_two(old: &PathBuf, new: &PathBuf, criteria: &Criteria, format: Format
     let before = judged(old, criteria)?;
     let after = judged(new, criteria)?;
     folder::require_same_kind([(old, &before), (new, &after)])?;
+    if let Some((old, new)) = before.trace.as_ref().zip(after.trace.as_ref()) {
+        let comparison = trace::compare::compare(old, new, criteria.tolerance);
+        return format.print(&comparison, render::traces).map(|()| comparison.regressed);
+    }
     let comparison = compare::compare(&before, &after, criteria);
     if comparison.cases.iter().all(|case| case.change == Change::Unmatched) {
         usage!(

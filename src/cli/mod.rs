@@ -31,6 +31,7 @@ mod schema;
 mod suite;
 #[cfg(feature = "run")]
 mod topo;
+mod trace;
 
 use std::{
     env,
@@ -87,6 +88,7 @@ commands! {
     Compare: compare, Verdict;
     Predict: predict, Layout;
     Plan: plan, Layout;
+    Trace: trace, Study;
     Roofline: roofline, Study;
     Doctor: doctor, SetUp, needs "run";
     Topo: topo, SetUp, needs "run";

@@ -7,7 +7,7 @@
 mod advice;
 mod energy;
 mod limit;
-mod pop;
+pub mod pop;
 pub mod roofline;
 mod scaling;
 

@@ -61,7 +61,7 @@ fn host<Node: Eq + std::hash::Hash>(
     }
 }
 
-fn device(gpus: &[GpuTimes]) -> DevicePop {
+pub fn device(gpus: &[GpuTimes]) -> DevicePop {
     let of = |part: fn(&GpuTimes) -> f64| gpus.iter().map(part);
     let useful = mean(of(|gpu| gpu.useful));
     let most_useful = most(of(|gpu| gpu.useful));

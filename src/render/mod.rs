@@ -27,6 +27,7 @@ pub use self::{
 };
 use crate::{
     report::{PlannedCase, Rank, Report},
+    trace,
     types::format_bytes,
     verdict::{compare::Comparison, history::History},
 };
@@ -71,6 +72,10 @@ pub fn report(report: &Report, view: View) -> Result<String> {
 
 pub fn comparison(comparison: &Comparison, view: View) -> Result<String> {
     view.print(topics::compare::document(comparison, view))
+}
+
+pub fn traces(comparison: &trace::compare::Comparison, view: View) -> Result<String> {
+    view.print(topics::trace::compare::document(comparison, view))
 }
 
 pub fn history(history: &History, view: View) -> Result<String> {

@@ -23,6 +23,7 @@ mod seconds;
 mod series;
 mod step;
 mod store;
+mod trace;
 mod validate;
 
 use itertools::Itertools;
@@ -46,6 +47,7 @@ pub use seconds::*;
 pub use series::*;
 pub use step::*;
 pub(crate) use store::Store;
+pub use trace::*;
 
 use crate::types::{DeviceKind, IdSet, named_enum};
 
@@ -65,6 +67,8 @@ named_enum! {
         Profile = "profile",
         /// Where `topo` found or would bind the ranks
         Placement = "placement",
+        /// What `trace` found in another program's traces
+        Trace = "trace",
     }
 }
 
@@ -103,6 +107,9 @@ pub struct Report {
     /// The ways to run `plan`'s job, fastest first. Those that do not fit are included.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub layouts: Vec<ParallelLayout>,
+    /// What `tpbench trace` found. The ranks of its findings are these, and `ranks` is empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Box<Trace>>,
     /// Present if it was merged from several runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merged: Option<Merged>,
@@ -126,6 +133,7 @@ impl Report {
             roster: Roster::default(),
             plan: None,
             layouts: Vec::new(),
+            trace: None,
             merged: None,
         }
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Check, Record, Report, Status, case::LayerCase};
+use super::{Check, Kind, Record, Report, Status, case::LayerCase};
 use crate::types::IdSet;
 
 /// Eight times as many as Linux supports.
@@ -61,8 +61,19 @@ pub(super) fn validate(report: &mut Report) -> Result<()> {
         report.ranks.iter().enumerate().all(|(index, rank)| rank.rank == index),
         "its ranks are not numbered from 0 in order"
     );
+    let mut numbered = ranks;
+    ensure!(report.trace.is_some() == (report.kind == Kind::Trace), "its kind does not fit its trace");
+    if let Some(trace) = &report.trace {
+        let is_whole = trace.step_seconds() > 0.0 && trace.steps.iter().all(|step| !step.ranks.is_empty());
+        ensure!(is_whole, "its trace has no step, or one without a time or without ranks");
+        numbered = trace.ranks.last().context("its trace has no ranks")?.time.rank.saturating_add(1);
+    }
     for finding in report.run.notes.iter().chain(&report.findings) {
-        ensure!(finding.ranks.iter().all(|&rank| rank < ranks), "finding {}: {UNKNOWN_RANK}", finding.code);
+        ensure!(
+            finding.ranks.iter().all(|&rank| rank < numbered),
+            "finding {}: {UNKNOWN_RANK}",
+            finding.code
+        );
     }
     ensure!(
         report.plan.as_ref().is_none_or(|plan| plan.model.is_valid()),

@@ -40,7 +40,7 @@ pub fn judge(report: &mut Report, criteria: &Criteria) {
             findings.extend(findings_of_run(report, criteria));
         }
         Kind::Placement => findings.extend(launch::find(report)),
-        Kind::Prediction | Kind::Plan | Kind::Profile => {}
+        Kind::Prediction | Kind::Plan | Kind::Profile | Kind::Trace => {}
     }
     if report.run.health_check {
         findings = findings.into_iter().filter_map(health_check::regraded).collect();
@@ -72,7 +72,7 @@ fn findings_of_run(report: &mut Report, criteria: &Criteria) -> Vec<Finding> {
 fn outcome(report: &Report, strict: bool) -> Outcome {
     let is_wrong = report.count(Status::Failed) > 0
         || report.findings.iter().any(|finding| finding.code == FindingCode::ChecksumMismatch);
-    let has_cases = !matches!(report.kind, Kind::Plan | Kind::Placement);
+    let has_cases = !matches!(report.kind, Kind::Plan | Kind::Placement | Kind::Trace);
     if report.run.health_check {
         health_check::outcome(report, strict)
     } else if report.run.outcome == Outcome::TimedOut {

@@ -62,8 +62,8 @@ pub struct Cell {
     pub hover: String,
     /// Printed in the cell, if it fits.
     pub text: String,
-    /// The host that a click leads to.
-    pub host: usize,
+    /// The host that a click leads to, if any.
+    pub host: Option<usize>,
 }
 
 pub struct Map<'a> {
@@ -120,7 +120,7 @@ impl Map<'_> {
                     rect x=(left.round()) width=((cell_width * columns.len() as f64).round()) height=(map_height) {}
                     path.slow0 d=(plain.into_iter().map(outline).join("")) {}
                     @for cell in linked {
-                        a href={ "#host-" (cell.host) } class={ "slow" (cell.level) } tabindex="-1" {
+                        a href=[cell.host.map(|host| format!("#host-{host}"))] class={ "slow" (cell.level) } tabindex="-1" {
                             title { (cell.hover) }
                             path d=(outline(cell)) {}
                             @if has_room {

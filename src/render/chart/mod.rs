@@ -8,6 +8,7 @@ mod figure;
 pub mod heat;
 mod labels;
 mod pen;
+mod timeline;
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -20,6 +21,7 @@ pub use self::{
     figure::*,
     labels::text_width,
     pen::{Hue, Marker, Pen, Stroke, css},
+    timeline::{Stretch, lanes},
 };
 use super::words::shorten;
 use pen::INK;

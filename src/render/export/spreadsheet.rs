@@ -1,4 +1,4 @@
-//! CSV in base units, with a row per case, per layout, per GPU and NIC, or per expected rate.
+//! CSV in base units, with a row per case, per layout, per step and rank of a trace, per GPU and NIC, or per expected rate.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -19,6 +19,8 @@ use crate::{
 const CASE_COLUMNS: &str = "case benchmark device rank_count members status reason labels";
 const DEVICE_COLUMNS: &str = "kind host local_rank id model status celsius watts";
 const EXPECTED_COLUMNS: &str = "device case threads published floor source";
+const TRACE_COLUMNS: &str = "step rank compute_seconds communication_seconds exposed_communication_seconds copy_seconds \
+    busy_seconds idle_seconds";
 const LAYOUT_COLUMNS: &str = "tp pp dp micro_batch recompute zero sequence_parallel fits seconds tokens_per_second mfu \
     parts.compute parts.tensor_parallel parts.pipeline parts.data_parallel \
     memory_bytes memory.weights memory.gradients memory.optimiser memory.activations memory.margin";
@@ -58,6 +60,17 @@ pub fn csv(report: &Report) -> Result<String> {
                 &[],
                 layouts.map(|layout| LAYOUT_COLUMNS.split(' ').map(|column| cell(&layout, column)).collect()),
             )
+        }
+        Kind::Trace => {
+            let mut rows = Vec::new();
+            for step in report.trace.iter().flat_map(|trace| &trace.steps) {
+                for time in &step.ranks {
+                    let mut cells = json!(time);
+                    cells["step"] = json!(step.name);
+                    rows.push(TRACE_COLUMNS.split(' ').map(|column| cells[column].take()).collect());
+                }
+            }
+            write(TRACE_COLUMNS, &[], rows)
         }
         _ if report.results.is_empty() => Ok(String::new()),
         _ => cases(report),

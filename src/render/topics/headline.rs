@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{fleet::short_names, plan, roofline, scaling};
+use super::{fleet::short_names, plan, roofline, scaling, trace};
 use crate::{
     render::{
         block::Headline,
@@ -53,6 +53,7 @@ pub fn of(report: &Report) -> Headline {
             ..common
         },
         Kind::Plan => plan::headline(report, common),
+        Kind::Trace => trace::headline(report, common),
         Kind::Profile => Headline {
             outcome: "IMPORTED",
             summary: counts,

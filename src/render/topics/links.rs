@@ -180,7 +180,14 @@ impl<'a> Test<'a> {
             );
             let host =
                 max_by_key(fleet.host_of(to), fleet.host_of(from), |&host| fleet.hosts[host].link_status);
-            let cell = Cell { row: first, column: second, level: heat::level_of(link), hover, text, host };
+            let cell = Cell {
+                row: first,
+                column: second,
+                level: heat::level_of(link),
+                hover,
+                text,
+                host: Some(host),
+            };
             // A pair is measured from one end only, so the matrix is mirrored.
             if first != second {
                 cells.push(Cell { row: second, column: first, ..cell.clone() });

@@ -16,6 +16,7 @@ pub mod roofline;
 mod scaling;
 mod step;
 mod sweeps;
+pub mod trace;
 
 use std::hash::Hash;
 
@@ -32,6 +33,9 @@ use crate::report::{BenchmarkName, Kind, Record, Report, Status};
 /// A page follows its reader's questions: what is wrong, how fast it is, and why. The summary of several benchmarks has
 /// a line for each, and other text has every case.
 pub fn report(report: &Report, view: View) -> Result<Document> {
+    if let Some(traced) = &report.trace {
+        return Ok(Document { headline: headline::of(report), topics: trace::topics(report, traced, view) });
+    }
     let mut topics = match report.kind {
         Kind::Plan => {
             vec![plan::recommendation(report), findings::topic(report, view), plan::layouts(report, view)]

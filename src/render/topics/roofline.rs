@@ -9,11 +9,11 @@ use crate::{
         View,
         block::{Block, Table, first_rows},
         chart::{Axis, Chart, Figure, Hue, Line, Mark, Marker, Name, Pen, Stroke, Width},
-        words::{kernel_name, labelled, shorten},
+        words::{labelled, shorten},
     },
     report::{Kind, Record, Report, Roof, Roofs, Status, case::GemmCase},
     types::{
-        Bound, Level, Precision, Role,
+        Bound, Level, Precision, Role, kernel_name,
         units::{Quantity, byte_rate, digits, flop_rate, percent, seconds},
     },
 };

@@ -11,13 +11,13 @@ use crate::{
         View,
         block::{Block, Table, Topic},
         chart::{
-            Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, Width, bar, css_percent,
-            heights, legend, stretch, text_width,
+            Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, Stretch, Width, bar,
+            heights, lanes, legend,
         },
         words::{Contrast, labelled, plural},
     },
     report::{
-        BenchmarkName, Efficiencies, Interval, Pop, Record, Report,
+        BenchmarkName, DevicePop, Efficiencies, Interval, Pop, Record, Report,
         case::{LayerCase, overlap_name},
     },
     types::{
@@ -26,9 +26,6 @@ use crate::{
     },
 };
 
-/// About how wide a timeline is, and how much of that an operation needs to show the start of a long name.
-const TRACK_PIXELS: f64 = 950.0;
-const NAME_PIXELS: f64 = 50.0;
 const MOST_STEPS_IN_TEXT: usize = 4;
 const MOST_STEPS_ON_PAGE: usize = 8;
 
@@ -135,42 +132,29 @@ impl<'a> Step<'a> {
         let line = &record.timeline[0];
         let resolved = &record.resolved;
         let ran = overlap_name(resolved.overlap?, resolved.chunks, resolved.comm_sms);
-        let mut lanes = Vec::new();
+        let mut queues_shown = Vec::new();
         for (overlap, step) in [(ran.as_str(), &line.overlapped), ("none", &line.serial)] {
             let prefix = if record.rank_count > 1 { format!("overlap {overlap}, ") } else { String::new() };
             let queues = grouped(step, |interval| interval.queue);
             for intervals in queues.into_iter().sorted_by_key(|lane| lane[0].queue) {
-                lanes.push((format!("{prefix}queue {}", intervals[0].queue), intervals));
+                let stretches =
+                    intervals.iter().map(|&interval @ Interval { name, phase, start, end, .. }| Stretch {
+                        name,
+                        hover: format!("{name}, {phase}"),
+                        start: *start,
+                        end: *end,
+                        hue: self.hue(interval),
+                    });
+                queues_shown.push((format!("{prefix}queue {}", intervals[0].queue), stretches.collect_vec()));
             }
         }
-        let all = || lanes.iter().flat_map(|(_, intervals)| intervals);
-        let end = all().map(|interval| interval.end).reduce(f64::max)?;
-        let axis = Axis::linear("time", Quantity::Seconds, 0.0..end);
+        let all = || queues_shown.iter().flat_map(|(_, stretches)| stretches);
         let hues =
             [(Hue::Compute, "compute"), (Hue::Memory, "memory-bound"), (Hue::Communication, "communication")];
-        let present = hues.into_iter().filter(|&(hue, _)| all().any(|interval| self.hue(interval) == hue));
+        let present = hues.into_iter().filter(|&(hue, _)| all().any(|stretch| stretch.hue == hue));
         let body = html! {
             (legend(&present.map(|(hue, name)| (name, hue.colour())).collect_vec()))
-            div.rows.timeline {
-                @for (name, intervals) in &lanes {
-                    span { (name) }
-                    span.track {
-                        @for interval @ Interval { name, phase, start, end, .. } in intervals {
-                            @let share = axis.share(end - start);
-                            i style=(stretch(axis.share(*start), share, self.hue(interval)))
-                                title={ (name) ", " (phase) "\n" (seconds(end - start)) " from " (seconds(*start)) } {
-                                    @if share * TRACK_PIXELS > NAME_PIXELS.min(text_width(name) + 6.0) { (name) }
-                                }
-                        }
-                    }
-                }
-                span { small { (axis.title) } }
-                div.ruler {
-                    @for tick in &axis.ticks {
-                        small style={ "left:" (css_percent(axis.share(tick.value))) } { (tick.label) }
-                    }
-                }
-            }
+            (lanes(&queues_shown)?)
         };
         let rank = (record.rank_count > 1).then(|| format!("Rank {} of {}.", line.rank, record.rank_count));
         let figure = Figure::new(labelled("Timeline", &[record]), body).width(Width::Whole);
@@ -178,19 +162,22 @@ impl<'a> Step<'a> {
     }
 }
 
+fn factors(Efficiencies { load_balance, communication, .. }: &Efficiencies) -> String {
+    format!("load balance {} x communication {}", percent(*load_balance), percent(*communication))
+}
+
+/// The device's parallel efficiency as a product of its factors.
+pub fn device_product(DevicePop { common, orchestration, .. }: &DevicePop) -> String {
+    format!(
+        "POP device: parallel efficiency {} = {} x orchestration {}",
+        percent(common.parallel),
+        factors(common),
+        percent(*orchestration)
+    )
+}
+
 /// The device's and the host's parallel efficiency, each as a product of its factors.
 fn pop_products(Pop { host, device }: &Pop) -> Vec<String> {
-    let factors = |Efficiencies { load_balance, communication, .. }: &Efficiencies| {
-        format!("load balance {} x communication {}", percent(*load_balance), percent(*communication))
-    };
-    let of_device = device.as_ref().map(|own| {
-        format!(
-            "POP device: parallel efficiency {} = {} x orchestration {}",
-            percent(own.common.parallel),
-            factors(&own.common),
-            percent(own.orchestration)
-        )
-    });
     // A host that only launches kernels has an offload efficiency near 0, which as a factor would hide the others.
     let of_host = match host.offload {
         None => format!("parallel efficiency {} = {}", percent(host.common.parallel), factors(&host.common)),
@@ -201,7 +188,7 @@ fn pop_products(Pop { host, device }: &Pop) -> Vec<String> {
             percent(offload)
         ),
     };
-    of_device.into_iter().chain([format!("POP host: {of_host}")]).collect()
+    device.iter().map(device_product).chain([format!("POP host: {of_host}")]).collect()
 }
 
 /// The POP efficiencies of whatever runs the GEMMs. A lone rank neither waits nor communicates, so it has no row.

@@ -1,12 +1,13 @@
 //! What a reader of the report should know.
 //!
-//! A rule that finds something states its [`Evidence`] as data: a variant of [`Speed`], [`Hardware`] or [`Setup`]. That
-//! enum's one `match` gives the variant its code, its grade and its words. Nothing reads those words again.
+//! A rule that finds something states its [`Evidence`] as data: a variant of [`Speed`], [`Hardware`], [`Setup`] or
+//! [`Traced`]. That enum's one `match` gives the variant its code, its grade and its words. Nothing reads those words again.
 
 mod hardware;
 pub(crate) mod meanings;
 mod setup;
 mod speed;
+mod trace;
 
 use std::fmt::Display;
 
@@ -15,7 +16,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub(crate) use self::{hardware::*, setup::*, speed::*};
+pub(crate) use self::{hardware::*, setup::*, speed::*, trace::*};
 use super::{
     HostStatus,
     rank::{Rank, name_ranks},
@@ -84,6 +85,15 @@ named_enum! {
         UncountedWork = "uncounted_work",
         UnusedExpectation = "unused_expectation",
         RoughPrediction = "rough_prediction",
+        LateRank = "late_rank",
+        UnevenWork = "uneven_work",
+        ExposedCommunication = "exposed_communication",
+        LaunchBound = "launch_bound",
+        CopyBound = "copy_bound",
+        ComputeBound = "compute_bound",
+        BelowMachine = "below_machine",
+        MissingRanks = "missing_ranks",
+        NoSteps = "no_steps",
     }
 }
 

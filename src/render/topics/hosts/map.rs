@@ -84,7 +84,7 @@ pub fn block(fleet: &Fleet, groups: &[Vec<Time>]) -> Option<Block> {
                     name_ranks(&fleet.report.ranks, &[rank])
                 ),
                 text,
-                host: fleet.host_of(rank),
+                host: Some(fleet.host_of(rank)),
             });
         }
     }
