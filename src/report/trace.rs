@@ -107,7 +107,7 @@ pub struct TracedKernel {
     pub step_seconds: f64,
     /// Its mean time over its longest among the ranks that run it, each summed step by step.
     pub load_balance: Option<f64>,
-    /// Its time beside communication over its time alone, for the same rank, grid and recorded shape.
+    /// Its time beside communication over its time alone, for the same rank, grid, and shape or previous kernel.
     pub slowdown_beside_communication: Option<f64>,
     /// Its durations, in four bins per doubling. Empty bins are left out.
     pub histogram: Vec<Bin>,

@@ -3,7 +3,7 @@
 //! The ranks of a step wait for each other, so each spends about the same time in it: computing, idle, or in collectives.
 //! A rank that holds the others back has more of the first two, and they have more of the last. More compute is a slow
 //! rank if the same kernels take longer, and otherwise uneven work. More idle time is a late host. Time in collectives is
-//! never held against a rank. Without such a cause, the largest part of the step is what bounds it.
+//! never held against a rank. The large parts of the step that no such cause explains are what bounds it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -178,8 +178,9 @@ fn uneven(job: &Job, trace: &Trace, named: &BTreeSet<usize>) -> Option<Cause> {
     matters.then_some(Cause { finding, cost, step: worst.step, rank: worst.rank })
 }
 
-/// What takes up a step that no rank holds back, largest first.
-pub fn bounds(trace: &Trace) -> Vec<Finding> {
+/// What else takes up the step, largest first. The waiting that `causes` explain does not count.
+pub fn bounds(trace: &Trace, causes: &[Cause]) -> Vec<Finding> {
+    let explained: f64 = causes.iter().map(|cause| cause.cost.cost_share).sum();
     let part = |time: fn(&RankTime) -> f64| cost(trace, trace.mean_of(time));
     let exposed = part(|time| time.exposed_communication_seconds);
     let idle = part(|time| time.idle_seconds);
@@ -187,8 +188,9 @@ pub fn bounds(trace: &Trace) -> Vec<Finding> {
     let compute = part(|time| time.compute_seconds);
     let mut parts = vec![(idle, Traced::Idle(idle)), (copies, Traced::Copies(copies))];
     parts.extend(most_exposed(trace).map(|most| (exposed, Traced::Exposed { most, cost: exposed })));
-    parts.retain(|(cost, _)| cost.cost_share >= BOUNDING);
+    parts.retain(|(cost, _)| cost.cost_share - explained >= BOUNDING);
     if let Some(longest) = trace.kernels.first()
+        && causes.is_empty()
         && parts.iter().all(|(cost, _)| cost.cost_seconds < compute.cost_seconds)
     {
         let kernel = kernel_name(&longest.name, NAME_LETTERS);

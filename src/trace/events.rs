@@ -8,11 +8,12 @@ use std::{
     },
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use glob::Pattern;
 use itertools::Itertools;
 
 use crate::{
+    error::usage,
     report::Work,
     types::{Dtype, Shape},
 };
@@ -129,20 +130,22 @@ impl Catalogue {
         }
         let mut places = self.places.write().unwrap_or_else(PoisonError::into_inner);
         let next = places.len();
-        ensure!(
-            next < MOST_ACTIVITIES,
-            "the traces pass the limit of {MOST_ACTIVITIES} different kernels and collectives"
-        );
+        if next >= MOST_ACTIVITIES {
+            usage!(
+                "the traces pass the limit of {MOST_ACTIVITIES} different kernels and collectives: record fewer steps"
+            );
+        }
         Ok(*places.entry(activity).or_insert(next as u32))
     }
 
     /// Counts events that are about to be kept.
     pub fn admit(&self, events: usize) -> Result<()> {
         let total = self.events.fetch_add(events, Ordering::Relaxed) + events;
-        ensure!(
-            total <= MOST_EVENTS,
-            "the traces pass the limit of {MOST_EVENTS} GPU events and ranges: record fewer steps"
-        );
+        if total > MOST_EVENTS {
+            usage!(
+                "the traces pass the limit of {MOST_EVENTS} GPU events and ranges: record fewer steps or ranks"
+            );
+        }
         Ok(())
     }
 

@@ -13,6 +13,8 @@ use crate::{
 /// A launch counts as alone up to the first share of its time beside communication, and as beside it from the second.
 const ALONE: f32 = 0.05;
 const BESIDE: f32 = 0.5;
+/// Where the first bin of a histogram begins.
+const SHORTEST_SECONDS: f64 = 1e-7;
 /// A timeline joins neighbours that together are shorter than this share of the step.
 const SHORTEST_SPAN: f64 = 0.004;
 
@@ -57,15 +59,16 @@ pub fn summarise(job: &Job) -> Vec<TracedKernel> {
     let mut tallies = vec![Tally::default(); job.activities.len()];
     for rank in job.ranks {
         let mut alike: HashMap<_, [Sum; 2]> = HashMap::new();
+        let mut previous = 0;
         for event in job.compute(rank.events()) {
             let tally = &mut tallies[event.activity as usize];
             tally.all.add(event.seconds());
-            *tally
-                .bins
-                .entry((Bin::PER_DOUBLING * event.seconds().max(1e-7).log2()).floor() as i32)
-                .or_default() += 1;
-            let [alone, beside] =
-                alike.entry((event.activity, event.blocks.to_bits(), event.flop.to_bits())).or_default();
+            let bin = Bin::PER_DOUBLING * event.seconds().max(SHORTEST_SECONDS).log2();
+            *tally.bins.entry(bin.floor() as i32).or_default() += 1;
+            // A persistent kernel has one grid for all shapes. Where none was recorded, the kernel before it tells them apart.
+            let shape = if event.flop > 0.0 { event.flop.to_bits() } else { previous };
+            previous = event.activity;
+            let [alone, beside] = alike.entry((event.activity, event.blocks.to_bits(), shape)).or_default();
             match event.overlapped {
                 ..ALONE => alone.add(event.seconds()),
                 BESIDE.. => beside.add(event.seconds()),

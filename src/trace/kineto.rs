@@ -34,6 +34,12 @@ struct Entry {
     args: Arguments,
 }
 
+#[derive(Deserialize)]
+struct Foreign {
+    #[serde(default)]
+    cat: Category,
+}
+
 /// The aliases are older versions' words.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 enum Category {
@@ -114,8 +120,13 @@ pub fn read(mut stream: Stream<impl Read>, catalogue: &Catalogue) -> Result<Vec<
             "traceEvents" => {
                 has_events = true;
                 stream.expect(b'[')?;
-                stream.items(b']', |stream| {
-                    stream.value().and_then(|(entry, text)| reading.add(entry, text, catalogue))
+                stream.items(b']', |stream| match stream.value() {
+                    Ok((entry, text)) => reading.add(entry, text, catalogue),
+                    // Other tools' events may use the same keys for other things.
+                    Err(error) => match stream.value() {
+                        Ok((Foreign { cat: Category::Other }, _)) => Ok(()),
+                        _ => Err(error),
+                    },
                 })?;
             }
             "distributedInfo" => job = stream.value::<Option<_>>()?.0.unwrap_or_default(),

@@ -79,12 +79,9 @@ pub fn study(
     let is_opaque = trace.kernels.iter().any(|kernel| kernel.name == GRAPH && kernel.share >= OPAQUE);
     let causes = if is_opaque { Vec::new() } else { causes::find(&job, &trace) };
     trace.timelines = timelines(&job, &trace, causes.first());
-    let mut findings = causes.into_iter().map(|cause| cause.finding).collect_vec();
-    if is_opaque {
-        findings.push(Finding::new(Traced::OpaqueGraphs));
-    } else if findings.is_empty() {
-        findings = causes::bounds(&trace);
-    }
+    let bounds =
+        if is_opaque { vec![Finding::new(Traced::OpaqueGraphs)] } else { causes::bounds(&trace, &causes) };
+    let mut findings = causes.into_iter().map(|cause| cause.finding).chain(bounds).collect_vec();
     findings.extend(missing_ranks(&trace).map(Finding::new));
     findings.extend(unmarked.map(|_| Finding::new(Traced::NoSteps)));
     findings.extend(unreadable.into_iter().map(|error| Finding::new(Traced::UnreadableTrace { error })));

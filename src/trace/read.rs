@@ -19,7 +19,7 @@ use super::{
     steps::last_number,
 };
 use crate::{
-    error::{Usage, usage},
+    error::{Usage, say, usage},
     files::{decoded, open_input},
     types::format_bytes,
 };
@@ -51,16 +51,21 @@ pub fn all(paths: &[PathBuf], catalogue: &Catalogue) -> Result<(Vec<Process>, Ve
     let mut processes = Vec::new();
     let mut errors = Vec::new();
     for ((file, is_in_folder), outcome) in files.iter().zip(outcomes) {
-        match outcome.map_err(|error| format!("cannot use {}: {error:#}", file.display())) {
+        match outcome {
             Ok(read) => processes.extend(read),
-            Err(error) if *is_in_folder => errors.push(error),
-            Err(error) => usage!("{error}; {RECORD}"),
+            // A limit on all files together is no fault of this one.
+            Err(error) if error.is::<Usage>() => return Err(error),
+            Err(error) if *is_in_folder => errors.push(format!("cannot use {}: {error:#}", file.display())),
+            Err(error) => usage!("cannot use {}: {error:#}; {RECORD}", file.display()),
         }
     }
     if processes.is_empty() {
         let folders = paths.iter().map(|path| path.display()).join(", ");
         let none = format!("{folders} holds no {} file", SUFFIXES.join(", "));
         usage!("{}; {RECORD}", errors.first().unwrap_or(&none));
+    }
+    for error in &errors {
+        say(format!("tpbench: warning: {error}"));
     }
     Ok((numbered(processes)?, errors))
 }

@@ -11,9 +11,11 @@ use crate::statistics::sorted;
 
 /// Attention's work depends on the lengths of the sequences, which neither its name nor its grid shows.
 const ATTENTION: [&str; 5] = ["attention", "attn", "flash", "fmha", "sdpa"];
-/// No kernel's vote weighs more than this share of the time, so that a few long ones cannot decide.
+/// No kernel's vote weighs more than this share of the time, since its work may depend on its data too. A GEMM whose
+/// shape was recorded has its full weight: a low clock slows it, and hardly slows the kernels that wait for memory.
 const MOST_WEIGHT: f64 = 0.1;
-const FEWEST_KERNELS: usize = 2;
+/// The launches that are compared must make up this share of the rank's time outside attention.
+const LEAST_COMPARED: f64 = 0.1;
 /// Communication slows the kernels beside it, and a rank that waits has more of it. So a launch is left out if its
 /// overlapped share is this much larger than the median launch's.
 const MORE_OVERLAP: f32 = 0.25;
@@ -25,6 +27,7 @@ struct Vote {
     usual_seconds: f64,
     blocks: f64,
     usual_blocks: f64,
+    has_shape: bool,
 }
 
 impl Vote {
@@ -43,9 +46,11 @@ pub fn comparable(job: &Job) -> Vec<bool> {
 /// A slowdown for each of a step's ranks. It is 1 where too little can be compared.
 pub fn in_step(job: &Job, members: &[&Step], comparable: &[bool]) -> Vec<f64> {
     let mut kernels = Vec::new();
+    let mut seconds = vec![0.0; members.len()];
     for (member, step) in members.iter().enumerate() {
         let events = job.compute(&step.events).filter(|event| comparable[event.activity as usize]);
         for (activity, launches) in events.into_group_map_by(|event| event.activity) {
+            seconds[member] += launches.iter().map(|launch| launch.seconds()).sum::<f64>();
             kernels.push(((activity, launches.len()), (member, launches)));
         }
     }
@@ -61,7 +66,8 @@ pub fn in_step(job: &Job, members: &[&Step], comparable: &[bool]) -> Vec<f64> {
         };
         let usual = (0..count).map(median_launch).collect_vec();
         for (member, launches) in &peers {
-            let mut vote = Vote::default();
+            let mut vote =
+                Vote { has_shape: launches.iter().all(|launch| launch.flop > 0.0), ..Vote::default() };
             for (own, usual) in launches.iter().zip(&usual) {
                 vote.blocks += f64::from(own.blocks);
                 vote.usual_blocks += f64::from(usual.blocks);
@@ -73,13 +79,13 @@ pub fn in_step(job: &Job, members: &[&Step], comparable: &[bool]) -> Vec<f64> {
             votes[*member].push(vote);
         }
     }
-    votes.iter().map(|votes| count(votes)).collect()
+    votes.iter().zip(seconds).map(|(votes, seconds)| count(votes, seconds)).collect()
 }
 
-/// The weighted median of the kernels' slowdowns.
-fn count(votes: &[Vote]) -> f64 {
+/// The weighted median of the kernels' slowdowns. `seconds` is the time of all that could have voted.
+fn count(votes: &[Vote], seconds: f64) -> f64 {
     let timed = votes.iter().filter(|vote| vote.usual_seconds > 0.0).collect_vec();
-    if timed.len() < FEWEST_KERNELS {
+    if timed.iter().map(|vote| vote.seconds).sum::<f64>() <= LEAST_COMPARED * seconds {
         return 1.0;
     }
     // A larger batch shows in the grids of many kernels, but not in a persistent GEMM's. It is discounted from them all.
@@ -87,10 +93,13 @@ fn count(votes: &[Vote]) -> f64 {
     let batch = sizes[3 * (sizes.len() - 1) / 4];
     let total: f64 = timed.iter().map(|vote| vote.usual_seconds).sum();
     let weighed = timed.iter().map(|vote| {
-        (
-            vote.seconds / vote.usual_seconds / vote.size().max(batch),
-            (vote.usual_seconds / total).min(MOST_WEIGHT),
-        )
+        let slowdown = vote.seconds / vote.usual_seconds;
+        let share = vote.usual_seconds / total;
+        if vote.has_shape {
+            (slowdown, share)
+        } else {
+            (slowdown / vote.size().max(batch), share.min(MOST_WEIGHT))
+        }
     });
     let weighed = weighed.sorted_by(|a, b| a.0.total_cmp(&b.0)).collect_vec();
     let mut rest = weighed.iter().map(|(_, weight)| weight).sum::<f64>() / 2.0;

@@ -5,7 +5,7 @@ use std::{env, fs};
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::{support::*, trace::model::Job};
 
 const PLANTED: &str = "</script><a id=planted href=\"#planted\">$x$</a>";
 const WIDE: usize = 1280;
@@ -86,6 +86,16 @@ fn the_inspection_finds_a_script_error_and_labels_that_collide() {
         matches!(faults[..], [error, "'two' covers 'one'", "'three' is cut off"] if error.contains("missing")),
         "{faults:?}"
     );
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_trace_opens_with_its_cause_and_shows_kernels_names_as_text() {
+    let job = Job { slow: vec![(2, 1.5)], gemm_name: PLANTED, ..Job::default() };
+    let seen = browse(&job.launch("trace . --format html").exits(0).stdout, WIDE);
+    assert_eq!(seen["verdict"], "A slow GPU holds the job back: rank 2");
+    let slow = strings(&figure_in(&seen, "Steps")["slow"]);
+    assert!(slow.len() == job.steps && slow.iter().all(|cell| cell.starts_with("rank 2,")), "{slow:?}");
 }
 
 #[test]

@@ -43,5 +43,6 @@ mod suite;
 mod support;
 mod tools;
 mod topology;
+mod trace;
 mod verdicts;
 mod watchdog;
