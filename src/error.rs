@@ -82,7 +82,9 @@ pub struct Agreed {
     pub hosts: Vec<String>,
 }
 
-/// Writes a line to standard error. Unlike `eprintln!`, it does not panic on a closed pipe.
+/// Writes a line to standard error in one piece, so that other ranks' output cannot split it.
+///
+/// Unlike `eprintln!`, it does not panic on a closed pipe.
 pub fn say(line: impl Display) {
     _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }

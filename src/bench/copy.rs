@@ -78,10 +78,10 @@ impl Benchmark for Options {
             } else {
                 vec![None]
             };
-            cases.extend(peers.into_iter().map(|peer| {
+            for peer in peers {
                 let case = CopyCase { test, engine, concurrency, peer, bytes };
-                Box::new(Copying { device: session.kind(), case }) as _
-            }));
+                cases.push(Box::new(Copying { device: session.kind(), case }));
+            }
         }
         Ok(cases)
     }
@@ -90,8 +90,11 @@ impl Benchmark for Options {
 /// The copy engines on all ranks at once: over the host link, and from every GPU of a node to every other.
 pub fn suite(session: &Session) -> Result<Experiments> {
     use CopyTest::*;
-    let mut test = if session.on_gpu() { vec![HostToDevice, DeviceToHost, BothWays] } else { vec![Local] };
-    test.extend((session.on_gpu() && session.nodes.widest() > 1).then_some(DeviceToDevice));
+    let test = match (session.on_gpu(), session.nodes.widest()) {
+        (false, _) => vec![Local],
+        (true, 1) => vec![HostToDevice, DeviceToHost, BothWays],
+        (true, _) => vec![HostToDevice, DeviceToHost, BothWays, DeviceToDevice],
+    };
     let bytes = match (session.settings.quick, session.on_gpu()) {
         (true, _) => 8 << 20,
         (false, true) => 256 << 20,
@@ -121,11 +124,9 @@ pub fn for_health(session: &Session) -> Result<Experiments> {
         Options { test, engine: vec![Engine::CopyEngine], company: vec![company], bytes, peer: None }
             .experiments(session)
     };
-    let with_host = copies(vec![CopyTest::HostToDevice, CopyTest::DeviceToHost], Concurrency::Alone);
-    [with_host, copies(vec![CopyTest::DeviceToDevice], Concurrency::Together)]
-        .into_iter()
-        .flatten_ok()
-        .collect()
+    let mut cases = copies(vec![CopyTest::HostToDevice, CopyTest::DeviceToHost], Concurrency::Alone)?;
+    cases.extend(copies(vec![CopyTest::DeviceToDevice], Concurrency::Together)?);
+    Ok(cases)
 }
 
 /// Where one end of a copy is.
@@ -226,10 +227,10 @@ impl Copying {
             expected: Expected::matrix("the copy", source.formula.clone(), 0.0),
         };
         let together = directions.iter().map(launch).reduce(|first, second| device.at_once(first?, second?));
-        let name = format!("copy {}", self.case.test);
+        let together = together.expect("a copy has a direction")?;
         Ok(Workload::new(
-            name,
-            together.expect("a copy has a direction")?,
+            format!("copy {}", self.case.test),
+            together,
             directions.iter().map(output).collect(),
         ))
     }
@@ -268,7 +269,11 @@ impl Experiment for Copying {
         peers.close(node);
         let mut records = records?;
         if let Some(receivers) = all.gather(&node.all_gather(&all.rank())[receiver]) {
-            records.iter_mut().for_each(|record| add_pairs(record, &receivers));
+            // Each rank has timed the link to its receiver.
+            let pair = |(sender, times)| PairTime::new([sender, receivers[sender]], Link::IntraNode, times);
+            for record in &mut records {
+                record.pairs = record.member_times().map(pair).collect();
+            }
         }
         Ok(records)
     }
@@ -277,12 +282,6 @@ impl Experiment for Copying {
 /// The local rank that `sender` copies to. On a node with too few ranks for `distance`, a shorter one is repeated.
 fn receiver(sender: usize, ranks_on_node: usize, distance: usize) -> usize {
     (sender + 1 + (distance - 1) % (ranks_on_node - 1)) % ranks_on_node
-}
-
-/// Each rank has timed the link to its receiver.
-fn add_pairs(record: &mut Record, receivers: &[usize]) {
-    let pair = |(sender, times)| PairTime::new([sender, receivers[sender]], Link::IntraNode, times);
-    record.pairs = record.member_times().map(pair).collect();
 }
 
 #[cfg(test)]

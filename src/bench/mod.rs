@@ -10,7 +10,6 @@ mod collective;
 mod copy;
 mod gemm;
 pub mod harness;
-pub mod health;
 mod memtest;
 mod p2p;
 pub mod roofline;
@@ -20,6 +19,7 @@ mod tp;
 
 use anyhow::Result;
 use clap::Subcommand;
+use itertools::Itertools;
 
 use self::harness::Session;
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
     report::{BenchmarkName, Record},
 };
 
-/// Experiments that are set up and measured together, such as several kernels on one GEMM.
+/// Cases that are set up and measured together, such as several kernels on one GEMM.
 pub trait Experiment {
     /// The records, without results.
     fn planned(&self) -> Vec<Record>;
@@ -59,6 +59,14 @@ pub type Experiments = Vec<Box<dyn Experiment>>;
 /// A benchmark's flags.
 trait Benchmark {
     fn experiments(&self, session: &Session) -> Result<Experiments>;
+}
+
+/// The short tests of `tpbench health`. They are cases of the other benchmarks, so a site's `--expected` covers them.
+///
+/// On GPUs the copies come last, since the state of the PCIe links is best read right after them.
+pub fn for_health(session: &Session) -> Result<Experiments> {
+    let last = if session.on_gpu() { copy::for_health(session) } else { memtest::for_health(session) };
+    [gemm::for_health(session), stream::for_health(session), last].into_iter().flatten_ok().collect()
 }
 
 /// Makes each line a command and a part of the suite. Its module has `Options` and `suite`. The line also has its

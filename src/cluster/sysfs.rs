@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use crate::{
     device::counters::Counts,
-    report::{ErrorCounter, HostEcc, Port, Probe},
+    report::{ErrorCounter, ErrorCounter::*, HostEcc, Port, Probe},
 };
 
 /// `TPBENCH_SYSFS` names a tree to read in place of `/sys`, for tests.
@@ -38,24 +38,17 @@ pub fn host_ecc() -> Option<HostEcc> {
     Some(HostEcc { corrected: total("ce_count")?, uncorrected: total("ue_count")? })
 }
 
-/// A counter, with the value at which it stops counting.
-struct Limited {
-    counter: ErrorCounter,
-    saturates_at: u64,
+const INFINIBAND_COUNTERS: &[ErrorCounter] = &[LinkDowned, LinkErrorRecovery, SymbolError, PortRcvErrors];
+const SLINGSHOT_COUNTERS: &[ErrorCounter] = &[UncorrectedCodewords, TxReplays, RxReplays];
+
+/// The value at which a counter stops counting.
+fn saturation(counter: ErrorCounter) -> u64 {
+    match counter {
+        LinkDowned | LinkErrorRecovery => 0xff,
+        SymbolError | PortRcvErrors => 0xffff,
+        _ => u64::MAX,
+    }
 }
-
-const INFINIBAND_COUNTERS: [Limited; 4] = [
-    Limited { counter: ErrorCounter::LinkDowned, saturates_at: 0xff },
-    Limited { counter: ErrorCounter::LinkErrorRecovery, saturates_at: 0xff },
-    Limited { counter: ErrorCounter::SymbolError, saturates_at: 0xffff },
-    Limited { counter: ErrorCounter::PortRcvErrors, saturates_at: 0xffff },
-];
-
-const SLINGSHOT_COUNTERS: [Limited; 3] = [
-    Limited { counter: ErrorCounter::UncorrectedCodewords, saturates_at: u64::MAX },
-    Limited { counter: ErrorCounter::TxReplays, saturates_at: u64::MAX },
-    Limited { counter: ErrorCounter::RxReplays, saturates_at: u64::MAX },
-];
 
 /// Where one port's files are.
 struct Files {
@@ -67,7 +60,7 @@ struct Files {
     device: PathBuf,
     is_ethernet: bool,
     counters_folder: PathBuf,
-    counters: &'static [Limited],
+    counters: &'static [ErrorCounter],
 }
 
 fn infiniband(sys: &Path) -> impl Iterator<Item = Files> {
@@ -80,7 +73,7 @@ fn infiniband(sys: &Path) -> impl Iterator<Item = Files> {
             device: folder.join("device"),
             is_ethernet: read(&port.join("link_layer")).is_some_and(|layer| layer == "Ethernet"),
             counters_folder: port.join("counters"),
-            counters: &INFINIBAND_COUNTERS,
+            counters: INFINIBAND_COUNTERS,
         })
     })
 }
@@ -96,7 +89,7 @@ fn slingshot(sys: &Path) -> impl Iterator<Item = Files> {
             state: if is_cassini_2 { cassini_2.join("state") } else { device.join("port/link") },
             rate: if is_cassini_2 { cassini_2.join("speed") } else { device.join("port/speed") },
             counters_folder: device.join("telemetry"),
-            counters: &SLINGSHOT_COUNTERS,
+            counters: SLINGSHOT_COUNTERS,
             device,
             is_ethernet: false,
         }
@@ -129,19 +122,12 @@ impl Files {
         read(&self.counters_folder.join(counter.to_string()))?.split('@').next()?.parse().ok()
     }
 
-    /// Leaves out the counters that can no longer grow.
-    fn counts_at_start(&self) -> Counts {
+    /// At the start, it leaves out the counters that can no longer grow.
+    fn counts(&self, is_start: bool) -> Counts {
         let mut counts = Counts::default();
-        for &Limited { counter, saturates_at } in self.counters {
-            counts.insert(counter, 0, self.count(counter).filter(|&count| count != saturates_at));
-        }
-        counts
-    }
-
-    fn counts(&self) -> Counts {
-        let mut counts = Counts::default();
-        for &Limited { counter, .. } in self.counters {
-            counts.insert(counter, 0, self.count(counter));
+        for &counter in self.counters {
+            let count = self.count(counter).filter(|&count| !is_start || count != saturation(counter));
+            counts.insert(counter, 0, count);
         }
         counts
     }
@@ -159,14 +145,14 @@ pub struct PortWatch(Vec<Watched>);
 impl PortWatch {
     pub fn begin() -> Self {
         let sys = root();
-        let watch =
-            |files: Files| Watched { was_up: files.is_up(), at_start: files.counts_at_start(), files };
+        let watch = |files: Files| Watched { was_up: files.is_up(), at_start: files.counts(true), files };
         Self(infiniband(&sys).chain(slingshot(&sys)).map(watch).collect())
     }
 
     /// The ports as they are now. What cannot be read is added to `unchecked`.
     pub fn read(&self, unchecked: &mut BTreeSet<Probe>) -> Vec<Port> {
-        let port = |Watched { files, was_up, at_start }: &Watched| {
+        let mut ports = Vec::new();
+        for Watched { files, was_up, at_start } in &self.0 {
             let up = files.is_up();
             let port = Port {
                 name: files.name.clone(),
@@ -177,7 +163,7 @@ impl PortWatch {
                 was_up: *was_up,
                 up,
                 bits_per_second: files.bits_per_second().filter(|_| up == Some(true)),
-                errors: files.counts().since(at_start),
+                errors: files.counts(false).since(at_start),
             };
             if up != Some(false) && !port.virtual_function {
                 if port.bits_per_second.is_none() {
@@ -187,8 +173,8 @@ impl PortWatch {
                     unchecked.insert(Probe::NicErrors);
                 }
             }
-            port
-        };
-        self.0.iter().map(port).collect()
+            ports.push(port);
+        }
+        ports
     }
 }

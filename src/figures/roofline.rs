@@ -18,7 +18,9 @@ pub fn complete(report: &mut Report) {
         report.roofs = measured(&report.results, &rank.device);
     }
     let dram = report.roofs.memory.get(&Level::Dram).map(|roof| roof.rate);
-    report.roofs.compute.values_mut().for_each(|roof| roof.ridge = dram.map(|dram| roof.rate / dram));
+    for roof in report.roofs.compute.values_mut() {
+        roof.ridge = dram.map(|dram| roof.rate / dram);
+    }
     for record in &mut report.results {
         let Some((work, seconds)) = record.roofline.as_mut().zip(record.seconds) else { continue };
         place(work, seconds.median, &report.roofs);
@@ -39,12 +41,8 @@ fn measured(results: &[Record], device: &DeviceInfo) -> Roofs {
     for record in results.iter().filter(|record| record.status == Status::Passed) {
         let Some((work, seconds)) = record.roofline.as_ref().zip(record.seconds) else { continue };
         if let Some(level) = record.case.of().and_then(RooflineCase::probe).and_then(|probe| probe.level) {
-            raise(
-                &mut roofs.memory,
-                level,
-                work.bytes.get(&level).map_or(0.0, |bytes| bytes / seconds.median),
-                memory_peak(device, level),
-            );
+            let rate = work.bytes.get(&level).map_or(0.0, |bytes| bytes / seconds.median);
+            raise(&mut roofs.memory, level, rate, memory_peak(device, level));
         }
         for (&precision, flops) in &work.flops {
             raise(&mut roofs.compute, precision, flops / seconds.median, compute_peak(device, precision));
@@ -79,12 +77,8 @@ fn place(work: &mut Counts, seconds: f64, roofs: &Roofs) {
     let dominant = work.flops.iter().filter(|(_, flops)| **flops > 0.0).max_by(|a, b| a.1.total_cmp(b.1));
     let Some((&precision, &flops)) = dominant else { return };
     work.precision = Some(precision);
-    work.intensity = work
-        .bytes
-        .iter()
-        .filter(|(_, bytes)| **bytes > 0.0)
-        .map(|(&level, bytes)| (level, flops / bytes))
-        .collect();
+    let traffic = work.bytes.iter().filter(|(_, bytes)| **bytes > 0.0);
+    work.intensity = traffic.map(|(&level, bytes)| (level, flops / bytes)).collect();
     // The least time that each roof allows.
     let in_memory =
         work.bytes.iter().filter_map(|(level, bytes)| Some((*level, bytes / roofs.memory.get(level)?.rate)));
@@ -160,12 +154,16 @@ pub fn kernels(report: &Report) -> Vec<Summed> {
         let sum = &mut all[index];
         sum.launches += 1;
         sum.seconds += seconds.median;
-        work.flops
-            .iter()
-            .for_each(|(&precision, flops)| *sum.work.flops.entry(precision).or_default() += flops);
-        work.bytes.iter().for_each(|(&level, bytes)| *sum.work.bytes.entry(level).or_default() += bytes);
+        for (&precision, flops) in &work.flops {
+            *sum.work.flops.entry(precision).or_default() += flops;
+        }
+        for (&level, bytes) in &work.bytes {
+            *sum.work.bytes.entry(level).or_default() += bytes;
+        }
     }
-    all.iter_mut().for_each(|sum| place(&mut sum.work, sum.seconds, &report.roofs));
+    for sum in &mut all {
+        place(&mut sum.work, sum.seconds, &report.roofs);
+    }
     if report.ranks.is_empty() {
         all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     }

@@ -75,9 +75,14 @@ fn with_mark(text: &str, mark: char) -> Option<f64> {
             0 => (1..=3).contains(&group.len()) && !group.starts_with('0'),
             _ => group.len() == 3 || (group.len() == 2 && index + 1 < count),
         };
-        fits.then(|| plain.push_str(group))?;
+        if !fits {
+            return None;
+        }
+        plain.push_str(group);
     }
-    plain.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()).then_some(())?;
+    if !plain.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
     plain.extend([".", fraction, exponent]);
     plain.parse().ok().filter(|value: &f64| value.is_finite())
 }

@@ -3,7 +3,6 @@
 //! The header may come after a title or a program's output, and it decides the delimiter. The file is read a row at a
 //! time, so its size does not matter.
 
-use crate::files::decoded;
 use std::{
     collections::VecDeque,
     io::{self, BufRead, BufReader, Read},
@@ -12,6 +11,8 @@ use std::{
 use csv_core::ReadRecordResult;
 use encoding_rs_io::DecodeReaderBytes;
 use itertools::Itertools;
+
+use crate::files::decoded;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// No row is this long, so a file without line ends is not read whole.

@@ -36,7 +36,9 @@ pub fn connect(switch: fn(bool)) {
 }
 
 fn switch(on: bool) {
-    SWITCH.get().inspect(|switch| switch(on));
+    if let Some(switch) = SWITCH.get() {
+        switch(on);
+    }
 }
 
 thread_local! {

@@ -75,7 +75,9 @@ pub fn beat() {
 
 /// Takes the bar off the screen.
 pub fn end() {
-    BAR.get().inspect(|bar| bar.finish_and_clear());
+    if let Some(bar) = BAR.get() {
+        bar.finish_and_clear();
+    }
 }
 
 /// Standard error, above the bar.

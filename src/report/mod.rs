@@ -73,6 +73,7 @@ named_enum! {
 }
 
 /// Everything that one command measured or derived.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema: u32,
@@ -96,13 +97,11 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unjudged: Vec<Unjudged>,
     /// The `--tolerance` that it was judged by, as a fraction.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tolerance: Option<f64>,
     /// What `--expect-hosts` and `--expect-gpus` asked for.
     #[serde(default, skip_serializing_if = "Roster::is_empty")]
     pub roster: Roster,
     /// What `tpbench plan` was asked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plan: Option<TrainingPlan>,
     /// The ways to run `plan`'s job, fastest first. Those that do not fit are included.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -111,7 +110,6 @@ pub struct Report {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trace: Option<Box<Trace>>,
     /// Present if it was merged from several runs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merged: Option<Merged>,
 }
 

@@ -12,10 +12,12 @@ use super::{
     Resolved, Seconds, Spread, Telemetry, Timeline, Times,
     case::{Amount, Figures, Judged, Scope, TestedMemory, need::Need, schema::CaseSchema},
 };
-use crate::error::Skipped;
-use crate::types::{
-    DeviceKind, IdSet, named_enum,
-    units::{byte_rate, flop_rate},
+use crate::{
+    error::Skipped,
+    types::{
+        DeviceKind, IdSet, named_enum,
+        units::{byte_rate, flop_rate},
+    },
 };
 
 named_enum! {
@@ -62,6 +64,7 @@ named_enum! {
 
 /// One case, over all the ranks that ran it.
 #[skip_serializing_none]
+#[serde_with::apply(Vec => #[serde(default, skip_serializing_if = "Vec::is_empty")])]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Record {
     /// The case's name, the same across runs and releases.
@@ -81,7 +84,6 @@ pub struct Record {
     /// Why the case failed or was skipped.
     pub reason: Option<String>,
     /// The hosts that could not run a skipped case, if the others could have.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused_by: Vec<String>,
     pub labels: BTreeSet<Label>,
     pub check: Option<Check>,
@@ -93,32 +95,24 @@ pub struct Record {
     /// The state of the median rank's GPU during the samples.
     pub telemetry: Option<Telemetry>,
     /// Where the case ran for long enough without a rest.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub energy: Vec<Energy>,
     pub per_rank: PerRank,
     /// Every pair of ranks that a point-to-point case measured: the link matrix.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pairs: Vec<PairTime>,
     /// The repeats of the ranks or links that looked slow.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rechecks: Vec<Recheck>,
     /// In a merged report, the times that later runs replaced.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Earlier>,
     /// A burn-in on each member.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub burn: Vec<Burn>,
     /// A memory test on each member.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub memtest: Vec<TestedMemory>,
     /// A layer's raw times on each rank of the median group.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub times: Vec<Times>,
     /// Computed from `times`.
     pub pop: Option<Box<Pop>>,
     pub roofline: Option<Box<Counts>>,
     /// A layer's step on the first few ranks of the median group.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub timeline: Vec<Timeline>,
 }
 
@@ -223,12 +217,14 @@ impl Record {
 
     /// The array or message size, where the case has one that can be swept.
     pub(crate) fn swept_bytes(&self) -> Option<usize> {
-        self.case.sweep_point().map(|point| point.bytes)
+        self.case.clone().swept_bytes_mut().copied()
     }
 
-    /// What all sizes of its sweep have in common.
+    /// What all sizes of its sweep have in common: its case with a size of zero.
     pub(crate) fn sweep(&self) -> Option<Case> {
-        self.case.sweep_point().map(|point| point.sweep)
+        let mut sweep = self.case.clone();
+        *sweep.swept_bytes_mut()? = 0;
+        Some(sweep)
     }
 
     /// Whether it repeats an earlier result, and so is no further evidence.
@@ -351,18 +347,15 @@ pub struct Worst {
 }
 
 /// Lists that follow `members`.
+#[serde_with::apply(Vec => #[serde(default, skip_serializing_if = "Vec::is_empty")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PerRank {
     /// The median of each rank's own samples.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub seconds: Vec<f64>,
     /// The best of each rank's own samples.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub min: Vec<f64>,
     /// The 95th percentile of each rank's own samples.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub p95: Vec<f64>,
     /// Left out unless every member has sensors.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub telemetry: Vec<Telemetry>,
 }

@@ -9,6 +9,7 @@ use crate::types::{Cluster, Kernel, Method, Overlap, Shape, Transport};
 
 /// What tpbench chose where the case left it open.
 #[skip_serializing_none]
+#[serde_with::apply(Vec => #[serde(default, skip_serializing_if = "Vec::is_empty")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Resolved {
     /// The kernel that ran.
@@ -45,15 +46,12 @@ pub struct Resolved {
     pub chunks: Option<usize>,
     pub comm_sms: Option<usize>,
     /// What `best` tried.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub trials: Vec<Trial>,
     /// What `best` could not try, and why.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dropped: Vec<DroppedCandidate>,
     /// GEMM launches per step. With fused overlap, a kernel that cannot wait on flags needs one launch per part.
     pub gemm_launches: Option<usize>,
     /// In a prediction, the results and flags that it rests on.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub basis: Vec<String>,
     /// The peer whose method the case follows.
     #[schemars(with = "Option<String>")]

@@ -142,7 +142,9 @@ pub fn bind_early(host: &Host, options: &BindingOptions) -> EarlyBinding {
         if !options.no_pin {
             host.bind(&binding);
         }
-        nic.filter(|_| host.machine.nics.len() > 1).inspect(comm::ask_for_nic);
+        if let Some(nic) = nic.filter(|_| host.machine.nics.len() > 1) {
+            comm::ask_for_nic(&nic);
+        }
         let own = visible.iter().find(|own| Some(identity(own)) == gpu)?;
         occupancy = sensors::occupancy(own);
         // A GPU that fails here stays this rank's, so that it is named rather than passed over.
@@ -227,7 +229,9 @@ pub fn bind_rank(
 
     // Unpinned ranks still run only their share of threads.
     let thread_cpus = machine.thread_cpus(&placements[node.rank()].binding.cpus);
-    placements.iter_mut().zip(applied).for_each(|(placement, binding)| placement.binding = binding);
+    for (placement, binding) in placements.iter_mut().zip(applied) {
+        placement.binding = binding;
+    }
     let only_nic = || machine.nics.iter().exactly_one().ok().map(|nic| nic.name.clone());
     let mut record = Rank {
         rank: all.rank(),
@@ -241,12 +245,11 @@ pub fn bind_rank(
         ..describe(machine, &launcher::host(), &placements, node.rank())
     };
     let pin = |thread: usize| {
-        if let Some(Err(error)) = (!options.no_pin).then(|| host.bind_thread(thread_cpus[thread])) {
-            tracing::warn!(
-                "rank {} cannot pin a thread to CPU {}: {error}",
-                record.rank,
-                thread_cpus[thread]
-            );
+        let cpu = thread_cpus[thread];
+        if !options.no_pin
+            && let Err(error) = host.bind_thread(cpu)
+        {
+            tracing::warn!("rank {} cannot pin a thread to CPU {cpu}: {error}", record.rank);
         }
     };
     let cpu: Rc<dyn Device> =

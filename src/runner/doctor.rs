@@ -39,12 +39,8 @@ fn software() -> Vec<Item> {
     let awareness_fix = comm::cuda_awareness_fix();
     libraries.nccl = comm::nccl_version().ok();
     let nccl = if libraries.nccl_ignores_sm_limit() {
-        item(
-            "NCCL",
-            libraries.nccl.unwrap_or_default(),
-            false,
-            "--comm-sms has no effect. Load NCCL 2.17 or later",
-        )
+        let fix = "--comm-sms has no effect. Load NCCL 2.17 or later";
+        item("NCCL", libraries.nccl.unwrap_or_default(), false, fix)
     } else {
         let fix =
             "GPUs fall back to MPI. Load NCCL 2.14 or later, or name its folder in TPBENCH_LIBRARY_PATH";
@@ -83,16 +79,13 @@ fn hardware(world: &World, host: &Host) -> Vec<Item> {
     let visible = cuda::visible();
     let ranks = world.node.size();
     let cores = machine.cores_in(&host.binding().cpus).len();
-    let gpus = visible.as_ref().map_or_else(
-        |error| format!("{error:#}"),
-        |gpus| {
-            gpus.iter()
-                .map(|gpu| &gpu.info.name)
-                .dedup_with_count()
-                .map(|(count, name)| format!("{count} x {name}"))
-                .join(", ")
-        },
-    );
+    let gpus = match &visible {
+        Ok(gpus) => {
+            let models = gpus.iter().map(|gpu| &gpu.info.name).dedup_with_count();
+            models.map(|(count, name)| format!("{count} x {name}")).join(", ")
+        }
+        Err(error) => format!("{error:#}"),
+    };
     let seen = visible.as_ref().map_or(0, Vec::len);
     let numa = machine.numa_of(&(0..machine.cores.len()).collect_vec());
     let launch = match (launcher::ranks(), env::var("SLURM_CPU_BIND")) {

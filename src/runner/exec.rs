@@ -29,14 +29,11 @@ pub fn run(words: &[OsString], export_nic: &[(String, String)], placing: &Bindin
     command
         .args(&words[1..])
         .envs(gpu.iter().filter_map(|gpu| Some(("CUDA_VISIBLE_DEVICES", gpu.uuid.as_ref()?))));
-    match nic.as_ref().map(|nic| &nic.name) {
-        Some(nic) => {
-            _ = command
-                .env("TPBENCH_NIC", nic)
-                .envs(export_nic.iter().map(|(name, value)| (name, value.replace("{}", nic))))
-        }
-        None if export_nic.is_empty() => {}
-        None => bail!("hwloc finds no NIC on {}: leave out --export-nic", launcher::host()),
+    if let Some(nic) = nic {
+        command.env("TPBENCH_NIC", &nic.name);
+        command.envs(export_nic.iter().map(|(name, value)| (name, value.replace("{}", &nic.name))));
+    } else if !export_nic.is_empty() {
+        bail!("hwloc finds no NIC on {}: leave out --export-nic", launcher::host());
     }
     let error = command.exec();
     usage!("cannot run {}: {error}; give its path, or put it on PATH", words[0].display())

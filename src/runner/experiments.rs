@@ -9,10 +9,10 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{
+    Finished, Job, Print, Task,
     binding::BoundRank,
-    job::{Finished, Job, Print, Task},
-    launch,
-    recheck::{self, Origin},
+    launch, recheck,
+    recheck::Origin,
     state::StateWatch,
     timeout,
     writer::{ReportWriter, guard_report},
@@ -168,7 +168,7 @@ pub(super) fn list(task: &Task, session: &Session) -> Result<Experiments> {
         }
         Task::Benchmark(command) => command.experiments(session),
         Task::Roofline => Ok(bench::roofline::experiments(session)),
-        Task::Health => bench::health::experiments(session),
+        Task::Health => bench::for_health(session),
         Task::Topo | Task::Doctor => Ok(Experiments::new()),
     }
 }
@@ -211,7 +211,9 @@ fn run_one(
     let sensors = session.device().sensors();
     let outcome = catch_skipped(fits.and_then(|()| experiment.run(session)))
         .map_err(|error| with_xids(error, sensors))?;
-    sensors.inspect(|sensors| sensors.note_load());
+    if let Some(sensors) = sensors {
+        sensors.note_load();
+    }
     Ok(outcome
         .unwrap_or_else(|reason| planned.into_iter().map(|record| record.skipped(reason.clone())).collect()))
 }

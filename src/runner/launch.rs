@@ -2,65 +2,50 @@
 
 use std::{env, thread, time::Duration};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail};
+use itertools::Itertools;
 use jiff::Timestamp;
 
 use crate::{
     bench::Experiments,
     cluster::world::{World, launcher},
+    error::say,
     report::BenchmarkName,
     types::units::duration,
 };
 
-/// Under an srun with no MPI plugin, Open MPI would abort as it starts, without naming the fix.
-pub fn require_a_plugin() -> Result<(), Option<String>> {
-    match launcher::ranks() {
-        Some(started) if started > 1 && !launcher::serves_mpi() && World::is_open_mpi() => {
-            Err(mismatch(started, 1, launcher::rank().unwrap_or(0)))
-        }
-        _ => Ok(()),
-    }
+/// Whether srun has no MPI plugin. Open MPI would then abort as it starts, without naming the fix.
+pub fn lacks_plugin() -> bool {
+    launcher::ranks() > Some(1) && !launcher::serves_mpi() && World::is_open_mpi()
 }
 
-/// The launcher's count of ranks must be MPI's. If not, each process is alone, and only the first speaks.
-pub fn require_whole_world(world: &World) -> Result<(), Option<String>> {
-    let seen = world.all.size();
-    let Some(started) = launcher::ranks().filter(|&started| started != seen) else { return Ok(()) };
-    Err(mismatch(started, seen, launcher::rank().unwrap_or(world.all.rank())))
-}
-
-fn mismatch(started: usize, seen: usize, rank: usize) -> Option<String> {
-    if rank > 0 {
+/// Says that the launcher started another number of tasks than MPI has `seen`. Only the first `rank` speaks.
+pub fn explain_mismatch(seen: usize, rank: usize) {
+    if launcher::rank().unwrap_or(rank) > 0 {
         // A launcher ends all ranks when one fails, which could cut off the message.
-        thread::sleep(Duration::from_secs(1));
-        return None;
+        return thread::sleep(Duration::from_secs(1));
     }
-    Some(format!(
-        "the launcher started {started} tasks, but MPI sees a world of {seen}: give srun the --mpi= plugin of the MPI that \
-         tpbench was built with (srun --mpi=list; pmix for Open MPI, pmi2 for MPICH), or use that MPI's own mpirun"
-    ))
+    let started = launcher::ranks().unwrap_or(1);
+    say(format!(
+        "tpbench: the launcher started {started} tasks, but MPI sees a world of {seen}: give srun the --mpi= plugin of the MPI \
+         that tpbench was built with (srun --mpi=list; pmix for Open MPI, pmi2 for MPICH), or use that MPI's own mpirun"
+    ));
 }
 
 /// All ranks must be one build with one command line, or they would wait for each other in different places.
 pub fn require_one_program(world: &World) -> Result<()> {
-    let flags =
-        env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>().join(" ");
-    let own = (env!("CARGO_PKG_VERSION").to_owned(), flags);
-    let (version, flags): (String, String) = world.all.broadcast(Some(own.clone()));
-    let compare = || {
-        ensure!(
-            own.0 == version,
-            "this is tpbench {}, and rank 0 is {version}: start one binary on all nodes",
-            own.0
-        );
-        ensure!(
-            own.1 == flags,
-            "the flags are `{}`, and rank 0's are `{flags}`: give all ranks the same",
-            own.1
-        );
+    let version = env!("CARGO_PKG_VERSION");
+    let flags = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).join(" ");
+    let [first_version, first_flags] = world.all.broadcast(Some([version.to_owned(), flags.clone()]));
+    world.all.agree(if version != first_version {
+        Err(anyhow!(
+            "this is tpbench {version}, and rank 0 is {first_version}: start one binary on all nodes"
+        ))
+    } else if flags != first_flags {
+        Err(anyhow!("the flags are `{flags}`, and rank 0's are `{first_flags}`: give all ranks the same"))
+    } else {
         Ok(())
-    };
-    world.all.agree(compare())
+    })
 }
 
 /// Defaults can follow a node's hardware, and ranks with different cases would wait for each other in vain.

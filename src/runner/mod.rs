@@ -12,7 +12,6 @@ mod doctor;
 pub mod exec;
 mod experiments;
 pub mod health;
-mod job;
 mod launch;
 mod recheck;
 mod state;
@@ -20,18 +19,21 @@ mod timeout;
 pub mod topo;
 mod writer;
 
-use std::{path::Path, time::Instant};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
 use anyhow::Result;
 
 use self::binding::EarlyBinding;
-pub use self::{
-    binding::BindingOptions,
-    doctor::Item,
-    job::{Finished, Job, Print, Task},
-};
+pub use self::{binding::BindingOptions, doctor::Item};
 pub use crate::cluster::world::fail as abort;
 use crate::{
+    bench,
+    bench::harness::Settings,
     cluster::{
         comm,
         placement::Host,
@@ -39,7 +41,8 @@ use crate::{
     },
     error::{Agreed, Exit, say, usage},
     profiling::{self, profiler, progress, span},
-    report::BenchmarkName,
+    report::{BenchmarkName, PlannedCase, Report},
+    verdict::Criteria,
 };
 
 /// Runs a job on this rank, and returns the same status on all. If the flags were bad, `job` is their error: the
@@ -52,10 +55,8 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
         if launcher::has_bound_ranks() { host.machine.allowed.clone() } else { host.binding().cpus };
     // SAFETY: ignoring a signal has no preconditions. A write past a limit on file size then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    if let Err(message) = launch::require_a_plugin() {
-        if let Some(message) = message {
-            say(format!("tpbench: {message}"));
-        }
+    if launch::lacks_plugin() {
+        launch::explain_mismatch(1, 0);
         return Ok(Exit::Broken);
     }
     World::set_environment(host.machine.cores_in(&job_cpus).len());
@@ -69,10 +70,8 @@ pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
     let messages_only = matches!(&job, Ok(Job { task: Task::Benchmark(command), .. })
         if matches!(command.name(), BenchmarkName::P2p | BenchmarkName::Collective));
     let mut world = World::start(messages_only)?;
-    if let Err(message) = launch::require_whole_world(&world) {
-        if let Some(message) = message {
-            say(format!("tpbench: {message}"));
-        }
+    if launcher::ranks().is_some_and(|started| started != world.all.size()) {
+        launch::explain_mismatch(world.all.size(), world.all.rank());
         world.finish();
         return Ok(Exit::Broken);
     }
@@ -143,3 +142,51 @@ fn run_in(
 pub fn has_other_ranks() -> bool {
     launcher::ranks().is_some_and(|ranks| ranks > 1)
 }
+
+/// Everything that the flags say about a job. It is the same on all ranks.
+pub struct Job {
+    pub task: Task,
+    pub binding: BindingOptions,
+    pub settings: Settings,
+    pub profiler: profiler::Mode,
+    /// The seconds that a case may take, where `--timeout` gave them.
+    pub timeout: Option<f64>,
+    /// The seconds that starting may take, where `--start-timeout` gave them.
+    pub start_timeout: Option<f64>,
+    pub output: Option<PathBuf>,
+    pub tags: BTreeMap<String, String>,
+    pub criteria: Arc<Criteria>,
+    pub print_interrupted: PrintInterrupted,
+    pub log_level: tracing::Level,
+}
+
+/// What a job is to do.
+pub enum Task {
+    /// These benchmarks, each in short form.
+    Suite(Vec<BenchmarkName>),
+    Benchmark(Box<bench::Command>),
+    Roofline,
+    /// Only bind the ranks.
+    Topo,
+    Doctor,
+    Health,
+}
+
+/// What rank 0 has at the end of a job.
+pub enum Finished {
+    Doctor(Vec<Item>),
+    /// A report with ranks and no results.
+    Topo(Report),
+    DryRun(Vec<PlannedCase>),
+    Measured {
+        report: Report,
+        /// Where the report is, or why it could not be saved.
+        saved: Result<PathBuf>,
+    },
+}
+
+/// Prints the end of a job on rank 0. The other ranks wait, since their exit would make the launcher kill it.
+pub type Print<'a> = &'a dyn Fn(Finished) -> Result<()>;
+
+/// Prints the report of a run that ended early. The watchdog calls it from its own thread.
+pub type PrintInterrupted = Arc<dyn Fn(&Report) -> Result<()> + Send + Sync>;

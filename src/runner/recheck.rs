@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::job::{Job, Task};
+use super::{Job, Task};
 use crate::{
     bench::{Experiment, Experiments, harness::Session},
     device::clock,

@@ -1,6 +1,6 @@
 //! How long each phase of a run may take before it counts as stalled.
 
-use super::job::Job;
+use super::Job;
 use crate::{
     bench::harness::Settings,
     report::{

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::job::{Finished, Job, Print};
+use super::{Finished, Job, Print};
 use crate::{
     cluster::world::{Group, Interruption, Watchdog},
     error::Exit,

@@ -40,12 +40,12 @@ impl<Name: Into<String>> FromIterator<Name> for HostList {
 impl fmt::Display for HostList {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let names = self.0.iter().map(|name| Numbered::of(name)).sorted().collect_vec();
-        let families = names.chunk_by(|a, b| a.prefix == b.prefix && a.number.is_some());
-        let fold = |family: &[Numbered]| match family {
+        let groups = names.chunk_by(|a, b| a.prefix == b.prefix && a.number.is_some());
+        let fold = |group: &[Numbered]| match group {
             [one] => format!("{}{}", one.prefix, one.digits),
-            _ => format!("{}[{}]", family[0].prefix, ranges(family)),
+            _ => format!("{}[{}]", group[0].prefix, ranges(group)),
         };
-        write!(out, "{}", families.map(fold).format(","))
+        write!(out, "{}", groups.map(fold).format(","))
     }
 }
 
@@ -68,9 +68,9 @@ impl<'a> Numbered<'a> {
 }
 
 /// As in `009-011,20`. A range's numbers are padded to the width of its first.
-fn ranges(family: &[Numbered]) -> String {
+fn ranges(group: &[Numbered]) -> String {
     let mut ranges: Vec<[&Numbered; 2]> = Vec::new();
-    for name in family {
+    for name in group {
         let successor = |[first, last]: &[&Numbered; 2]| {
             Some(format!("{:01$}", last.number?.checked_add(1)?, first.digits.len()))
         };
@@ -124,7 +124,9 @@ fn expand(item: &str, room: usize) -> Result<Vec<String>, String> {
             .collect();
         rest = suffix;
     }
-    names.iter_mut().for_each(|name| name.push_str(rest));
+    for name in &mut names {
+        name.push_str(rest);
+    }
     match names.len() {
         _ if names[0].contains(']') => Err(malformed(item)),
         count if count > room => Err(too_many()),

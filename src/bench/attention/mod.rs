@@ -10,7 +10,7 @@ mod problem;
 mod tests;
 
 use anyhow::Result;
-use itertools::{Itertools, izip};
+use itertools::{Itertools, iproduct, izip};
 
 pub use self::flags::Options;
 use self::problem::{AttentionProblem, TimedPasses};
@@ -18,7 +18,7 @@ use super::{
     Benchmark, Experiment, Experiments,
     harness::{
         Collected, Measured, Session, check_outputs,
-        measure::{Measurable, buffer_sets, is_cache_resident, measure},
+        measure::{buffer_sets, is_cache_resident, measure},
     },
 };
 use crate::{
@@ -35,14 +35,10 @@ impl Benchmark for Options {
     fn experiments(&self, session: &Session) -> Result<Experiments> {
         let device = session.kind();
         let problems = self.problems(device, session.size_class)?;
-        let comparison =
-            |(regime, problem)| Comparison { device, kernels: self.kernels(device), problem, regime };
-        Ok(self
-            .regimes()
-            .into_iter()
-            .cartesian_product(problems)
-            .map(|each| Box::new(comparison(each)) as _)
-            .collect())
+        let comparison = |(regime, problem)| {
+            Box::new(Comparison { device, kernels: self.kernels(device), problem, regime }) as _
+        };
+        Ok(iproduct!(self.regimes(), problems).map(comparison).collect())
     }
 }
 
@@ -95,8 +91,8 @@ impl Experiment for Comparison {
         }
         drop(setup);
 
-        let mut timed: Vec<&mut dyn Measurable> = candidates.iter_mut().map(|passes| passes as _).collect();
-        let timings = measure(Some(all), &mut timed, &session.sampling(self.regime))?;
+        let timings =
+            measure(Some(all), &mut candidates.iter_mut().collect_vec(), &session.sampling(self.regime))?;
         let written: Result<Vec<_>> = candidates.iter().map(TimedPasses::written).try_collect();
         let checks = all.agree_to_run(written.and_then(|written| check_outputs(device, &written)))?;
         let cache_resident = is_cache_resident(device, sets * self.problem.set_bytes());

@@ -91,14 +91,15 @@ impl InputSet {
         operations: usize,
         checking: Checking,
     ) -> Result<Vec<Rc<dyn Launch>>> {
-        let lengths = (0..operations).step_by(LONGEST_BATCH).map(|done| LONGEST_BATCH.min(operations - done));
-        let batch = |length: usize| {
+        let mut batches = Vec::new();
+        for done in (0..operations).step_by(LONGEST_BATCH) {
+            let length = LONGEST_BATCH.min(operations - done);
             if !self.batches.contains_key(&length) {
                 self.batches.insert(length, device.batch(self.launches(length, checking))?);
             }
-            Ok(Rc::clone(&self.batches[&length]))
-        };
-        lengths.map(batch).collect()
+            batches.push(Rc::clone(&self.batches[&length]));
+        }
+        Ok(batches)
     }
 }
 
@@ -131,11 +132,8 @@ impl<'a> Burner<'a> {
         injector: Injector,
         live: Live,
     ) -> Self {
-        let checked = input_sets
-            .iter()
-            .map(|inputs| inputs.first.clone())
-            .reduce(Checked::worse)
-            .expect("a set of inputs");
+        let first_checks = input_sets.iter().map(|inputs| inputs.first.clone());
+        let checked = first_checks.reduce(Checked::worse).expect("a set of inputs");
         Self {
             device,
             input_sets,
@@ -165,8 +163,8 @@ impl<'a> Burner<'a> {
         Ok(fingerprint(hashes))
     }
 
-    /// Takes in what the device's checks on one set of inputs have found, of which there must have been `due`.
-    fn judge(&mut self, index: usize, due: usize) -> Result<()> {
+    /// Reads what the device's checks on one set of inputs have found. It must have run `due` of them.
+    fn read_checks(&mut self, index: usize, due: usize) -> Result<()> {
         let InputSet { hashes, buffers, .. } = &self.input_sets[index];
         let result = &buffers[0].result;
         let tally = hashes.take_tally(self.device)?;
@@ -232,7 +230,7 @@ impl Measurable for Burner<'_> {
         check.run(Queue::MAIN)?;
 
         let ran = batched + drilled + 1;
-        self.judge(index, if checking == Checking::Every { ran } else { 1 })?;
+        self.read_checks(index, if checking == Checking::Every { ran } else { 1 })?;
         self.live.sampled(seconds / ran as f64, &self.checked, self.mismatch.clone());
         Ok(seconds / ran as f64)
     }

@@ -141,20 +141,18 @@ impl Check {
             let words = unsafe { row_mut::<u32>(words, 0, first..words.cols.min(first + CHUNK_WORDS)) };
             let hash = hash(words);
             let sectors = words.chunks_mut(SECTOR_WORDS).skip(chunk % SPOILT_SECTOR_STEP);
-            sectors.step_by(SPOILT_SECTOR_STEP).for_each(|sector| sector.fill(0));
+            for sector in sectors.step_by(SPOILT_SECTOR_STEP) {
+                sector.fill(0);
+            }
             hash
         };
         let found = threads.split([chunks.max(threads.size()), 1], |own, _| {
             own.take_while(|&chunk| chunk < chunks).map(hash_and_spoil).collect::<Vec<_>>()
         });
         // SAFETY: both are rows of `u64`s, and the threads have finished.
-        let (learnt, tally) = unsafe {
-            (
-                row_mut::<u64>(self.hashes.of_chunks.raw(), 0, 0..chunks),
-                row_mut::<u64>(self.hashes.tally.raw(), 0, 0..self.hashes.tally.cols()),
-            )
-        };
-        let tally: &mut Tally = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(tally));
+        let whole = |row: &Matrix| unsafe { row_mut::<u64>(row.raw(), 0, 0..row.cols()) };
+        let learnt = whole(&self.hashes.of_chunks);
+        let tally: &mut Tally = bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(whole(&self.hashes.tally)));
         tally.results += 1;
         for (chunk, (found, learnt)) in found.into_iter().flatten().zip(learnt).enumerate() {
             if self.mode == Mode::Learn {

@@ -20,7 +20,7 @@ use super::{
     Benchmark, Experiment, Experiments,
     harness::{
         Collected, Injector, Measured, Session,
-        measure::{Batch, Measurable, Sampling, measure},
+        measure::{Batch, Sampling, measure},
     },
     stream,
 };
@@ -77,22 +77,10 @@ pub fn suite(_: &Session) -> Result<Experiments> {
     Ok(Experiments::new())
 }
 
-/// What the two processors do.
-#[derive(Clone, Copy)]
-struct Loads {
-    gpu: Load,
-    cpu: Load,
-}
-
 impl Options {
-    /// One processor's tasks. `bytes` is the size of STREAM's arrays, if it was given.
-    fn tasks(
-        &self,
-        session: &Session,
-        device: DeviceKind,
-        Loads { gpu, cpu }: Loads,
-        bytes: Option<usize>,
-    ) -> Vec<Task> {
+    /// One processor's tasks, while the GPU has the load `gpu`.
+    fn tasks(&self, session: &Session, device: DeviceKind, gpu: Load) -> Vec<Task> {
+        let cpu = self.cpu.unwrap_or(Load::Gemm);
         let on_gpu = device == DeviceKind::Cuda;
         let load = if on_gpu { gpu } else { cpu };
         if load == Load::None {
@@ -106,7 +94,7 @@ impl Options {
         };
         let array =
             || stream::default_bytes(session, device, if on_gpu { Memory::Device } else { Memory::System });
-        let bytes = (load == Load::Stream).then(|| bytes.unwrap_or_else(array));
+        let bytes = (load == Load::Stream).then(|| self.bytes.unwrap_or_else(array));
         let is_main_gemm = load == Load::Gemm && (on_gpu || gpu != Load::Gemm);
         let task = |(dtype, kernel, check): (Dtype, Kernel, Checking)| {
             let dtype =
@@ -133,17 +121,13 @@ impl Options {
 impl Benchmark for Options {
     fn experiments(&self, session: &Session) -> Result<Experiments> {
         let gpu = self.gpu.unwrap_or(if session.on_gpu() { Load::Gemm } else { Load::None });
-        let loads = Loads { gpu, cpu: self.cpu.unwrap_or(Load::Gemm) };
         if gpu != Load::None && !session.on_gpu() {
             usage!("--gpu {gpu} needs a GPU, and this run has none: pass --gpu none");
         }
-        let bytes = match self.bytes {
-            None => None,
-            Some(bytes) if bytes >= 8 => Some(bytes),
-            Some(_) => usage!("burn needs --bytes of at least 8"),
-        };
-        let lists =
-            [DeviceKind::Cuda, DeviceKind::Cpu].map(|device| self.tasks(session, device, loads, bytes));
+        if self.bytes.is_some_and(|bytes| bytes < 8) {
+            usage!("burn needs --bytes of at least 8");
+        }
+        let lists = [DeviceKind::Cuda, DeviceKind::Cpu].map(|device| self.tasks(session, device, gpu));
         let mut lists = lists.into_iter().filter(|tasks| !tasks.is_empty());
         let Some(main) = lists.next() else {
             usage!("nothing is left to burn: pass --cpu or --gpu with gemm or stream");
@@ -182,8 +166,7 @@ impl Started<'_> {
     fn burn(mut self, in_step: Option<&Group>, whole: &Sampling) -> Result<Vec<(Task, Outcome)>> {
         let duration = whole.duration / self.tasks.len().max(1) as f64;
         let sampling = Sampling { batch: Batch::Seconds((duration / 20.0).min(1.0)), duration, ..*whole };
-        let mut timed: Vec<&mut dyn Measurable> = self.burners.iter_mut().map(|burner| burner as _).collect();
-        let timings = measure(in_step, &mut timed, &sampling)?;
+        let timings = measure(in_step, &mut self.burners.iter_mut().collect_vec(), &sampling)?;
         let finish = |(task, burner, timing): (Task, _, _)| {
             Ok((task, task.finish(self.rank, self.device, burner, timing)?))
         };
@@ -244,7 +227,7 @@ impl BurnIn {
             let main = self.start(session, skipped)?;
             all.agree_to_run(ready.recv().unwrap_or(Ok(())))?;
             let _ = release.send(());
-            // A node's power supply is tried hardest when all its GPUs leave their rest at once.
+            // The stress on a node's power supply is greatest when all its GPUs go from idle to full load at once.
             let in_step = self.main[0].case.idle_milliseconds.map(|_| &session.world.node);
             let main = main.burn(in_step, sampling);
             let beside = beside.map(|thread| {
@@ -269,11 +252,9 @@ fn collect(session: &Session, task: Task, outcome: Outcome) -> Option<Record> {
     let worst_first = |burn: &Burn| {
         (burn.series.iter().all(|moment| moment.right), (1e6 * burn.operations as f64 / burn.seconds) as u64)
     };
-    burns
-        .iter_mut()
-        .sorted_by_key(|burn| worst_first(burn))
-        .skip(MOST_SERIES)
-        .for_each(|burn| burn.series.clear());
+    for burn in burns.iter_mut().sorted_by_key(|burn| worst_first(burn)).skip(MOST_SERIES) {
+        burn.series.clear();
+    }
     Some(Record { burn: burns, reason: mismatch.or(record.reason), ..record })
 }
 

@@ -132,14 +132,8 @@ impl Task {
             series,
         };
         let cache_resident = is_cache_resident(device, (2 + self.results()) * self.buffer_bytes());
-        Ok(Outcome {
-            timing,
-            checked: burner.checked.clone(),
-            mismatch: burner.mismatch.clone(),
-            resolved,
-            cache_resident,
-            burn,
-        })
+        let checked = burner.checked.clone();
+        Ok(Outcome { timing, checked, mismatch: burner.mismatch.clone(), resolved, cache_resident, burn })
     }
 
     fn series(&self, timing: &Timing, right: &[bool]) -> Vec<Moment> {

@@ -19,7 +19,7 @@ use crate::{
     bench::harness::{
         Collected, Measured, RankGroups,
         check::Checked,
-        measure::{Measurable, Sampling, Timing, is_cache_resident, measure},
+        measure::{Sampling, Timing, is_cache_resident, measure},
     },
     cluster::comm,
     error::{Skipped, catch_skipped, usage},
@@ -204,8 +204,7 @@ impl Comparison {
         let mut prepared: Vec<OrSkipped<Timed>> = self.libraries.iter().map(prepare).try_collect()?;
         let usual = session.sampling(Regime::Burst);
         let duration = session.settings.duration.unwrap_or(usual.duration.min(SECONDS));
-        let mut candidates: Vec<&mut dyn Measurable> =
-            prepared.iter_mut().flatten().map(|timed| timed as _).collect();
+        let mut candidates = prepared.iter_mut().flatten().collect_vec();
         let mut timings =
             measure(Some(&groups.active), &mut candidates, &Sampling { rest: 0.0, duration, ..usual })?;
         let verify = |timed: OrSkipped<Timed>| match timed {
@@ -282,14 +281,17 @@ impl Experiment for Comparison {
         let mut entries = entries.into_iter().flatten();
         let mut records = Vec::new();
         for &library in &self.libraries {
-            let measured = entries.next().transpose().unwrap_or_else(|reason| {
-                records.push(self.record(library).skipped(reason));
-                None
-            });
+            let entry = entries.next();
+            if let Some(Err(reason)) = &entry {
+                records.push(self.record(library).skipped(reason.clone()));
+            }
+            let measured = entry.and_then(Result::ok);
             if let Some(Collected { mut record, median_group }) =
                 session.collect(self.record(library), measured)
             {
-                record.labels.extend(is_staged(session, self.problem, library).then_some(Label::Staged));
+                if is_staged(session, self.problem, library) {
+                    record.labels.insert(Label::Staged);
+                }
                 self.add_metrics(&mut record, &median_group);
                 records.push(record);
             }

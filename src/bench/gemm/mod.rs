@@ -87,13 +87,9 @@ impl Benchmark for Options {
             or_default(&given, &squares(sides)),
             self.entries(device)
         );
-        let comparison = |(regime, layout, shape, (dtype, kernels))| Comparison {
-            device,
-            kernels,
-            dtype,
-            layout,
-            shape,
-            regime,
+        let comparison = |(regime, layout, shape, (dtype, kernels))| {
+            let problem = GemmProblem { dtype, layout, shape };
+            Comparison { device, kernels, problem, regime }
         };
         Ok(problems.map(|problem| Box::new(comparison(problem)) as _).collect())
     }
@@ -137,31 +133,22 @@ pub fn for_health(session: &Session) -> Result<Experiments> {
         Options { kernel: vec![Kernel::Best], dtype: vec![dtype], shape, ..Options::default() }
             .experiments(session)
     };
-    [(Dtype::Bf16, 8192), (Dtype::Fp64, 4096), (Dtype::Fp32, 4096)]
-        .into_iter()
-        .map(square)
-        .flatten_ok()
-        .collect()
+    let sides = [(Dtype::Bf16, 8192), (Dtype::Fp64, 4096), (Dtype::Fp32, 4096)];
+    sides.into_iter().map(square).flatten_ok().collect()
 }
 
 /// Several kernels on one problem.
 struct Comparison {
     device: DeviceKind,
     kernels: Vec<Kernel>,
-    dtype: Dtype,
-    layout: Layout,
-    shape: Shape,
+    problem: GemmProblem,
     regime: Regime,
 }
 
 impl Comparison {
     fn record(&self, kernel: Kernel) -> Record {
-        let Self { dtype, layout, shape, regime, .. } = *self;
+        let Self { problem: GemmProblem { dtype, layout, shape }, regime, .. } = *self;
         Record::planned(Case::Gemm(GemmCase { kernel, dtype, layout, shape, regime }), Scope::on(self.device))
-    }
-
-    fn problem(&self) -> GemmProblem {
-        GemmProblem { dtype: self.dtype, layout: self.layout, shape: self.shape }
     }
 }
 
@@ -171,16 +158,15 @@ impl Experiment for Comparison {
     }
 
     fn bytes(&self) -> usize {
-        self.problem().set_bytes(self.kernels.len())
+        self.problem.set_bytes(self.kernels.len())
     }
 
     fn run(&self, session: &Session) -> Result<Vec<Record>> {
         let device = session.device();
-        let set_bytes = self.problem().set_bytes(1);
+        let set_bytes = self.problem.set_bytes(1);
         let sets = buffer_sets(device, set_bytes);
         let setup = span!(Setup, "set-up");
-        let inputs =
-            session.world.all.agree_to_run(self.problem().inputs(&session.operands(device), sets))?;
+        let inputs = session.world.all.agree_to_run(self.problem.inputs(&session.operands(device), sets))?;
         let mut candidates = Vec::new();
         let mut records = Vec::new();
         for &kernel in &self.kernels {

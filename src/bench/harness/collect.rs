@@ -30,6 +30,13 @@ pub struct Measured<'a, Extra = ()> {
     pub extra: Extra,
 }
 
+impl Measured<'_> {
+    /// What a rank found by itself, with no kernel or library to choose.
+    pub fn alone(timing: Timing, checked: Checked, cache_resident: bool) -> Self {
+        Self { group: None, timing, checked, resolved: Resolved::default(), cache_resident, extra: () }
+    }
+}
+
 /// A completed record, on rank 0.
 pub struct Collected<Extra> {
     pub record: Record,
@@ -64,12 +71,11 @@ impl Session<'_> {
         measured: Option<Measured<Extra>>,
     ) -> Option<Collected<Extra>> {
         let rank = self.world.all.rank();
-        let mut resolved = Resolved::default();
+        let resolved = measured.as_ref().map(|measured| measured.resolved.clone()).unwrap_or_default();
         let together = measured.as_ref().and_then(|measured| measured.group).map(Group::size);
         let result = measured.map(|measured| {
             let Measured { group, timing, checked, cache_resident, extra, .. } = measured;
             let samples = &timing.samples;
-            resolved = measured.resolved;
             let applies = |label: &Label| *label != Label::SharedGpu || record.device == DeviceKind::Cuda;
             let labels = self.labels.iter().copied().filter(applies);
             RankResult {
@@ -99,16 +105,12 @@ impl Session<'_> {
 /// The power of all distinct counters of each kind, divided among the ranks.
 fn energy<Extra>(results: &[RankResult<Extra>], seconds: f64) -> Vec<Energy> {
     let distinct = results.iter().flat_map(|result| &result.draws).unique_by(|draw| &draw.counter);
-    let by_meter = distinct
-        .map(|draw| (draw.meter, draw.watts))
-        .into_group_map()
-        .into_iter()
-        .sorted_by_key(|(meter, _)| *meter);
+    let by_meter = distinct.map(|draw| (draw.meter, draw.watts)).into_group_map();
     let of_meter = |(meter, each): (_, Vec<f64>)| {
         let watts = each.iter().sum::<f64>() / results.len() as f64;
         Energy { meter, counters: each.len(), watts, joules: watts * seconds }
     };
-    by_meter.map(of_meter).collect()
+    by_meter.into_iter().map(of_meter).sorted_by_key(|energy| energy.meter).collect()
 }
 
 /// The record, and the leader of the median group.
@@ -125,8 +127,9 @@ fn reduce<Extra>(record: Record, results: &[RankResult<Extra>]) -> Option<(Recor
     };
     let checked = results.iter().map(|result| result.checked.clone()).reduce(Checked::worse)?;
     let failed_ranks = ranks_where(&|result| !result.checked.passed());
+    let telemetry: Option<_> = results.iter().map(|result| result.telemetry.clone()).collect();
     let record = Record {
-        members: ranks_where(&|_| true).into_iter().collect(),
+        members: results.iter().map(|result| result.rank).collect(),
         status: if failed_ranks.is_empty() { Status::Passed } else { Status::Failed },
         reason: (!failed_ranks.is_empty()).then(|| checked.reason()),
         labels: results.iter().flat_map(|result| &result.labels).chain(&record.labels).copied().collect(),
@@ -147,11 +150,7 @@ fn reduce<Extra>(record: Record, results: &[RankResult<Extra>]) -> Option<(Recor
             seconds: results.iter().map(|result| result.own.median).collect(),
             min: results.iter().map(|result| result.own.min).collect(),
             p95: results.iter().map(|result| result.own.p95).collect(),
-            telemetry: results
-                .iter()
-                .map(|result| result.telemetry.clone())
-                .collect::<Option<_>>()
-                .unwrap_or_default(),
+            telemetry: telemetry.unwrap_or_default(),
         },
         ..record
     };

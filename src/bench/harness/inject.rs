@@ -136,7 +136,10 @@ impl Injector {
         match self.fault {
             Some(Fault::Corrupt) => message[length / 2..][..TILE.min(length - length / 2)].fill(0),
             Some(Fault::Nan) => message[..length.min(4)].fill(0xff),
-            Some(Fault::Swap) => (0..chunk).for_each(|i| message.swap(i, length - chunk + i)),
+            Some(Fault::Swap) => {
+                let (front, last) = message.split_at_mut(length - chunk);
+                front[..chunk].swap_with_slice(last);
+            }
             _ => {}
         }
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Devices;
+use super::Session;
 use crate::{
     cluster::world::Group,
     device::pages,
@@ -33,25 +33,29 @@ impl MemorySharers {
             numa_nodes,
         }
     }
+}
 
+impl Session<'_> {
     /// This rank's even share of the free memory of `kind`.
-    pub fn share_of_free(&self, devices: &Devices, kind: DeviceKind) -> Result<usize> {
+    pub fn free_memory(&self, kind: DeviceKind) -> Result<usize> {
+        let MemorySharers { gpu, host, ref numa_nodes, numa } = self.sharers;
         if kind == DeviceKind::Cuda {
-            return Ok(devices.measured.free_bytes()? / self.gpu);
+            return Ok(self.device().free_bytes()? / gpu);
         }
-        let within_binding = pages::free_within(&self.numa_nodes).map_or(usize::MAX, |free| free / self.numa);
-        Ok(within_binding.min(devices.host.free_bytes()? / self.host))
+        let within_binding = pages::free_within(numa_nodes).map_or(usize::MAX, |free| free / numa);
+        Ok(within_binding.min(self.devices.host.free_bytes()? / host))
     }
 
     /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
-    pub fn require(&self, devices: &Devices, kind: DeviceKind, bytes: usize) -> Result<()> {
+    pub fn require_memory(&self, kind: DeviceKind, bytes: usize) -> Result<()> {
+        let MemorySharers { gpu, host, ref numa_nodes, numa } = self.sharers;
         if kind == DeviceKind::Cuda {
-            return require_room(bytes, self.gpu, "GPU memory", devices.measured.free_bytes()?);
+            return require_room(bytes, gpu, "GPU memory", self.device().free_bytes()?);
         }
-        require_room(bytes, self.host, "host memory", devices.host.free_bytes()?)?;
+        require_room(bytes, host, "host memory", self.devices.host.free_bytes()?)?;
         // The binding is strict, so the kernel would kill the rank rather than use another NUMA node.
-        pages::free_within(&self.numa_nodes)
-            .map_or(Ok(()), |free| require_room(bytes, self.numa, &format!("NUMA {}", self.numa_nodes), free))
+        pages::free_within(numa_nodes)
+            .map_or(Ok(()), |free| require_room(bytes, numa, &format!("NUMA {numa_nodes}"), free))
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Injector, Operands, RankGroups, groups::NodeOrder, memory::MemorySha
 use crate::{
     bench::harness::measure::{Batch, Choices, Sampling, Tuner},
     cluster::{comm, world::World},
-    device::Device,
+    device::{Device, clock},
     error::catch_skipped,
     profiling::profiler,
     report::{Label, Rank},
@@ -69,7 +69,7 @@ pub struct Session<'a> {
     pub labels: BTreeSet<Label>,
     /// Whether GEMMs take their likeliest variant, and time no others.
     pub skip_tuning: bool,
-    sharers: MemorySharers,
+    pub(super) sharers: MemorySharers,
     groups_by_width: RefCell<BTreeMap<usize, Option<Rc<RankGroups>>>>,
     tuned: Choices,
 }
@@ -85,19 +85,16 @@ impl<'a> Session<'a> {
             rank.shares_cores.then_some(Label::Oversubscribed),
             settings.inject.map(|_| Label::Injected),
             profiler::mode().profile.then_some(Label::Profiled),
-            crate::device::clock::is_scripted().then_some(Label::ScriptedClock),
+            clock::is_scripted().then_some(Label::ScriptedClock),
         ];
+        let lacks_cuda_awareness = !on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware);
+        let planned_size = settings.dry_run.and_then(|run| run.size);
         Self {
             world,
             devices,
             size_class: SizeClass::new(kind, settings.quick, world.all.any(SizeClass::are_few(rank.threads))),
-            cuda_aware: !world
-                .all
-                .any(!on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware)),
-            nodes: settings
-                .dry_run
-                .and_then(|run| run.size)
-                .map_or_else(|| NodeOrder::of(world), NodeOrder::planned),
+            cuda_aware: !world.all.any(lacks_cuda_awareness),
+            nodes: planned_size.map_or_else(|| NodeOrder::of(world), NodeOrder::planned),
             skip_tuning: settings.quick,
             settings,
             case_timeout: Cell::new(0.0),
@@ -162,16 +159,6 @@ impl<'a> Session<'a> {
     /// Whether any rank lacks something. All ranks must call it.
     pub fn lacks(&self, required: Result<()>) -> bool {
         self.world.all.any(required.is_err())
-    }
-
-    /// A `Skip` unless every rank that shares the memory of `kind` can have `bytes` of it.
-    pub fn require_memory(&self, kind: DeviceKind, bytes: usize) -> Result<()> {
-        self.sharers.require(&self.devices, kind, bytes)
-    }
-
-    /// This rank's even share of the free memory of `kind`.
-    pub fn free_memory(&self, kind: DeviceKind) -> Result<usize> {
-        self.sharers.share_of_free(&self.devices, kind)
     }
 
     /// The NUMA nodes that this rank is bound to.

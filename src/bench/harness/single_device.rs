@@ -5,7 +5,7 @@ use itertools::{Itertools, izip};
 
 use super::{
     Collected, Measured, Session, Workload, check_outputs,
-    measure::{Measurable, Rotation, Sampling, is_cache_resident, measure, measure_alone},
+    measure::{Rotation, Sampling, is_cache_resident, measure, measure_alone},
 };
 use crate::{
     device::Device,
@@ -58,8 +58,7 @@ impl Session<'_> {
             planned.push(record);
             rotations.push(Rotation::new(device, workload, self.injector()));
         }
-        let mut timed: Vec<&mut dyn Measurable> =
-            rotations.iter_mut().map(|rotation| rotation as _).collect();
+        let mut timed = rotations.iter_mut().collect_vec();
         let timings = match concurrency {
             Concurrency::Together => measure(Some(all), &mut timed, sampling)?,
             Concurrency::Alone => measure_alone(&self.world.node, &mut timed, sampling)?,

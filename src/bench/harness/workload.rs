@@ -134,7 +134,9 @@ pub fn check_outputs(device: &dyn Device, lists: &[Vec<Output>]) -> Result<Vec<C
         let sharers = all.clone().filter(|(_, output)| Rc::ptr_eq(&output.expected, expected));
         let checked =
             expected.check(device, &sharers.clone().map(|(_, output)| &output.matrix).collect_vec())?;
-        sharers.zip(checked).for_each(|((list, _), checked)| outcomes[list].push(checked));
+        for ((list, _), checked) in sharers.zip(checked) {
+            outcomes[list].push(checked);
+        }
     }
     let worst =
         |list: Vec<Checked>| list.into_iter().reduce(Checked::worse).context("a workload has no output");

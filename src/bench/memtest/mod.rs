@@ -25,7 +25,7 @@ use crate::{
     error::usage,
     reference::mix,
     report::{
-        Case, Record, Resolved,
+        Case, Record,
         case::{MemtestCase, Scope, TestedMemory},
     },
     types::{DeviceKind, Dtype, IdSet, Memory, Pattern, Regime, or_default, parse_memory},
@@ -100,7 +100,7 @@ impl Benchmark for Options {
     }
 }
 
-/// The share of `free` to test, rounded up by under 1%, so that like devices come to the same size and case name.
+/// The share of `free` to test, rounded up by under 1%, so that devices of one model get the same size and case name.
 fn most_of(free: usize) -> usize {
     let grain = (free / 256).next_power_of_two().max(LINE_BYTES);
     ((SHARE_OF_FREE * free as f64) as usize).max(1).next_multiple_of(grain)
@@ -119,10 +119,6 @@ impl MemoryTest {
     fn record(&self, pattern: Pattern) -> Record {
         let case = MemtestCase { pattern, memory: self.memory, bytes: self.least_bytes };
         Record::planned(Case::Memtest(case), Scope::on(self.device))
-    }
-
-    fn allocate(&self, session: &Session) -> Result<Matrix> {
-        Matrix::new(session.processor(self.device), [1, self.own_bytes / size_of::<u64>()], Dtype::Fp64)
     }
 
     fn sampling(&self, session: &Session) -> Sampling {
@@ -156,14 +152,7 @@ impl MemoryTest {
         let timing = measure(Some(all), &mut [&mut tester], &self.sampling(session))?.remove(0);
         let own = tester.tested()?;
         let tested = all.gather(&own);
-        let measured = Measured {
-            group: None,
-            timing,
-            checked: checked(&own),
-            resolved: Resolved::default(),
-            cache_resident: is_cache_resident(device, self.own_bytes),
-            extra: (),
-        };
+        let measured = Measured::alone(timing, checked(&own), is_cache_resident(device, self.own_bytes));
         let collected = session.collect(self.record(pattern), Some(measured)).zip(tested);
         Ok(collected.map(|(collected, memtest)| Record {
             reason: memtest.iter().find_map(reason),
@@ -196,7 +185,12 @@ impl Experiment for MemoryTest {
     }
 
     fn run(&self, session: &Session) -> Result<Vec<Record>> {
-        let memory = session.world.all.agree_to_run(self.allocate(session))?;
+        let words = self.own_bytes / size_of::<u64>();
+        let memory = session.world.all.agree_to_run(Matrix::new(
+            session.processor(self.device),
+            [1, words],
+            Dtype::Fp64,
+        ))?;
         self.patterns.iter().map(|&pattern| self.test(session, &memory, pattern)).flatten_ok().collect()
     }
 }

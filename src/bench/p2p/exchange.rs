@@ -1,5 +1,15 @@
 //! One test at one size, run over rounds of pairs and reduced to a record with the link matrix.
 
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    end::{End, Messages, PIECE},
+    rounds::{Nodes, Round, in_rounds},
+};
 use crate::{
     bench::{
         Experiment, NEEDS_TWO_RANKS,
@@ -16,16 +26,6 @@ use crate::{
         summarise,
     },
     types::{Buffers, DeviceKind, Link, Method, PairTest, Pairing, Regime, Transport},
-};
-use std::rc::Rc;
-
-use anyhow::{Context, Result};
-use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-
-use super::{
-    end::{End, Messages, PIECE},
-    rounds::{Nodes, Round, in_rounds},
 };
 
 /// OSU runs fewer iterations above this size.
@@ -220,14 +220,8 @@ impl Experiment for Exchange {
         all.agree_to_run(self.require(session))?;
         let RankSamples { timing, checked, results } = self.run_rounds(session)?;
         let device = session.processor(self.kind());
-        let measured = checked.map(|checked| Measured {
-            group: None,
-            timing,
-            checked,
-            resolved: Resolved::default(),
-            cache_resident: is_cache_resident(device, self.buffer_bytes()),
-            extra: (),
-        });
+        let cache_resident = is_cache_resident(device, self.buffer_bytes());
+        let measured = checked.map(|checked| Measured::alone(timing, checked, cache_resident));
         let collected = session.collect(self.record(), measured);
         let Some((Collected { mut record, .. }, results)) = collected.zip(all.gather(&results)) else {
             return Ok(Vec::new());
@@ -238,7 +232,9 @@ impl Experiment for Exchange {
             rounds: Some(self.pairs.rounds.len()),
             ..Resolved::default()
         };
-        record.labels.extend(self.is_staged(session).then_some(Label::Staged));
+        if self.is_staged(session) {
+            record.labels.insert(Label::Staged);
+        }
         self.add_pairs(&mut record, results.into_iter().flatten().collect());
         record.set_rate(device.info());
         Ok(vec![record])

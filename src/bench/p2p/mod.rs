@@ -78,6 +78,7 @@ impl Benchmark for Options {
     fn experiments(&self, session: &Session) -> Result<Experiments> {
         let nodes = Rc::new(Nodes::new(session.nodes.sizes().iter().copied()));
         let window = self.window.unwrap_or(OSU_WINDOW);
+        let brief = self.brief;
         let mut cases = Experiments::new();
         for (test, comm) in iproduct!(
             or_default(&self.test, &[PairTest::Bandwidth, PairTest::Latency]),
@@ -89,15 +90,7 @@ impl Benchmark for Options {
                 self.pair_sets(test, &nodes),
                 self.sizes(test, session.settings.quick)
             ) {
-                cases.push(Box::new(Exchange {
-                    test,
-                    comm,
-                    buffers,
-                    pairs,
-                    bytes,
-                    window,
-                    brief: self.brief,
-                }));
+                cases.push(Box::new(Exchange { test, comm, buffers, pairs, bytes, window, brief }));
             }
         }
         Ok(cases)

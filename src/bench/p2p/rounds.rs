@@ -66,7 +66,9 @@ impl Nodes {
             (Pairing::All, Link::IntraNode) => self.inside(most),
             (Pairing::All, Link::InterNode) => tournament(0..self.ranks(), most),
         };
-        rounds.iter_mut().for_each(|round| round.retain(|&pair| self.link(pair) == link));
+        for round in &mut rounds {
+            round.retain(|&pair| self.link(pair) == link);
+        }
         rounds.retain(|round| !round.is_empty());
         rounds
     }
@@ -83,7 +85,9 @@ impl Nodes {
         for node in &self.0 {
             let own = tournament(node.clone(), most);
             rounds.resize(rounds.len().max(own.len()), Vec::new());
-            rounds.iter_mut().zip(own).for_each(|(round, own)| round.extend(own));
+            for (round, own) in rounds.iter_mut().zip(own) {
+                round.extend(own);
+            }
         }
         rounds
     }

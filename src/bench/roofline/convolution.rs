@@ -85,12 +85,8 @@ impl Convolution {
                 // The gradient flows through the taps mirrored.
                 let shift = if layout == Layout::Nt { shifts[tap] } else { REACH - shifts[tap] };
                 step.push(gemm(layout, [&rows(source, shift), &w.block(tap, TAPS), target]));
-                terms.push(Formula::product(
-                    layout,
-                    &of_source.below(shift),
-                    &of_w.below(tap * CHANNELS),
-                    CHANNELS,
-                ));
+                let of_tap = of_w.below(tap * CHANNELS);
+                terms.push(Formula::product(layout, &of_source.below(shift), &of_tap, CHANNELS));
             }
             step.push(Work::Sum { parts: parts.clone(), target: result.clone() });
             outputs.push(output(result.clone(), Formula::sum(terms)));
@@ -98,13 +94,9 @@ impl Convolution {
         for (tap, &shift) in shifts.iter().enumerate() {
             step.push(gemm(Layout::Tn, [&rows(&dy, REACH), &rows(&x, shift), &dw.block(tap, TAPS)]));
             let of_dw = Formula::product(Layout::Tn, &of_dy.below(REACH), &of_x.below(shift), pixels);
-            outputs.push(output(
-                updated.block(tap, TAPS),
-                Formula::pointwise(
-                    Pointwise::AddScaled(STREAM_SCALAR),
-                    &[&of_w.below(tap * CHANNELS), &of_dw],
-                ),
-            ));
+            let update = Pointwise::AddScaled(STREAM_SCALAR);
+            let of_updated = Formula::pointwise(update, &[&of_w.below(tap * CHANNELS), &of_dw]);
+            outputs.push(output(updated.block(tap, TAPS), of_updated));
         }
         let [a, b, c] = [&w, dw, updated]
             .map(|matrix| Matrix::within(Rc::clone(matrix.allocation()), 0, [1, WEIGHTS], DTYPE));

@@ -63,16 +63,16 @@ impl Target {
             let kind = Kind::Stream { test, bytes: self.array_bytes };
             self.probe(Role::Reference, format!("stream_{test}"), Dtype::Fp64, kind)
         };
-        let streams = [StreamTest::Scale, StreamTest::Add, StreamTest::Triad].map(stream).into();
-        let parts = [
+        let streams = [StreamTest::Scale, StreamTest::Add, StreamTest::Triad].map(stream);
+        itertools::chain!(
             self.compute_roofs(),
             self.memory_roofs(),
             streams,
             self.ladder(),
             self.sweep(),
-            self.references(),
-        ];
-        parts.into_iter().flatten().collect()
+            self.references()
+        )
+        .collect()
     }
 
     /// Four full waves on a GPU; on the CPU, what stays in L1.
@@ -122,7 +122,9 @@ impl Target {
             // The chain keeps two arrays in the cache. The CPUs in question have 512 KiB to 2 MiB of L2 per core.
             probes.push(cache(Level::L2, self.threads << 17, 256));
             let in_l3 = (self.cache_bytes / 4).min(self.threads << 22);
-            probes.extend((in_l3 >= self.threads << 21).then(|| cache(Level::L3, in_l3, 16)));
+            if in_l3 >= self.threads << 21 {
+                probes.push(cache(Level::L3, in_l3, 16));
+            }
         }
         probes
     }
@@ -150,12 +152,8 @@ impl Target {
         let quick = matches!(self.size_class, SizeClass::QuickCpu | SizeClass::QuickGpu);
         let bytes = self.array_bytes.min(self.cache_bytes.max(64 << 20) * 4);
         let point = |steps: usize| {
-            self.probe(
-                Role::Sweep,
-                format!("sweep{steps}"),
-                Dtype::Fp32,
-                chain(Addend::Registers, None, bytes, steps),
-            )
+            let kind = chain(Addend::Registers, None, bytes, steps);
+            self.probe(Role::Sweep, format!("sweep{steps}"), Dtype::Fp32, kind)
         };
         (0..=10).step_by(if quick { 3 } else { 1 }).map(|power| point(1 << power)).collect()
     }

@@ -102,19 +102,13 @@ impl Benchmark for Options {
             if !matches!(dtype, Dtype::Fp32 | Dtype::Fp64) {
                 usage!("stream has no {dtype} form: pass --dtype fp32 or fp64");
             }
-            let threads = self
-                .threads
-                .iter()
-                .filter(|_| processor == DeviceKind::Cpu)
-                .flat_map(|counts| counts.0.iter().copied().map(Some));
-            for (memory, threads) in
-                iproduct!(self.memories(session, processor), or_default(&threads.collect_vec(), &[None]))
-            {
-                for bytes in self
-                    .bytes
-                    .clone()
-                    .map_or_else(|| vec![default_bytes(session, processor, memory)], |sizes| sizes.0)
-                {
+            let threads = match &self.threads {
+                Some(counts) if processor == DeviceKind::Cpu => counts.0.iter().copied().map(Some).collect(),
+                _ => vec![None],
+            };
+            for (memory, threads) in iproduct!(self.memories(session, processor), threads) {
+                let default = || Sizes(vec![default_bytes(session, processor, memory)]);
+                for bytes in self.bytes.clone().unwrap_or_else(default).0 {
                     if bytes < dtype.bytes() {
                         usage!(
                             "{bytes} bytes hold no {dtype} element: pass at least --bytes {}",
@@ -142,10 +136,9 @@ impl Benchmark for Options {
 pub fn suite(session: &Session) -> Result<Experiments> {
     let mut cases = Options::default().experiments(session)?;
     if session.on_gpu() {
-        cases.extend(
-            Options { test: vec![StreamTest::Triad], processor: vec![DeviceKind::Cpu], ..Options::default() }
-                .experiments(session)?,
-        );
+        let on_cpu =
+            Options { test: vec![StreamTest::Triad], processor: vec![DeviceKind::Cpu], ..Options::default() };
+        cases.extend(on_cpu.experiments(session)?);
     }
     Ok(cases)
 }

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use hwlocality::{
     Topology,
+    bitmap::Bitmap,
     cpu::{binding::CpuBindingFlags, cpuset::CpuSet},
     memory::{
         binding::{MemoryBindingFlags, MemoryBindingPolicy},
@@ -22,10 +23,12 @@ pub struct Host {
     pub machine: Machine,
 }
 
-fn cpu_set(cpus: impl IntoIterator<Item = usize>) -> CpuSet {
-    let mut set = CpuSet::new();
-    cpus.into_iter().for_each(|cpu| set.set(cpu));
-    set
+fn bitmap<'a>(ids: impl IntoIterator<Item = &'a usize>) -> Bitmap {
+    let mut bitmap = Bitmap::new();
+    for &id in ids {
+        bitmap.set(id);
+    }
+    bitmap
 }
 
 impl Host {
@@ -38,9 +41,9 @@ impl Host {
     ///
     /// Returns what the kernel refused.
     pub fn bind(&self, binding: &Binding) -> Vec<String> {
-        let cpus = self.topology.bind_cpu(&cpu_set(binding.cpus.iter().copied()), CpuBindingFlags::PROCESS);
-        let mut nodes = NodeSet::new();
-        binding.numa.iter().for_each(|&node| nodes.set(node));
+        let cpus =
+            self.topology.bind_cpu(&CpuSet::from(bitmap(binding.cpus.iter())), CpuBindingFlags::PROCESS);
+        let nodes = NodeSet::from(bitmap(binding.numa.iter()));
         // Strict, or a full node would spill into the GPU's memory on a GH200.
         let flags = MemoryBindingFlags::THREAD | MemoryBindingFlags::STRICT;
         let memory = self.topology.bind_memory(&nodes, MemoryBindingPolicy::Bind, flags);
@@ -51,7 +54,7 @@ impl Host {
 
     /// Binds the calling thread to one CPU.
     pub fn bind_thread(&self, cpu: usize) -> Result<()> {
-        Ok(self.topology.bind_cpu(&cpu_set([cpu]), CpuBindingFlags::THREAD)?)
+        Ok(self.topology.bind_cpu(&CpuSet::from(bitmap([&cpu])), CpuBindingFlags::THREAD)?)
     }
 
     /// The calling thread's binding, as the kernel reports it.

@@ -1,12 +1,11 @@
 //! Which GPU, cores, host memory and NIC each rank of a node gets.
 //!
 //! A [`Machine`] holds the facts about a node, from hwloc. [`place`] is a pure function of it and of what the launcher
-//! offers each rank: `gpus` hands out the GPUs, `plan` the cores and memory beside them, and `nics` the NICs.
+//! offers each rank: it hands out the GPUs, `plan` the cores and memory beside them, and `nics` the NICs.
 //! [`place_alone`] finds one rank's share without hearing from the others, as it must before MPI starts. [`Host`] reads
 //! the machine that the process runs on, and applies a binding.
 
 mod alone;
-mod gpus;
 mod host;
 mod machine;
 mod nics;
@@ -55,7 +54,7 @@ fn require_enough_gpus(ranks: usize, gpus: usize) -> Result<()> {
 
 /// Places all the ranks of a node. Without `share_gpu`, it fails if two would have one GPU.
 pub fn place(machine: &Machine, offers: &[Offer], share_gpu: bool) -> Result<Vec<Placement>> {
-    let gpus = gpus::choose(machine, offers);
+    let gpus = choose_gpus(machine, offers);
     if !share_gpu {
         require_enough_gpus(gpus.iter().flatten().count(), gpus.iter().flatten().sorted().dedup().count())?;
     }
@@ -65,4 +64,61 @@ pub fn place(machine: &Machine, offers: &[Offer], share_gpu: bool) -> Result<Vec
     let nics = nics::choose(machine, &requests, &bindings);
     let placement = |(request, binding, nic): (Request, _, _)| Placement { gpu: request.gpu, binding, nic };
     Ok(izip!(requests, bindings, nics).map(placement).collect())
+}
+
+/// A GPU for each rank, from the CPUs that it may use and the GPUs that it sees.
+///
+/// Ranks get distinct GPUs wherever that is possible, beside their CPUs where they can, and
+/// otherwise in PCI order. The ranks left over share the least used ones.
+fn choose_gpus(machine: &Machine, ranks: &[Offer]) -> Vec<Option<Gpu>> {
+    let options = |only_near: bool| -> Vec<Vec<&Gpu>> {
+        let of_rank = ranks.iter().map(|Offer { cpus: allowed, gpus: visible }| {
+            let near = |gpu: &Gpu| machine.beside(gpu).is_none_or(|cpus| cpus.meets(allowed));
+            let mut gpus: Vec<&Gpu> = visible.iter().filter(|gpu| !only_near || near(gpu)).collect();
+            gpus.sort_by_key(|gpu| (!near(gpu), *gpu));
+            gpus
+        });
+        of_rank.collect()
+    };
+    let near = options(true);
+    let any = options(false);
+    let mut chosen = vec![None; ranks.len()];
+    for options in [&near, &any] {
+        for rank in 0..ranks.len() {
+            if chosen[rank].is_none() {
+                claim(rank, options, &mut chosen, &mut vec![rank]);
+            }
+        }
+    }
+    for rank in 0..ranks.len() {
+        if chosen[rank].is_none() {
+            let users = |gpu: &&Gpu| chosen.iter().filter(|other| **other == Some(*gpu)).count();
+            chosen[rank] = any[rank].iter().copied().min_by_key(users);
+        }
+    }
+    chosen.into_iter().map(Option::<&Gpu>::cloned).collect()
+}
+
+/// Finds `rank` a free GPU, moving other ranks to other options of theirs if need be.
+fn claim<'a>(
+    rank: usize,
+    options: &[Vec<&'a Gpu>],
+    chosen: &mut [Option<&'a Gpu>],
+    asked: &mut Vec<usize>,
+) -> bool {
+    if let Some(free) = options[rank].iter().find(|gpu| !chosen.contains(&Some(gpu))) {
+        chosen[rank] = Some(free);
+        return true;
+    }
+    for &gpu in &options[rank] {
+        let holder = chosen.iter().position(|other| *other == Some(gpu));
+        if let Some(holder) = holder.filter(|holder| !asked.contains(holder)) {
+            asked.push(holder);
+            if claim(holder, options, chosen, asked) {
+                chosen[rank] = Some(gpu);
+                return true;
+            }
+        }
+    }
+    false
 }

@@ -75,8 +75,10 @@ fn deal(wanted: &[Vec<usize>], allowed: &[Vec<usize>], core_count: usize) -> Vec
     order.sort_by_key(|&rank| (allowed[rank].len(), wanted[rank].len()));
     let mut take = |dealt: &mut Vec<usize>, from: &[usize], share: bool| {
         let least_used = from.iter().copied().min_by_key(|&core| users[core]);
-        let core = least_used.filter(|&core| share || users[core] == 0);
-        core.inspect(|&core| users[core] += 1).map(|core| dealt.push(core)).is_some()
+        let Some(core) = least_used.filter(|&core| share || users[core] == 0) else { return false };
+        users[core] += 1;
+        dealt.push(core);
+        true
     };
     let usable: IdSet = allowed.iter().flatten().copied().collect();
     let mut first_round = vec![(wanted, false), (allowed, false), (wanted, true)];
@@ -91,7 +93,13 @@ fn deal(wanted: &[Vec<usize>], allowed: &[Vec<usize>], core_count: usize) -> Vec
             }
         }
     }
-    while order.iter().filter(|&&rank| take(&mut dealt[rank], &wanted[rank], false)).count() > 0 {}
+    let mut has_dealt = true;
+    while has_dealt {
+        has_dealt = false;
+        for &rank in &order {
+            has_dealt |= take(&mut dealt[rank], &wanted[rank], false);
+        }
+    }
     make_contiguous(&mut dealt, wanted, allowed);
     dealt
 }

@@ -6,7 +6,9 @@ use super::{Gpu, Machine};
 
 fn mask(ids: impl IntoIterator<Item = usize>) -> String {
     let mut words = [0_u32; 10];
-    ids.into_iter().for_each(|id| words[id / 32] |= 1 << (id % 32));
+    for id in ids {
+        words[id / 32] |= 1 << (id % 32);
+    }
     words.iter().rev().map(|word| format!("{word:#010x}")).collect::<Vec<_>>().join(",")
 }
 

@@ -20,9 +20,7 @@ use crate::{
 };
 
 /// A communicator. Every method but `rank`, `size` and `raw` must be called by all its ranks.
-pub struct Group {
-    comm: Comm,
-}
+pub struct Group(Comm);
 
 enum Comm {
     Mpi(SimpleCommunicator),
@@ -40,15 +38,15 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
 
 impl Group {
     pub(super) fn new(comm: SimpleCommunicator) -> Self {
-        Self { comm: Comm::Mpi(comm) }
+        Self(Comm::Mpi(comm))
     }
 
     pub(super) fn local(group: LocalGroup) -> Self {
-        Self { comm: Comm::Local(group) }
+        Self(Comm::Local(group))
     }
 
     fn mpi(&self) -> &SimpleCommunicator {
-        let Comm::Mpi(comm) = &self.comm else { unreachable!("a job without MPI sends no MPI messages") };
+        let Comm::Mpi(comm) = &self.0 else { unreachable!("a job without MPI sends no MPI messages") };
         comm
     }
 
@@ -61,17 +59,17 @@ impl Group {
     }
 
     pub fn rank(&self) -> usize {
-        if let Comm::Local(local) = &self.comm {
-            return local.rank();
+        match &self.0 {
+            Comm::Mpi(comm) => comm.rank() as usize,
+            Comm::Local(local) => local.rank,
         }
-        self.mpi().rank() as usize
     }
 
     pub fn size(&self) -> usize {
-        if let Comm::Local(local) = &self.comm {
-            return local.size();
+        match &self.0 {
+            Comm::Mpi(comm) => comm.size() as usize,
+            Comm::Local(local) => local.members.len(),
         }
-        self.mpi().size() as usize
     }
 
     pub fn is_root(&self) -> bool {
@@ -85,7 +83,7 @@ impl Group {
 
     /// Puts ranks with the same `colour` in one group, ordered by `key`. `None` joins no group.
     pub fn split(&self, colour: Option<usize>, key: usize) -> Option<Self> {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.split(colour, key).map(Self::local);
         }
         let _waiting = waiting();
@@ -95,7 +93,7 @@ impl Group {
 
     /// A barrier that releases the ranks as nearly together as MPI can.
     pub fn barrier(&self) {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.barrier();
         }
         let _waiting = waiting();
@@ -104,7 +102,7 @@ impl Group {
 
     /// A barrier in which a rank sleeps, leaving its core and the network to those still working.
     pub fn idle_barrier(&self) {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.barrier();
         }
         let _waiting = waiting();
@@ -119,7 +117,7 @@ impl Group {
 
     /// The largest value of any rank, for each position.
     pub fn max_each(&self, values: &[f64]) -> Vec<f64> {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.reduce_each(values, f64::max);
         }
         let _waiting = waiting();
@@ -130,7 +128,7 @@ impl Group {
 
     /// The sum over the ranks, for each position.
     pub fn sum_each(&self, values: &[f64]) -> Vec<f64> {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.reduce_each(values, |sum, value| sum + value);
         }
         let _waiting = waiting();
@@ -151,7 +149,7 @@ impl Group {
 
     /// The root's value, on every rank. Only the root needs to have one.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> T {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return local.broadcast(value);
         }
         let root = self.mpi().process_at_rank(0);
@@ -166,7 +164,7 @@ impl Group {
 
     /// Every rank's value in rank order, on the root.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Option<Vec<T>> {
-        if let Comm::Local(local) = &self.comm {
+        if let Comm::Local(local) = &self.0 {
             return Some(local.all_gather(value)).filter(|_| self.is_root());
         }
         let root = self.mpi().process_at_rank(0);
@@ -181,13 +179,11 @@ impl Group {
         let mut lengths = vec![0; self.size()];
         root.gather_into_root(&length, &mut lengths[..]);
         let mut total: Count = 0;
-        let starts: Vec<Count> = lengths
-            .iter()
-            .map(|length: &Count| {
-                let end = total.checked_add(*length).expect("a gather stays under 2 GiB");
-                std::mem::replace(&mut total, end)
-            })
-            .collect();
+        let mut starts = Vec::new();
+        for &length in &lengths {
+            starts.push(total);
+            total = total.checked_add(length).expect("a gather stays under 2 GiB");
+        }
         let mut bytes = vec![0_u8; total as usize];
         let mut parts = PartitionMut::new(&mut bytes[..], &lengths[..], &starts[..]);
         root.gather_varcount_into_root(&mine[..], &mut parts);

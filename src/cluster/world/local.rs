@@ -12,21 +12,13 @@ pub trait Exchange {
 pub(super) struct LocalGroup {
     exchange: &'static dyn Exchange,
     /// By their ranks in the world.
-    members: Vec<usize>,
-    rank: usize,
+    pub members: Vec<usize>,
+    pub rank: usize,
 }
 
 impl LocalGroup {
     pub fn of_all(exchange: &'static dyn Exchange, rank: usize, ranks: usize) -> Self {
         Self { exchange, members: (0..ranks).collect(), rank }
-    }
-
-    pub fn rank(&self) -> usize {
-        self.rank
-    }
-
-    pub fn size(&self) -> usize {
-        self.members.len()
     }
 
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Vec<T> {
@@ -57,10 +49,8 @@ impl LocalGroup {
         let colours = self.all_gather(&colour);
         let keys = self.all_gather(&key);
         colour?;
-        let joined = (0..self.size())
-            .filter(|&rank| colours[rank] == colour)
-            .sorted_by_key(|&rank| keys[rank])
-            .collect_vec();
+        let joined = colours.iter().positions(|&other| other == colour);
+        let joined = joined.sorted_by_key(|&rank| keys[rank]).collect_vec();
         Some(Self {
             exchange: self.exchange,
             rank: joined.iter().position(|&rank| rank == self.rank)?,

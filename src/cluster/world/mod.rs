@@ -2,7 +2,7 @@
 //!
 //! `launcher` reads what a rank can know before MPI starts. [`World`] starts MPI, and a [`Group`] runs the untimed
 //! collectives that steer a run. When a rank hangs or crashes MPI is of no use, so the [`Watchdog`] ends the job from a
-//! thread of its own, with `roll_call`, `wait` and `crash` to tell it who is at fault. `local` gives
+//! thread of its own, with `roll_call` and `crash` to tell it who is at fault. `local` gives
 //! `health` the same groups without MPI.
 
 mod crash;
@@ -10,7 +10,6 @@ mod group;
 pub mod launcher;
 mod local;
 mod roll_call;
-mod wait;
 mod watchdog;
 
 use std::{
@@ -23,8 +22,7 @@ use anyhow::{Context, Result};
 pub use group::Group;
 pub use local::Exchange;
 use mpi::{Threading, environment::Universe, traits::AsRaw};
-pub use wait::waiting;
-pub use watchdog::{Interruption, Watchdog, fail, tell_root};
+pub use watchdog::{Interruption, Watchdog, fail, tell_root, waiting};
 
 /// A started job. Only [`World::finish`] finalises MPI: a rank that fails alone must not wait there.
 pub struct World {

@@ -6,11 +6,11 @@
 //! also passes on the notes of ranks that cannot use MPI in the middle of a case.
 
 use std::{
-    io::{self, Write},
+    io,
     path::Path,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
     time::{Duration, Instant},
@@ -19,10 +19,9 @@ use std::{
 use super::{
     Group, abort, crash, launcher,
     roll_call::{Answer, RollCall},
-    wait::{is_waiting, waiting},
 };
 use crate::{
-    error::Exit,
+    error::{self, Exit},
     files::signals::{self, Deferred},
     profiling::progress,
     report::{Lost, Outcome},
@@ -78,6 +77,22 @@ static STOP: Mutex<Option<Deferred>> = Mutex::new(None);
 static HAS_LEFT_NOTE: AtomicBool = AtomicBool::new(false);
 static HAS_FIRED: AtomicBool = AtomicBool::new(false);
 static CRASH_IS_RECORDED: AtomicBool = AtomicBool::new(false);
+/// How many [`Waiting`] exist.
+static WAITS: AtomicUsize = AtomicUsize::new(0);
+
+/// While it lives, this rank answers a roll call as one that is waiting for others.
+pub struct Waiting(());
+
+pub fn waiting() -> Waiting {
+    WAITS.fetch_add(1, Ordering::Relaxed);
+    Waiting(())
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        WAITS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
@@ -175,10 +190,9 @@ fn await_the_end() -> ! {
     }
 }
 
-/// Writes one line of error in one piece, so that other ranks' output cannot split it.
 fn say(message: &str) {
     progress::end();
-    let _ = io::stderr().write_all(format!("tpbench: {message}\n").as_bytes());
+    error::say(format!("tpbench: {message}"));
 }
 
 /// Says something about this rank, and names it if the job has others.
@@ -254,7 +268,7 @@ impl State {
     }
 
     fn time_out(&self, phase: &Phase) {
-        let answer = if is_waiting() { Answer::Waiting } else { Answer::Working };
+        let answer = if WAITS.load(Ordering::Relaxed) > 0 { Answer::Waiting } else { Answer::Working };
         let name = phase.name.as_deref().unwrap_or("saving the report");
         let what = format!("{name} has not finished in {}", crate::types::units::duration(phase.seconds));
         let blame_self = || say_of_this_rank(&format!("{what}. Check this node"));

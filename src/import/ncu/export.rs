@@ -25,15 +25,9 @@ pub struct Launch {
     /// Whether its GPU has structured sparsity. One whose compute capability is not given is taken to have it.
     has_sparsity: bool,
     /// Each counter's index in the export, and its value in base units. NaN stands for `n/a`.
-    readings: Vec<(usize, Reading)>,
+    pub readings: Vec<(usize, Reading)>,
     /// What is wrong with its first counter that cannot be read. That matters only if the launch then lacks one.
     pub fault: Option<String>,
-}
-
-impl Launch {
-    pub fn counter_count(&self) -> usize {
-        self.readings.len()
-    }
 }
 
 /// A file's launches.
@@ -181,10 +175,9 @@ impl Builder {
             return known;
         }
         let counters = &mut self.export.counters;
-        let index = Counter::named(&name.to_lowercase()).map(|counter| {
-            counters.push(counter);
-            counters.len() - 1
-        });
+        let counter = Counter::named(&name.to_lowercase());
+        let index = counter.is_some().then_some(counters.len());
+        counters.extend(counter);
         self.indices.insert(name.to_owned(), index);
         index
     }

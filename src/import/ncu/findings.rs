@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 
 use super::{
     counter::Pipe,
@@ -16,8 +16,6 @@ const LONGEST_NAME: usize = 60;
 /// Collects the caveats of a profile's launches.
 #[derive(Default)]
 pub struct Caveats {
-    pub is_interrupted: bool,
-    pub is_rounded: bool,
     is_estimated: bool,
     /// With the kernel of each.
     uncounted: Vec<(Uncounted, Rc<str>)>,
@@ -29,20 +27,9 @@ impl Caveats {
         self.uncounted.extend(work.uncounted.iter().map(|&uncounted| (uncounted, Rc::clone(kernel))));
     }
 
-    /// `name` is the profile's.
-    pub fn findings(&self, name: &str, flops_per_instruction: f64) -> Vec<Finding> {
-        let file = || name.to_owned();
-        let estimate =
-            self.is_estimated.then(|| Setup::EstimatedTensorWork { file: file(), flops_per_instruction });
-        let cut_short = self.is_interrupted.then(|| Setup::ProfileCutShort { file: file() });
-        let rounded = self.is_rounded.then(|| Setup::ProfileRounded { file: file() });
-        estimate
-            .into_iter()
-            .chain(self.uncounted(name))
-            .chain(cut_short)
-            .chain(rounded)
-            .map(Finding::new)
-            .collect()
+    pub fn findings(&self, file: &str, flops_per_instruction: f64) -> Vec<Finding> {
+        let estimate = Setup::EstimatedTensorWork { file: file.to_owned(), flops_per_instruction };
+        chain(self.is_estimated.then_some(estimate), self.uncounted(file)).map(Finding::new).collect()
     }
 
     /// One for each kind of uncounted work, about the launch that has the most of it.

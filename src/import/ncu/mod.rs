@@ -20,15 +20,12 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use itertools::Itertools;
 
-use self::{
-    export::{Export, Launch},
-    findings::Caveats,
-};
+use self::{export::Export, findings::Caveats};
 use crate::{
     error::Usage,
     files::open_input,
     report::{
-        Case, Finding, Record, Roofs, Status,
+        Case, Finding, Record, Roofs, Setup, Status,
         case::{LaunchCase, RooflineCase, Scope},
         summarise,
     },
@@ -77,7 +74,7 @@ fn interpret(export: &Export, name: &str, flops_per_instruction: f64) -> Result<
     let mut launches = &export.launches[..];
     // A run that was interrupted leaves its last launch with only some of its counters.
     let last_is_partial = match launches {
-        [.., before, last] => last.counter_count() < before.counter_count(),
+        [.., before, last] => last.readings.len() < before.readings.len(),
         _ => export.is_cut,
     };
     if last_is_partial {
@@ -85,37 +82,34 @@ fn interpret(export: &Export, name: &str, flops_per_instruction: f64) -> Result<
     }
     ensure!(!launches.is_empty(), "it holds no whole launch: the run was interrupted, or launched no kernel");
     let mut caveats = Caveats::default();
-    caveats.is_interrupted = last_is_partial || export.is_cut;
-    caveats.is_rounded = export.is_rounded;
     let is_one_process = launches.iter().map(|launch| &launch.process).all_equal();
-    let record = |launch: &Launch| {
+    let mut records = Vec::new();
+    for launch in launches {
         let profile = if is_one_process { name.to_owned() } else { format!("{name}/{}", launch.process) };
         let case = LaunchCase { launch: launch.id, kernel: launch.kernel.to_string(), profile };
         let record = Record::planned(Case::Roofline(RooflineCase::Launch(case)), Scope::on(DeviceKind::Cuda));
         let counters = export.counters(launch);
-        match counters.work(flops_per_instruction) {
-            Err(lacking) => record.skipped(format!("lacks {}", lacking.join(" and "))),
-            Ok(work) => {
+        records.push(match (counters.work(flops_per_instruction), &launch.fault) {
+            (Err(_), Some(fault)) => bail!("{fault}"),
+            (Err(lacking), None) => record.skipped(format!("lacks {}", lacking.join(" and "))),
+            (Ok(work), _) => {
                 caveats.add(&launch.kernel, &work);
                 let seconds = counters.seconds().map(|time| summarise(&[time]));
                 Record { status: Status::Imported, seconds, roofline: Some(Box::new(work.counts)), ..record }
             }
-        }
-    };
-    let records = launches.iter().map(record).collect_vec();
-    for (launch, record) in launches.iter().zip(&records) {
-        if let (Some(fault), Status::Skipped) = (&launch.fault, record.status) {
-            bail!("{fault}");
-        }
+        });
     }
     if records.iter().all(|record| record.status == Status::Skipped) {
         bail!("it {}: {COLLECT}", records[0].reason.as_deref().unwrap_or_default());
     }
-    Ok(Profile {
-        roofs: roofs(export, &records),
-        findings: caveats.findings(name, flops_per_instruction),
-        records,
-    })
+    let mut findings = caveats.findings(name, flops_per_instruction);
+    if last_is_partial || export.is_cut {
+        findings.push(Finding::new(Setup::ProfileCutShort { file: name.to_owned() }));
+    }
+    if export.is_rounded {
+        findings.push(Finding::new(Setup::ProfileRounded { file: name.to_owned() }));
+    }
+    Ok(Profile { roofs: roofs(export, &records), findings, records })
 }
 
 /// A long launch gives the steadiest clocks, so each roof is that of the longest launch that has work under it.

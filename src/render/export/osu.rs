@@ -1,5 +1,8 @@
 //! The tables of the OSU Micro-Benchmarks 7.4, as they print with validation on: means, and MB of 10^6 bytes.
 
+use itertools::Itertools;
+
+use super::label_comment;
 use crate::{
     report::{
         BenchmarkName, Record, Report, Status,
@@ -7,9 +10,6 @@ use crate::{
     },
     types::{Collective, DeviceKind, Dtype, PairTest, Transport},
 };
-use itertools::Itertools;
-
-use super::label_comment;
 
 const LATENCY: &[&str] = &["Avg Latency(us)"];
 const BANDWIDTH: &[&str] = &["Bandwidth (MB/s)"];

@@ -57,10 +57,6 @@ impl Definition for AttentionCase {
         words![self.kernel, self.dtype, self.batch(), heads, self.regime]
     }
 
-    fn summary(&self, scope: Scope) -> Vec<String> {
-        self.name(scope)
-    }
-
     fn work(&self, _: Scope) -> Option<Amount> {
         Some(Amount::Flops(self.shape().flops()))
     }

@@ -23,7 +23,9 @@ pub trait Definition: Any {
     fn name(&self, scope: Scope) -> Vec<String>;
 
     /// A few words that tell it from its benchmark's other cases.
-    fn summary(&self, scope: Scope) -> Vec<String>;
+    fn summary(&self, scope: Scope) -> Vec<String> {
+        self.name(scope)
+    }
 
     /// What one rank does in one operation. A case that is quoted by its time alone has none.
     fn work(&self, scope: Scope) -> Option<Amount>;

@@ -26,10 +26,6 @@ impl Definition for GemmCase {
         words![self.kernel, self.dtype, self.layout, self.shape, self.regime]
     }
 
-    fn summary(&self, scope: Scope) -> Vec<String> {
-        self.name(scope)
-    }
-
     fn work(&self, _: Scope) -> Option<Amount> {
         Some(Amount::Flops(self.shape.flops()))
     }

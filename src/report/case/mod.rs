@@ -93,13 +93,6 @@ cases! {
     Roofline(RooflineCase) = "roofline",
 }
 
-/// One size of a sweep over sizes.
-pub(crate) struct SweepPoint {
-    /// The case with a size of zero, which all points of the sweep have in common.
-    pub sweep: Case,
-    pub bytes: usize,
-}
-
 impl Case {
     /// The parameters, if they are a `T`.
     pub(crate) fn of<T: Definition>(&self) -> Option<&T> {
@@ -111,17 +104,15 @@ impl Case {
         [words![self.benchmark(), scope.device], self.definition().name(scope)].concat()
     }
 
-    /// Its place in a sweep over array or message sizes, if its benchmark has such sweeps.
-    pub(crate) fn sweep_point(&self) -> Option<SweepPoint> {
-        let mut sweep = self.clone();
-        let bytes = match &mut sweep {
+    /// Its array or message size, if its benchmark sweeps over those.
+    pub(super) fn swept_bytes_mut(&mut self) -> Option<&mut usize> {
+        match self {
             Self::Stream(StreamCase { bytes, .. })
             | Self::Copy(CopyCase { bytes, .. })
             | Self::P2p(P2pCase { bytes, .. })
-            | Self::Collective(CollectiveCase { bytes, .. }) => std::mem::take(bytes),
-            _ => return None,
-        };
-        Some(SweepPoint { sweep, bytes })
+            | Self::Collective(CollectiveCase { bytes, .. }) => Some(bytes),
+            _ => None,
+        }
     }
 }
 

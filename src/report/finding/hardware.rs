@@ -174,19 +174,18 @@ impl Evidence for Hardware {
                 };
                 Grade::DAMAGE.words(WrongResult, Part::of_device(*device), cause, "drain the node")
             }
-            Self::WrongTogether { case, reason } => Grade { status: Grade::SUSPECT.status, ..Grade::DAMAGE }.words(
+            Self::WrongTogether { case, reason } => Grade::UNTRACED.words(
                 WrongResult,
                 Part::Group,
                 format!("{case} is wrong: {reason}"),
                 "run `tpbench gemm` on these hosts to find the one at fault",
             ),
-            Self::OddChecksum { case, device, agreeing: 0 } => Grade { status: Grade::SUSPECT.status, ..Grade::DAMAGE }
-                .words(
-                    ChecksumMismatch,
-                    Part::of_device(*device),
-                    format!("has a checksum of {case} that differs from the others', with no majority"),
-                    "run it beside more devices",
-                ),
+            Self::OddChecksum { case, device, agreeing: 0 } => Grade::UNTRACED.words(
+                ChecksumMismatch,
+                Part::of_device(*device),
+                format!("has a checksum of {case} that differs from the others', with no majority"),
+                "run it beside more devices",
+            ),
             Self::OddChecksum { case, device, agreeing } => Grade::DAMAGE.words(
                 ChecksumMismatch,
                 Part::of_device(*device),

@@ -176,6 +176,8 @@ impl Grade {
     pub const FAULT: Self = Self { severity: Severity::Warning, status: HostStatus::Faulty };
     /// Data has been lost, or the GPU can no longer be used.
     pub const DAMAGE: Self = Self { severity: Severity::Error, status: HostStatus::Faulty };
+    /// A result is wrong, and nothing shows which of several hosts is at fault.
+    pub const UNTRACED: Self = Self { severity: Severity::Error, status: HostStatus::Suspect };
 
     fn words(self, code: FindingCode, part: Part, cause: impl Display, action: impl Display) -> Wording {
         Wording { code, grade: self, part, cause: cause.to_string(), action: action.to_string() }

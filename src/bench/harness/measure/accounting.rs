@@ -50,7 +50,9 @@ pub fn close(all: &Group, seconds: f64) -> Option<Spent> {
     for own in all.gather(&ACCOUNT.take())? {
         mean.compute += weight * own.compute;
         mean.communication += weight * own.communication;
-        own.calls.into_values().for_each(|calls| mean.add_calls(calls, weight));
+        for calls in own.calls.into_values() {
+            mean.add_calls(calls, weight);
+        }
     }
     let TimeAccount { compute, communication, calls } = mean;
     let other = (seconds - compute - communication).max(0.0);

@@ -166,7 +166,7 @@ impl Sampling {
 /// Without a group the rank measures by itself.
 pub fn measure(
     group: Option<&Group>,
-    candidates: &mut [&mut dyn Measurable],
+    candidates: &mut [&mut (impl Measurable + ?Sized)],
     sampling: &Sampling,
 ) -> Result<Vec<Timing>> {
     let slowest = |seconds: f64| group.map_or(seconds, |group| group.max(seconds));
@@ -229,7 +229,7 @@ pub fn measure(
 /// Times the candidates on one rank of `node` after another, while the other ranks sleep.
 pub fn measure_alone(
     node: &Group,
-    candidates: &mut [&mut dyn Measurable],
+    candidates: &mut [&mut (impl Measurable + ?Sized)],
     sampling: &Sampling,
 ) -> Result<Vec<Timing>> {
     let mut timings = Vec::new();
@@ -246,7 +246,7 @@ pub fn measure_alone(
 
 /// Warms a candidate up, and returns the operations in one of its samples.
 fn calibrate(
-    candidate: &mut dyn Measurable,
+    candidate: &mut (impl Measurable + ?Sized),
     sampling: &Sampling,
     slowest: &dyn Fn(f64) -> f64,
 ) -> Result<usize> {

@@ -14,7 +14,7 @@ use crate::{
 
 const MOST_SETS: usize = 128;
 /// Launches in one batch, beyond which the batch is repeated instead.
-const LONGEST_LAP: usize = 256;
+const LONGEST_BATCH: usize = 256;
 
 /// How many sets of `bytes` it takes to fill the last-level cache twice, up to a bound.
 pub fn buffer_sets(device: &dyn Device, bytes: usize) -> usize {
@@ -32,19 +32,19 @@ pub struct Rotation<'a> {
     workload: Workload,
     /// Launches since the outputs were poisoned. They start at the first set.
     launched: usize,
-    lap: Option<Lap>,
+    last_batch: Option<Batched>,
     injector: Injector,
 }
 
-/// A whole number of turns through the sets, batched as one launch.
-struct Lap {
+/// Operations that use every set equally often, as one launch.
+struct Batched {
     operations: usize,
     launch: Rc<dyn Launch>,
 }
 
 impl<'a> Rotation<'a> {
     pub fn new(device: &'a dyn Device, workload: Workload, injector: Injector) -> Self {
-        Self { device, workload, launched: 0, lap: None, injector }
+        Self { device, workload, launched: 0, last_batch: None, injector }
     }
 
     /// The outputs that the timed launches wrote, with any injected fault applied.
@@ -59,25 +59,25 @@ impl<'a> Rotation<'a> {
         Resolved { buffer_sets: Some(self.workload.sets.len()), ..self.workload.sets[0].launch.resolved() }
     }
 
-    fn turns(&self, first: usize, count: usize) -> Vec<Rc<dyn Launch>> {
-        (first..first + count)
-            .map(|turn| Rc::clone(&self.workload.sets[turn % self.workload.sets.len()].launch))
-            .collect()
+    /// So many launches, which go round the sets from the `first`.
+    fn in_turn(&self, first: usize, count: usize) -> Vec<Rc<dyn Launch>> {
+        let sets = &self.workload.sets;
+        (first..first + count).map(|index| Rc::clone(&sets[index % sets.len()].launch)).collect()
     }
 
     /// Launches that run at least `operations`, and how many they do run.
     fn launches(&mut self, operations: usize) -> Result<(Vec<Rc<dyn Launch>>, usize)> {
         if operations < self.workload.sets.len().max(2) {
-            return Ok((self.turns(self.launched, operations), operations));
+            return Ok((self.in_turn(self.launched, operations), operations));
         }
-        let laps = operations.div_ceil(LONGEST_LAP);
-        let length = operations.div_ceil(laps).next_multiple_of(self.workload.sets.len());
-        let lap = match self.lap.take() {
-            Some(lap) if lap.operations == length => lap.launch,
-            _ => self.device.batch(self.turns(0, length))?,
+        let batches = operations.div_ceil(LONGEST_BATCH);
+        let length = operations.div_ceil(batches).next_multiple_of(self.workload.sets.len());
+        let launch = match self.last_batch.take() {
+            Some(batch) if batch.operations == length => batch.launch,
+            _ => self.device.batch(self.in_turn(0, length))?,
         };
-        self.lap = Some(Lap { operations: length, launch: Rc::clone(&lap) });
-        Ok((vec![lap; laps], laps * length))
+        self.last_batch = Some(Batched { operations: length, launch: Rc::clone(&launch) });
+        Ok((vec![launch; batches], batches * length))
     }
 }
 
