@@ -5,6 +5,7 @@
 //! into other GPUs' `shared_memory`. `ucx` reads and sets the settings of the network library under MPI.
 
 mod awareness;
+mod bytes;
 mod mpi;
 mod nccl;
 mod pair;

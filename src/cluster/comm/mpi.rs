@@ -13,12 +13,17 @@ use half::{bf16, f16};
 use mpi::{
     Count,
     collective::UnsafeUserOperation,
-    datatype::UserDatatype,
     ffi,
     traits::{AsRaw, Equivalence},
 };
 
-use super::{Communicator, Route, elements, pair::Pair, shared_memory::note_given_to_mpi};
+use super::{
+    Communicator, Route,
+    bytes::{Bytes, PIECE},
+    elements,
+    pair::Pair,
+    shared_memory::note_given_to_mpi,
+};
 use crate::{
     cluster::world::{Group, waiting},
     device::{Launch, Matrix, Queue, clock, cpu::Background},
@@ -272,29 +277,4 @@ fn in_place() -> *const c_void {
     // Handles are pointers in Open MPI and 32-bit integers in MPICH.
     let open_mpi = size_of::<ffi::MPI_Comm>() == size_of::<usize>();
     std::ptr::without_provenance(if open_mpi { 1 } else { usize::MAX })
-}
-
-/// MPI counts in 32 bits, so longer runs go in pieces of this many elements.
-pub const PIECE: usize = 1 << 30;
-
-/// A run of bytes as MPI describes it, even past 2 GiB.
-pub struct Bytes {
-    pub count: Count,
-    pub datatype: ffi::MPI_Datatype,
-    _derived: Option<UserDatatype>,
-}
-
-impl Bytes {
-    pub fn new(bytes: usize) -> Self {
-        let byte = u8::equivalent_datatype();
-        if let Ok(count) = Count::try_from(bytes) {
-            return Self { count, datatype: byte.as_raw(), _derived: None };
-        }
-        let piece = UserDatatype::contiguous(PIECE as Count, &byte);
-        let counts = [bytes / PIECE, bytes % PIECE].map(|count| count as Count);
-        let starts = [0, (bytes - bytes % PIECE) as mpi::Address];
-        let parts: [mpi::datatype::UncommittedDatatypeRef; 2] = [piece.as_ref().into(), byte.into()];
-        let whole = UserDatatype::structured(&counts, &starts, &parts);
-        Self { count: 1, datatype: whole.as_raw(), _derived: Some(whole) }
-    }
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use mpi::ffi;
 
-use super::mpi::Bytes;
+use super::bytes::Bytes;
 use crate::{
     cluster::world::Group,
     device::{Device, Launch, Matrix, Queue},

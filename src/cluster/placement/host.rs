@@ -11,10 +11,7 @@ use hwlocality::{
     },
 };
 
-use super::{
-    Binding, Machine,
-    machine::{ids, load},
-};
+use super::{Binding, Machine, machine::load, pci::ids};
 use crate::types::IdSet;
 
 /// This node.

@@ -5,29 +5,13 @@ use std::{io::Read, path::Path};
 use anyhow::{Context, Result};
 use hwlocality::{
     Topology,
-    bitmap::Bitmap,
     object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
     topology::builder::{BuildFlags, TopologyBuilder, TypeFilter},
 };
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
-use super::{nics, nics::Nic};
+use super::pci::{self, Gpu, GpuSlot, Nic, cpus_of, ids, info};
 use crate::{error::usage, files::open_input, types::IdSet};
-
-const NVIDIA: u16 = 0x10de;
-/// The PCI class of display and 3D controllers. NVSwitches are bridges, so they fall outside it.
-const GRAPHICS_CLASS: u16 = 0x03;
-
-/// A GPU's identity, which is the same in every process, unlike its ordinal.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Gpu {
-    /// As in `0009:01:00.0`.
-    pub pci: String,
-    /// Tells apart MIG instances, which share a PCI id.
-    pub uuid: Option<String>,
-    pub name: String,
-}
 
 /// A core with its hardware threads.
 #[derive(Clone, Debug)]
@@ -61,13 +45,6 @@ pub(super) fn load(builder: TopologyBuilder) -> Result<Topology> {
         .with_type_filter(ObjectType::PCIDevice, TypeFilter::KeepImportant)?
         .with_type_filter(ObjectType::OSDevice, TypeFilter::KeepImportant)?
         .build()?)
-}
-
-/// A GPU that hwloc has found.
-#[derive(Clone, Debug)]
-pub struct GpuSlot {
-    pub gpu: Gpu,
-    pub place: PciPlace,
 }
 
 #[derive(Clone, Debug)]
@@ -139,8 +116,8 @@ impl Machine {
                 .unwrap_or_else(|| "CPU".to_owned()),
             cores,
             allowed: ids(&*topology.allowed_cpuset()),
-            gpus: topology.pci_devices().filter_map(gpu).sorted_by_key(|slot| slot.gpu.clone()).collect(),
-            nics: nics::find(topology),
+            gpus: pci::gpus(topology),
+            nics: pci::nics(topology),
             caches: caches.unwrap_or_default(),
         })
     }
@@ -200,70 +177,4 @@ fn cache(object: &TopologyObject) -> Option<Cache> {
         return None;
     };
     Some(Cache { cpus: cpus_of(object), bytes: attributes.size()?.get() as usize })
-}
-
-fn gpu(object: &TopologyObject) -> Option<GpuSlot> {
-    let Some(ObjectAttributes::PCIDevice(pci)) = object.attributes() else {
-        return None;
-    };
-    if pci.vendor_id() != NVIDIA || pci.class_id() >> 8 != GRAPHICS_CLASS {
-        return None;
-    }
-    let name = object
-        .io_children()
-        .find_map(|child| info(child, "GPUModel"))
-        .or_else(|| info(object, "PCIDevice"))
-        .unwrap_or_else(|| format!("NVIDIA device {:04x}", pci.device_id()));
-    let gpu = Gpu {
-        pci: format!(
-            "{:04x}:{:02x}:{:02x}.{:x}",
-            pci.domain(),
-            pci.bus_id(),
-            pci.bus_device(),
-            pci.function()
-        ),
-        uuid: object.io_children().find_map(|child| info(child, "NVIDIAUUID")),
-        name,
-    };
-    Some(GpuSlot { gpu, place: PciPlace::of(object)? })
-}
-
-pub(super) fn ids(bitmap: &impl AsRef<Bitmap>) -> IdSet {
-    bitmap.as_ref().iter_set().map(usize::from).collect()
-}
-
-pub(super) fn cpus_of(object: &TopologyObject) -> IdSet {
-    object.cpuset().map(|set| ids(&*set)).unwrap_or_default()
-}
-
-/// Where a device is in the PCI tree.
-#[derive(Clone, Debug)]
-pub struct PciPlace {
-    /// The CPUs beside it.
-    pub cpus: IdSet,
-    /// Its domain and bus as one number. Buses under one switch are numbered together.
-    pub bus: u64,
-    /// hwloc's ids of the bridges above it.
-    bridges: Vec<u64>,
-}
-
-impl PciPlace {
-    pub(super) fn of(device: &TopologyObject) -> Option<Self> {
-        let ObjectAttributes::PCIDevice(pci) = device.attributes()? else { return None };
-        let bridges = device.ancestors().filter(|object| object.object_type() == ObjectType::Bridge);
-        Some(Self {
-            cpus: cpus_of(device.first_non_io_ancestor()?),
-            bus: u64::from(pci.domain()) << 8 | u64::from(pci.bus_id()),
-            bridges: bridges.map(TopologyObject::global_persistent_index).collect(),
-        })
-    }
-
-    /// The more bridges two devices have in common, the shorter the path between them.
-    pub(super) fn shared_bridges(&self, other: &Self) -> usize {
-        self.bridges.iter().filter(|bridge| other.bridges.contains(bridge)).count()
-    }
-}
-
-pub(super) fn info(object: &TopologyObject, key: &str) -> Option<String> {
-    Some(object.info(key)?.to_string_lossy().trim().to_owned())
 }

@@ -1,32 +1,35 @@
 //! Which GPU, cores, host memory and NIC each rank of a node gets.
 //!
-//! A [`Machine`] holds the facts about a node, from hwloc. [`place`] is a pure function of it and of what the launcher
-//! offers each rank: it hands out the GPUs, `plan` the cores and memory beside them, and `nics` the NICs.
+//! A [`Machine`] holds the facts about a node, from hwloc, with its GPUs and NICs from `pci`. [`place`] is a pure
+//! function of it and of what the launcher offers each rank. It hands out the GPUs, then has `plan` divide the cores
+//! and memory beside them, and then chooses the NICs.
 //! [`place_alone`] finds one rank's share without hearing from the others, as it must before MPI starts. [`Host`] reads
 //! the machine that the process runs on, and applies a binding.
 
 mod alone;
 mod host;
 mod machine;
-mod nics;
+mod pci;
 mod plan;
 #[cfg(test)]
 mod synthetic;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
+
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 use serde::{Deserialize, Serialize};
 
-use self::plan::Request;
 pub use self::{
     alone::{RankView, place_alone},
     host::Host,
-    machine::{Gpu, Machine},
-    nics::Nic,
+    machine::Machine,
+    pci::{Gpu, Nic},
     plan::Binding,
 };
+use self::{pci::PciPlace, plan::Request};
 use crate::types::IdSet;
 
 /// What the launcher lets one rank use.
@@ -61,7 +64,7 @@ pub fn place(machine: &Machine, offers: &[Offer], share_gpu: bool) -> Result<Vec
     let request = |(offer, gpu): (&Offer, _)| Request { allowed: offer.cpus.clone(), gpu };
     let requests = offers.iter().zip(gpus).map(request).collect_vec();
     let bindings = plan::plan(machine, &requests);
-    let nics = nics::choose(machine, &requests, &bindings);
+    let nics = choose_nics(machine, &requests, &bindings);
     let placement = |(request, binding, nic): (Request, _, _)| Placement { gpu: request.gpu, binding, nic };
     Ok(izip!(requests, bindings, nics).map(placement).collect())
 }
@@ -121,4 +124,31 @@ fn claim<'a>(
         }
     }
     false
+}
+
+/// For each rank, the NIC nearest to its GPU or its cores. Only equally near NICs are spread over their users.
+///
+/// Each of the node's GPUs gets its NIC whether or not a rank uses it, so a rank needs to know only its own GPU.
+fn choose_nics(machine: &Machine, requests: &[Request], bindings: &[Binding]) -> Vec<Option<Nic>> {
+    let nearest = |users: &mut [usize], cpus: &IdSet, gpu: Option<&PciPlace>| {
+        let (index, nic) = machine.nics.iter().enumerate().min_by_key(|&(index, nic)| {
+            let shared_bridges = gpu.map(|gpu| gpu.shared_bridges(&nic.place));
+            let bus_distance = gpu.map(|gpu| gpu.bus.abs_diff(nic.place.bus));
+            (!nic.place.cpus.meets(cpus), Reverse(shared_bridges), users[index], bus_distance)
+        })?;
+        users[index] += 1;
+        Some(nic.clone())
+    };
+    let mut gpus_on = vec![0; machine.nics.len()];
+    let of_gpus = machine.gpus.iter().map(|slot| nearest(&mut gpus_on, &slot.place.cpus, Some(&slot.place)));
+    let of_gpus = of_gpus.collect_vec();
+    let mut ranks_on = vec![0; machine.nics.len()];
+    let of_rank = |(request, binding): (&Request, &Binding)| {
+        let is_own = |pci: &str| request.gpu.as_ref().is_some_and(|gpu| gpu.pci == pci);
+        match machine.gpus.iter().position(|slot| is_own(&slot.gpu.pci)) {
+            Some(gpu) => of_gpus[gpu].clone(),
+            None => nearest(&mut ranks_on, &binding.cpus, None),
+        }
+    };
+    requests.iter().zip(bindings).map(of_rank).collect()
 }

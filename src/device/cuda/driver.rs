@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUres
 use super::{
     architecture::{Capability, GpuSpec},
     entry_points::{self, cu_status},
-    library, sensors,
+    sensors,
 };
 use crate::{error::DeviceFault, report::DeviceInfo, types::DeviceKind};
 
@@ -146,7 +146,7 @@ pub fn visible() -> Result<Vec<Visible>> {
     if let Some(error) = entry_points::load_error() {
         let absent =
             "the NVIDIA driver's libcuda.so.1 was not found: run on a GPU node, or pass --device cpu";
-        bail!(library::damage(entry_points::NAME, error).unwrap_or(absent.to_owned()));
+        bail!(entry_points::damage(entry_points::NAME, error).unwrap_or(absent.to_owned()));
     }
     let status = initialise();
     ensure!(

@@ -4,6 +4,7 @@
 //! driver in cuBLAS, NCCL and MPI too. So only cudarc's types and prototypes are used, and never its loader.
 
 use std::{
+    error::Error,
     mem,
     sync::{LazyLock, OnceLock},
 };
@@ -21,6 +22,13 @@ static DRIVER: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(|| {
 /// Why the driver's library could not be loaded.
 pub fn load_error() -> Option<&'static libloading::Error> {
     DRIVER.as_ref().err()
+}
+
+/// The loader's reason, if a library is there and does not load.
+pub fn damage(name: &str, error: &libloading::Error) -> Option<String> {
+    let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+    let is_absent = reason.contains(&format!("{name}: cannot open shared object file"));
+    (!is_absent).then(|| format!("{name} does not load ({reason}): install it again"))
 }
 
 /// The type of one of cudarc's wrappers, with that of the C function behind it.

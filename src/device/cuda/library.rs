@@ -5,7 +5,6 @@
 
 use std::{
     env,
-    error::Error,
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
@@ -13,6 +12,8 @@ use std::{
 
 use itertools::iproduct;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::entry_points::damage;
 
 /// Names extra folders to search first, separated by colons.
 const SEARCH_PATH: &str = "TPBENCH_LIBRARY_PATH";
@@ -78,13 +79,6 @@ fn wheel_folders() -> &'static [PathBuf] {
 
 fn wheels_under(folder: &Path) -> Vec<PathBuf> {
     matching(&Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join("nvidia/*/lib"))
-}
-
-/// The loader's reason, if a library is there and does not load.
-pub fn damage(name: &str, error: &libloading::Error) -> Option<String> {
-    let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
-    let is_absent = reason.contains(&format!("{name}: cannot open shared object file"));
-    (!is_absent).then(|| format!("{name} does not load ({reason}): install it again"))
 }
 
 /// The first library that loads. What is wrong with any before it is added to `damaged`.
