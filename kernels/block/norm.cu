@@ -2,11 +2,12 @@
 //
 // The residual connection is fused into both passes, and the gradients of the gain and the bias into the backward one.
 //
-// DTYPE     the type of the rows and of the parameters
-// HIDDEN    the length of a row
-// THREADS   threads in a block
-// CENTRED   LayerNorm: the row's mean is subtracted, and there is a bias
-#include "common/ptx.cuh"
+// DTYPE           the type of the rows and of the parameters
+// HIDDEN          the length of a row
+// THREADS         threads in a block
+// CENTRED         LayerNorm: the row's mean is subtracted, and there is a bias
+// FINDS_MAXIMUM   the result will be cast to fp8, so `maximum` is raised to its largest magnitude
+#include "fp8/maximum.cuh"
 
 using Type = Element<DTYPE>;
 using Sum = Type::Sum;
@@ -59,6 +60,11 @@ struct Row {
 #endif
   }
 
+  INLINE void include_in(Maximum& largest) const {
+#pragma unroll
+    for (int word = 0; word < 4 * VECTORS; ++word) largest.include(words[word]);
+  }
+
   // Sets each element to `value(own)`.
   template <class Value>
   INLINE void assign(Value value) {
@@ -108,7 +114,7 @@ struct Centre {
 // One block per row. `branch`, `sum` and `saved` have no data where there is no residual, or no second copy.
 extern "C" __global__ void __launch_bounds__(THREADS)
     norm_forward(Matrix input, Matrix branch, Matrix sum, Matrix gain, Matrix bias, Matrix output, Matrix saved,
-                 double epsilon) {
+                 double epsilon, u32* maximum) {
   await_previous_kernel();
   Row x, gains, biases;
   x.load(input, blockIdx.x);
@@ -130,6 +136,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   x.assign([&](int own) { return centre.from(x, own) * scale * gains[own] + biases[own]; });
   x.store(output, blockIdx.x);
   if (saved.data) x.store(saved, blockIdx.x);
+  if constexpr (FINDS_MAXIMUM) {
+    Maximum largest;
+    x.include_in(largest);
+    largest.raise_from_block(maximum);
+  }
 }
 
 // Writes a block's sums for its columns to one row of `partials`.
@@ -147,10 +158,11 @@ INLINE void store_partial(const Sum (&sums)[OWN], const Matrix& partials, u64 ro
 // bias.
 extern "C" __global__ void __launch_bounds__(THREADS)
     norm_backward(Matrix input, Matrix gain, Matrix d_output, Matrix d_residual, Matrix d_input, Matrix partials,
-                  double epsilon) {
+                  double epsilon, u32* maximum) {
   await_previous_kernel(false);
   Sum d_gain[OWN] = {};
   Sum d_bias[OWN] = {};
+  Maximum largest;
 #pragma unroll 1
   for (u32 row = blockIdx.x; row < input.rows; row += gridDim.x) {
     Row x, dy, dx, gains;
@@ -183,10 +195,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const Sum unit = centre.from(x, own) * scale;
       d_gain[own] += dy[own] * unit;
       if constexpr (CENTRED) d_bias[own] += dy[own];
+      // Past the row's end, LayerNorm's offset would count toward the maximum.
+      if (FINDS_MAXIMUM && !inside(own)) return Sum(0);
       return dx[own] + scale * (dy[own] * gains[own] - offset - unit * slope);
     });
     dx.store(d_input, row);
+    if constexpr (FINDS_MAXIMUM) dx.include_in(largest);
   }
+  if constexpr (FINDS_MAXIMUM) largest.raise_from_block(maximum);
   store_partial(d_gain, partials, blockIdx.x);
   if constexpr (CENTRED) store_partial(d_bias, partials, gridDim.x + blockIdx.x);
 }

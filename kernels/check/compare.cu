@@ -2,7 +2,7 @@
 #include "check/values.cuh"
 
 struct Deviation {
-  double error, row, col, expected_squares;
+  double error, row, col, expected_squares, largest_expected;
 };
 
 extern "C" __global__ void compare(Values actual, Values expected, double floor, Deviation* of_warp) {
@@ -11,6 +11,7 @@ extern "C" __global__ void compare(Values actual, Values expected, double floor,
   const u64 lane = threadIdx.x % 32;
   const u64 across = (actual.matrix.cols + 31) / 32;
   Deviation worst = {};
+  double largest = 0;
   for (u64 strip = warp; strip < actual.matrix.rows * across; strip += warps) {
     const u64 row = strip / across;
     const u64 col = strip % across * 32;
@@ -22,6 +23,9 @@ extern "C" __global__ void compare(Values actual, Values expected, double floor,
     if (error != error) error = __longlong_as_double(0x7ff0000000000000ll);
     if (error > worst.error) worst = {error, double(row), double(col), worst.expected_squares};
     worst.expected_squares += squares;
+    largest = fmax(largest, fabs(want));
   }
+  for (int offset = 16; offset > 0; offset /= 2) largest = fmax(largest, __shfl_xor_sync(~0u, largest, offset));
+  worst.largest_expected = largest;
   if (lane == 0) of_warp[warp] = worst;
 }

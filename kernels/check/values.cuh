@@ -19,6 +19,7 @@ struct Values {
       case packed("bf16"): return visit(Element<BF16>{});
 #if __CUDA_ARCH__ >= 890
       case packed("fp8"): return visit(Element<FP8>{});
+      case packed("e5m2"): return visit(Element<E5M2>{});
 #endif
       default: __trap(); __builtin_unreachable();
     }

@@ -6,6 +6,7 @@
 // GATED   SwiGLU rather than GELU
 #pragma once
 #include "common/gemm.cuh"
+#include "fp8/maximum.cuh"
 
 // Elements of Z for each element of H.
 constexpr int FOLD = GATED ? 2 : 1;
@@ -57,4 +58,11 @@ INLINE Wide gradient(const Wide& z, const Narrow& dh) {
     }
   }
   return dz;
+}
+
+// Stores a vector of H or of dZ. In an fp8 layer it will be cast, so it also counts toward the maximum.
+template <class T>
+INLINE void store_result(const Matrix& target, u64 row, u64 col, const T& vector, Maximum& largest) {
+  store_once(target.at<Out>(row, col), vector);
+  if constexpr (SCALED) largest.include(vector, int(target.cols) - int(col));
 }

@@ -3,6 +3,7 @@
 // DTYPE      the type of A and B
 // A_K_MAJOR  A is stored as [M,K] rather than [K,M]
 // B_K_MAJOR  B is stored as [N,K] rather than [K,N]
+// SCALED     A and B are an fp8 layer's casts. Only wgmma.cu and activation.cu take those
 #pragma once
 #include "common/ptx.cuh"
 

@@ -15,6 +15,7 @@ using u64 = unsigned long long;
 #define FP16 4
 #define BF16 5
 #define FP8 6
+#define E5M2 7
 
 // A row-major view, laid out as the host's `Raw`. Rows of a GEMM's operands start on 16 bytes.
 struct Matrix {
@@ -91,11 +92,26 @@ struct Element<FP8> {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(x)));
     return Element<FP16>::widen(halves);
   }
-  static INLINE Stored narrow(Sum x) {
+  static INLINE u16 pack(float low, float high) {
     u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static INLINE Stored narrow(Sum x) { return pack(x, x); }
+};
+
+// E5M2 is the upper half of fp16.
+template <>
+struct Element<E5M2> {
+  using Stored = u8;
+  using Sum = float;
+  static INLINE Sum widen(Stored x) { return Element<FP16>::widen(x << 8); }
+  static INLINE u16 pack(float low, float high) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static INLINE Stored narrow(Sum x) { return pack(x, x); }
 };
 #endif
 

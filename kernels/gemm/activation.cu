@@ -4,15 +4,19 @@
 #include "common/activation.cuh"
 
 // GRADIENT: target = dZ, from Z and c = dH. Otherwise: target = H, from Z.
-extern "C" __global__ void activation(Matrix z, Matrix c, Matrix target) {
+// SCALED: `maximum` is raised to the largest magnitude in the target.
+extern "C" __global__ void activation(Matrix z, Matrix c, Matrix target, u32* maximum) {
   const u64 across = (z.cols + Wide::SIZE - 1) / Wide::SIZE;
   const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u64 row = index / across;
   const u64 col = index % across * Wide::SIZE;
   await_previous_kernel();
-  if (row >= z.rows) return;
-  const Wide wide = load_once<Wide>(z.at<Out>(row, col));
-  if constexpr (GRADIENT)
-    store_once(target.at<Out>(row, col), gradient(wide, load_once<Narrow>(c.at<Out>(row, col / FOLD))));
-  else store_once(target.at<Out>(row, col / FOLD), activate(wide));
+  Maximum largest;
+  if (row < z.rows) {
+    const Wide wide = load_once<Wide>(z.at<Out>(row, col));
+    if constexpr (GRADIENT)
+      store_result(target, row, col, gradient(wide, load_once<Narrow>(c.at<Out>(row, col / FOLD))), largest);
+    else store_result(target, row, col / FOLD, activate(wide), largest);
+  }
+  if constexpr (SCALED) largest.raise_from_block(maximum);
 }

@@ -91,7 +91,7 @@ impl Options {
         let dtype =
             self.dtype.unwrap_or(if job.device == DeviceKind::Cuda { Dtype::Bf16 } else { Dtype::Fp32 });
         if dtype == Dtype::Fp8 {
-            usage!("the block has no fp8 form, since its GEMMs feed each other: pass --dtype bf16");
+            usage!("plan has no model of fp8's memory: pass --dtype bf16, or use predict for one block");
         }
         let mut training = Training::new(self.model, self.seq_len, dtype);
         training.attention = self.attention.unwrap_or(training.attention);

@@ -21,6 +21,8 @@ pub struct Attention {
     pub log_sum_exp: Matrix,
     /// With them this is the backward pass, and without them the forward pass.
     pub gradients: Option<AttentionGradients>,
+    /// SMs that the forward pass leaves to other kernels, if it keeps one block on each.
+    pub reserved_sms: usize,
 }
 
 /// The backward pass reads `d_o`, and overwrites the others.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::Matrix;
 use crate::{
-    reference::Epilogue,
-    types::{Dtype, Kernel, Layout, Shape},
+    reference::{Epilogue, Scaling},
+    types::{DeviceKind, Dtype, Kernel, Layout, Shape},
 };
 
 /// C = A B.
@@ -19,7 +19,9 @@ pub struct Gemm {
     pub b: Matrix,
     pub c: Matrix,
     pub epilogue: Option<Epilogue<Matrix>>,
-    /// SMs to leave to communication.
+    /// With it the operands are casts, and A may be E5M2.
+    pub scaling: Option<Scaling<Matrix>>,
+    /// SMs to leave to communication and casts.
     pub reserved_sms: usize,
 }
 
@@ -34,11 +36,15 @@ impl Gemm {
             b: b.clone(),
             c: c.clone(),
             epilogue: None,
+            scaling: None,
             reserved_sms: 0,
         };
         let Shape { m, n, k } = gemm.shape();
         assert_eq!(layout.operands(m, n, k), [[a.rows(), a.cols()], [b.rows(), b.cols()]]);
-        assert_eq!([b.dtype(), c.dtype()], [a.dtype(), a.dtype().output()]);
+        assert!(a.dtype() == b.dtype() || (a.dtype(), b.dtype()) == (Dtype::E5m2, Dtype::Fp8));
+        assert!(
+            [DeviceKind::Cuda, DeviceKind::Cpu].iter().any(|&device| c.dtype() == b.dtype().wide(device))
+        );
         gemm
     }
 
@@ -63,7 +69,7 @@ impl Gemm {
     }
 
     pub fn dtype(&self) -> Dtype {
-        self.a.dtype()
+        self.b.dtype()
     }
 }
 

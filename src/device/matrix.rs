@@ -4,7 +4,7 @@ use std::{ops::Range, rc::Rc};
 
 use anyhow::Result;
 
-use super::Device;
+use super::{Device, Work};
 use crate::{error::skip, reference::Span, types::Dtype};
 
 /// Rows start on multiples of this many bytes, as TMA and 16-byte loads need.
@@ -75,6 +75,21 @@ impl Matrix {
             [self.rows(), self.cols()],
             self.dtype,
         ))
+    }
+
+    /// A copy of every `step`th column, or with a step of 1 the matrix itself.
+    pub fn every_nth_column(&self, device: &dyn Device, step: usize) -> Result<Self> {
+        if step == 1 {
+            return Ok(self.clone());
+        }
+        let target = Self::new(device, [self.rows(), self.cols().div_ceil(step)], self.dtype)?;
+        device.run(&Work::SelectColumns { source: self.clone(), step, target: target.clone() })?;
+        Ok(target)
+    }
+
+    /// The first element of an fp32 matrix, once the main queue has drained.
+    pub fn first_fp32(&self, device: &dyn Device) -> Result<f32> {
+        Ok(bytemuck::pod_read_unaligned(&device.download(&self.part(0..1, 0..1))?))
     }
 
     pub fn allocation(&self) -> &Rc<dyn Allocation> {

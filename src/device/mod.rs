@@ -42,6 +42,8 @@ pub struct Queue(pub usize);
 impl Queue {
     /// The queue of kernels, and of everything outside a layer's schedule.
     pub const MAIN: Self = Self(0);
+    /// Its kernels get only the SMs that those of all other queues leave.
+    pub const BACKGROUND: Self = Self(Self::COUNT - 1);
     /// As many as a GPU has channels.
     pub const COUNT: usize = 32;
 }
@@ -113,13 +115,19 @@ pub struct Deviation {
     pub at: [usize; 2],
     /// The sum of the squares of all expected elements.
     pub expected_squares: f64,
+    /// The largest magnitude among them.
+    pub largest_expected: f64,
 }
 
 impl Deviation {
     /// The deviation of two parts taken together.
     pub fn merge(self, other: Self) -> Self {
         let worse = if other.error > self.error { other } else { self };
-        Self { expected_squares: self.expected_squares + other.expected_squares, ..worse }
+        Self {
+            expected_squares: self.expected_squares + other.expected_squares,
+            largest_expected: self.largest_expected.max(other.largest_expected),
+            ..worse
+        }
     }
 }
 
@@ -206,9 +214,9 @@ impl dyn Device {
         self.prepare(work)?.run(Queue::MAIN)
     }
 
-    /// Two launches side by side, as one. The first runs on the last queue.
+    /// Two launches side by side, as one. The first runs on a queue of its own.
     pub fn at_once(&self, first: Rc<dyn Launch>, second: Rc<dyn Launch>) -> Result<Rc<dyn Launch>> {
-        const TWIN: Queue = Queue(Queue::COUNT - 1);
+        const TWIN: Queue = Queue(Queue::COUNT - 2);
         let fork = self.event()?;
         let join = self.event()?;
         Ok(Rc::new(move |queue: Queue| {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{Attention, Device, Gemm, Launch, Matrix, cpu::Cpu, cuda::Cuda};
 use crate::{
-    reference::{PerToken, Pointwise, Random, Rope, Span},
+    reference::{Fp8Pass, PerToken, Pointwise, Random, Rope, Span},
     types::{Layout, StreamTest},
 };
 
@@ -20,6 +20,8 @@ pub enum Work {
     Attention(Attention),
     /// A norm, RoPE or a residual connection.
     PerToken(PerToken<Matrix>),
+    /// A maximum, a cast or a transpose.
+    Fp8(Fp8Pass<Matrix>),
     /// A STREAM-style kernel on matrices of one row. Dot's `c` is one fp64 element.
     Stream {
         test: StreamTest,
@@ -64,6 +66,11 @@ pub enum Work {
     SelectColumns {
         source: Matrix,
         step: usize,
+        target: Matrix,
+    },
+    /// Transposes element by element, in plain code that shares nothing with the timed kernels.
+    TransposeReference {
+        source: Matrix,
         target: Matrix,
     },
     /// RoPE in plain fp64 code, on a matrix that holds these `tokens`, and whole pairs of columns from `first_col` on.

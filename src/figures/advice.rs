@@ -11,7 +11,7 @@ const WORTHWHILE: f64 = 0.5;
 
 /// The least that a GPU needs to train the layer's whole model as one replica.
 fn least_memory(layer: &LayerCase, width: usize, stages: usize) -> Option<MemoryParts> {
-    let training = Training::new(layer.config()?, layer.seq_len, layer.dtype);
+    let training = Training::new(layer.config()?, layer.seq_len, layer.dtype.output());
     let sequence_parallel = layer.sequence_parallel && training.can_divide_tokens(width);
     training.model.stage_layers(stages)?;
     Some(memory(&training, Choice::leanest(width, stages, sequence_parallel)))

@@ -32,7 +32,9 @@ impl ComputeParts {
             .timeline
             .first()
             .map(|own| if own.serial.is_empty() { &own.overlapped } else { &own.serial });
-        let kernels = || intervals.into_iter().flatten().filter(|interval| !interval.communicates);
+        let kernels = || {
+            intervals.into_iter().flatten().filter(|interval| interval.queue == 0 && !interval.communicates)
+        };
         let total: f64 = kernels().map(Interval::seconds).sum();
         let spent_in = |chosen: &dyn Fn(&Interval) -> bool| {
             let seconds: f64 = kernels().filter(|kernel| chosen(kernel)).map(Interval::seconds).sum();

@@ -68,15 +68,15 @@ pub struct LayerOptions {
     /// GEMM kernels [default: best]
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<Kernel>,
-    /// Types [default: bf16 on a GPU, fp32 on the CPU]
-    #[arg(long, value_delimiter = ',', value_parser = dtypes())]
+    /// Types. In fp8 the GEMMs' operands are cast, and the rest stays in bf16 [default: bf16 on a GPU, fp32 on the CPU]
+    #[arg(long, value_delimiter = ',')]
     pub dtype: Vec<Dtype>,
     /// The state to measure in [default: sustained on a GPU; burst on the CPU and with --quick]
     #[arg(long, value_delimiter = ',')]
     regime: Vec<Regime>,
 }
 
-/// The help leaves fp8 out. It still parses, so that `validate` can say why it is refused.
+/// The help of `plan` leaves fp8 out. It still parses, so that the command can say why it is refused.
 pub fn dtypes() -> impl TypedValueParser<Value = Dtype> {
     let value = |dtype: &Dtype| Some(dtype.to_possible_value()?.hide(*dtype == Dtype::Fp8));
     PossibleValuesParser::new(Dtype::value_variants().iter().filter_map(value))
@@ -133,9 +133,6 @@ impl LayerOptions {
     }
 
     fn validate(&self, job: &JobInfo) -> Result<()> {
-        if self.dtype.contains(&Dtype::Fp8) {
-            usage!("the layer has no fp8 form, since its GEMMs feed each other: pass --dtype bf16");
-        }
         if (self.layer.is_empty() || self.layer.contains(&LayerKind::Block))
             && let Some(model) =
                 self.model.iter().find(|model| !AttentionShape::HEAD_DIMS.contains(&model.head_dim))

@@ -2,7 +2,7 @@
 
 use crate::{
     report::DroppedCandidate,
-    types::{Layer, Overlap},
+    types::{DeviceKind, Dtype, Layer, Overlap},
 };
 
 /// An overlap with its settings.
@@ -41,6 +41,8 @@ pub struct StepConfig {
     pub emulated: bool,
     /// `Best` has no schedule of its own, and builds as `None`.
     pub overlap: Overlap,
+    /// The type of the layer's tensors. Only in fp8 do the GEMMs read another.
+    pub(super) wide: Dtype,
     /// How many smaller collectives each collective on tokens is cut into. Each round divides its own rows among the
     /// ranks.
     pub(super) rounds: usize,
@@ -53,6 +55,7 @@ pub struct StepConfig {
 impl StepConfig {
     pub fn new(
         layer: &Layer,
+        device: DeviceKind,
         GroupPosition { rank, ranks, emulated }: GroupPosition,
         choice: OverlapChoice,
     ) -> Self {
@@ -64,7 +67,8 @@ impl StepConfig {
         let rounds = if has_rounds { parts } else { 1 };
         let has_block_per_rank = layer.sequence_parallel || emulated || overlap == Overlap::Fused;
         let token_multiple = parts * if has_block_per_rank { ranks } else { 1 };
-        Self { rank, ranks, emulated, overlap, rounds, chunks: parts / rounds, token_multiple }
+        let wide = layer.dtype.wide(device);
+        Self { rank, ranks, emulated, overlap, wide, rounds, chunks: parts / rounds, token_multiple }
     }
 
     /// No overlap, on the same buffers.

@@ -7,7 +7,7 @@ use super::{
     emulation,
     graph::{Graph, TensorCollective},
     reference::Reference,
-    sharding::{Shard, Tensor},
+    sharding::{Form, Shard, Tensor},
 };
 use crate::{
     reference::{Formula, Random},
@@ -62,7 +62,7 @@ impl StepData {
             shard: shard.clone(),
             values: reference.random(shard.tensor).expect("the reference defines it as an input"),
         };
-        let expected = |shard: Shard| Expected { formula: reference.formula(shard.tensor).clone(), shard };
+        let expected = |shard: Shard| Expected { formula: reference.formula(shard.tensor), shard };
         let mut data = Self {
             constant: graph.weights.iter().map(input).collect(),
             fresh: graph.inputs.iter().map(input).collect(),
@@ -70,6 +70,10 @@ impl StepData {
             sums: Vec::new(),
             stored: graph.stored.clone(),
         };
+        // Weights stay the same, so a cast that did not run would leave the right values. It leaves a wrong scale.
+        for shard in graph.stored.iter().filter(|stored| stored.tensor.form == Form::InverseScale) {
+            data.fresh.push(Input { shard: shard.clone(), values: Random::new(0, 0) });
+        }
         for collective in graph.collectives() {
             for tensor in collective.tensors() {
                 if graph.config.emulated {
@@ -78,7 +82,7 @@ impl StepData {
                 }
                 // A gathered input is checked through what is computed from it.
                 if reference.random(tensor).is_none() {
-                    data.add_blocks(graph, collective, tensor, reference.formula(tensor));
+                    data.add_blocks(graph, collective, tensor, &reference.formula(tensor));
                 }
             }
         }
@@ -106,9 +110,10 @@ impl StepData {
                 self.results.extend(is_delivered.then(|| Expected { shard, formula: formula.clone() }));
                 continue;
             }
+            let is_stored = graph.stored.iter().any(|stored| stored.tensor == tensor);
             let formula = match collective.op {
-                Collective::AllGather if owner == rank => Formula::stored(tensor.0, formula.rms()),
-                Collective::AllGather => Formula::constant(0.0),
+                Collective::AllGather if owner != rank => Formula::constant(0.0),
+                Collective::AllGather if is_stored => Formula::stored(tensor, formula.rms()),
                 _ => formula.clone(),
             };
             self.sums.push(ExpectedSum { term: Expected { shard, formula }, ranks, is_delivered });

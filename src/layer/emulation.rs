@@ -11,11 +11,11 @@ use super::{
     graph::{Graph, TensorCollective},
     messages::Mailboxes,
     reference::Reference,
-    sharding::{Shard, Tensor},
+    sharding::{Form, Shard, Tensor},
 };
-use crate::reference::{Formula, Random};
+use crate::reference::{Formula, Fp8Format, Random};
 
-const SENT: Tensor = Tensor("what a peer was sent");
+const SENT: Tensor = Tensor::named("what a peer was sent");
 
 /// Adds the peers' side of one of a collective's tensors to `data`, with the results that follow from it.
 pub fn add_peers(
@@ -30,10 +30,12 @@ pub fn add_peers(
     let dtype = collective.data.dtype;
     let whole = reference.formula(tensor);
     let input = reference.random(tensor);
-    let noise = |buffer: usize, peer: usize| Random {
-        amplitude: whole.rms() * 3_f64.sqrt(),
-        ..Random::new(buffer as u64, peer as u64)
-    };
+    let amplitude =
+        Fp8Format::of(dtype).map_or(whole.rms() * 3_f64.sqrt(), |fp8| f64::from(fp8.largest()) / 3.0);
+    let noise = |buffer: usize, peer: usize| Random { amplitude, ..Random::new(buffer as u64, peer as u64) };
+    // An input that is gathered twice is the same both times, in fp8 too.
+    let seeded = reference.random(tensor.in_form(Form::Values)).filter(|_| dtype.is_fp8());
+    let gathered_input = input.or(seeded.map(|random| Random { amplitude, ..random }));
     for round in 0..rounds {
         let mut own =
             Expected { shard: graph.block_of(collective, tensor, round, 0), formula: whole.clone() };
@@ -50,7 +52,7 @@ pub fn add_peers(
                         Input { shard: own.shard.clone(), values },
                     )
                 } else {
-                    let values = input.unwrap_or(noise(inbox, peer));
+                    let values = gathered_input.unwrap_or(noise(inbox, peer));
                     data.results
                         .push(Expected { shard: theirs.clone(), formula: Formula::input(values, dtype) });
                     (own.clone(), Input { shard: theirs, values })

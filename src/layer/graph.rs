@@ -12,7 +12,7 @@ use crate::types::{Collective, Dtype, Layer, Phase};
 ///
 /// An overlap may run a stage that has `before` or `after` in blocks of tokens, so its rows must be independent.
 pub struct Stage {
-    pub name: &'static str,
+    pub name: String,
     pub phase: Phase,
     pub compute: Compute,
     /// Gathers the rows that it reads.
@@ -21,8 +21,8 @@ pub struct Stage {
     pub prefetch: Option<TensorCollective>,
     /// Gathers or reduces what it writes.
     pub after: Option<TensorCollective>,
-    /// Sums gradients of parameters that several ranks hold. No later stage reads them.
-    pub shared_gradients: Option<TensorCollective>,
+    /// Sums gradients of parameters that several ranks hold, or gathers the maxima that it finds. It is never split.
+    pub shared: Option<TensorCollective>,
     /// With sequence parallelism it runs on the rank's own tokens only.
     pub on_own_tokens: bool,
     /// Too little work follows to hide `after`, so that should begin while the stage still runs.
@@ -30,15 +30,15 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(name: &'static str, phase: Phase, compute: Compute) -> Self {
+    pub fn new(name: &str, phase: Phase, compute: Compute) -> Self {
         Self {
-            name,
+            name: name.to_owned(),
             phase,
             compute,
             before: None,
             prefetch: None,
             after: None,
-            shared_gradients: None,
+            shared: None,
             on_own_tokens: false,
             is_urgent: phase == Phase::Forward,
         }
@@ -52,6 +52,8 @@ pub enum Split {
     Features,
     /// The rows of one or more gradients, which are stored as given. There is one round.
     Gradients(Vec<Shard>),
+    /// Each block is one rank's maximum. There is one round.
+    Maxima,
 }
 
 /// A collective on a whole buffer, whose rows are one block per rank for each round.
@@ -68,7 +70,7 @@ pub struct TensorCollective {
 
 impl TensorCollective {
     pub fn name(&self) -> String {
-        format!("{} {}", self.op, self.tensor.0)
+        format!("{} {}", self.op, self.tensor)
     }
 
     /// The rows of one round.
@@ -80,7 +82,7 @@ impl TensorCollective {
     pub fn tensors(&self) -> Vec<Tensor> {
         match &self.split {
             Split::Gradients(gradients) => gradients.iter().map(|gradient| gradient.tensor).collect(),
-            Split::Tokens | Split::Features => vec![self.tensor],
+            Split::Tokens | Split::Features | Split::Maxima => vec![self.tensor],
         }
     }
 
@@ -123,23 +125,18 @@ impl Graph {
         }
     }
 
-    /// Adds a buffer, and returns all of it.
-    pub fn add(&mut self, buffer: Buffer) -> Slice {
-        self.buffers.push(buffer);
-        let Buffer { rows, cols, dtype, .. } = buffer;
+    /// Adds a buffer of the layer's wide type on the device.
+    pub fn matrix(&mut self, rows: usize, cols: usize) -> Slice {
+        self.typed_matrix(rows, cols, self.config.wide)
+    }
+
+    /// Adds a buffer on the device, and returns all of it.
+    pub fn typed_matrix(&mut self, rows: usize, cols: usize, dtype: Dtype) -> Slice {
+        self.buffers.push(Buffer { rows, cols, dtype, location: Location::Device });
         Slice { buffer: self.buffers.len() - 1, dtype, rows: 0..rows, cols: 0..cols }
     }
 
-    /// Adds a buffer of the layer's type on the device.
-    pub fn matrix(&mut self, rows: usize, cols: usize) -> Slice {
-        self.typed_matrix(rows, cols, self.layer.dtype)
-    }
-
-    pub fn typed_matrix(&mut self, rows: usize, cols: usize, dtype: Dtype) -> Slice {
-        self.add(Buffer { rows, cols, dtype, location: Location::Device })
-    }
-
-    /// Adds a buffer of the layer's type with one row per token.
+    /// Adds a buffer of the layer's wide type with one row per token.
     pub fn per_token(&mut self, cols: usize) -> Slice {
         self.matrix(self.sharding.tokens, cols)
     }
@@ -148,18 +145,7 @@ impl Graph {
         self.layer.sequence_parallel && self.config.ranks > 1
     }
 
-    pub fn collective(
-        &mut self,
-        op: Collective,
-        tensor: Tensor,
-        data: &Slice,
-        split: Split,
-    ) -> TensorCollective {
-        let copy_phases = if self.config.uses_copies() {
-            CopyPhase::all_of(op, self.config, self.buffers[data.buffer], |buffer| self.add(buffer).buffer)
-        } else {
-            Vec::new()
-        };
+    pub fn collective(&self, op: Collective, tensor: Tensor, data: &Slice, split: Split) -> TensorCollective {
         let members = self.config.everyone();
         TensorCollective {
             op,
@@ -168,7 +154,22 @@ impl Graph {
             split,
             members,
             rounds: self.config.rounds,
-            copy_phases,
+            copy_phases: Vec::new(),
+        }
+    }
+
+    /// Turns every collective into copies. Their buffers come last, so that all overlaps have the others in common.
+    pub fn add_copy_phases(&mut self) {
+        let buffers = &mut self.buffers;
+        for stage in &mut self.stages {
+            let all = [&mut stage.before, &mut stage.prefetch, &mut stage.after, &mut stage.shared];
+            for collective in all.into_iter().flatten() {
+                let data = buffers[collective.data.buffer];
+                collective.copy_phases = CopyPhase::all_of(collective.op, self.config, data, |buffer| {
+                    buffers.push(buffer);
+                    buffers.len() - 1
+                });
+            }
         }
     }
 
@@ -190,8 +191,7 @@ impl Graph {
 
     pub fn collectives(&self) -> impl Iterator<Item = &TensorCollective> {
         let all = self.stages.iter();
-        all.flat_map(|stage| [&stage.before, &stage.prefetch, &stage.after, &stage.shared_gradients])
-            .flatten()
+        all.flat_map(|stage| [&stage.before, &stage.prefetch, &stage.after, &stage.shared]).flatten()
     }
 
     /// What the block of `rank` in one `round` holds of `tensor` once the collective has ended.
@@ -213,6 +213,7 @@ impl Graph {
                 let whole = gradients.iter().find(|gradient| gradient.tensor == tensor);
                 whole.expect("one of the collective's tensors").within(&block())
             }
+            Split::Maxima => Shard::at(tensor, &block(), rank, 0),
         }
     }
 
@@ -241,6 +242,11 @@ impl Graph {
         self.inputs.extend(self.own_tokens(tensor, data));
         self.is_sequence_parallel()
             .then(|| self.collective(Collective::AllGather, tensor, data, Split::Tokens))
+    }
+
+    /// Declares the copy of an input that the backward pass reads. Returns its all-gather, if the ranks divide it.
+    pub fn regathered_input(&mut self, tensor: Tensor, saved: &Slice) -> Option<TensorCollective> {
+        if self.is_sequence_parallel() { self.replicated_input(tensor, saved) } else { None }
     }
 
     /// Declares a result that is a sum over the ranks. Returns its reduction, unless there is only one rank.

@@ -65,7 +65,7 @@ impl OperationList {
     }
 
     pub fn compute(&mut self, stage: &Stage, compute: Compute) {
-        self.push(self.operation(stage.name.to_owned(), MAIN, Action::Compute(compute)));
+        self.push(self.operation(stage.name.clone(), MAIN, Action::Compute(compute)));
     }
 
     /// A stage on the tokens that the rank owns in one round.
@@ -80,7 +80,7 @@ impl OperationList {
         for (turn, &block) in order.iter().enumerate() {
             let action = Action::Compute(compute.block(block, order.len()));
             let joined = turn > 0 && action.gemm().is_some();
-            self.push(Operation { joined, ..self.operation(stage.name.to_owned(), MAIN, action) });
+            self.push(Operation { joined, ..self.operation(stage.name.clone(), MAIN, action) });
         }
     }
 
@@ -125,7 +125,7 @@ impl OperationList {
         queue: usize,
     ) -> Vec<Operation> {
         let named =
-            |sum| self.operation(format!("sum {}", collective.tensor.0), queue, Action::Communication(sum));
+            |sum| self.operation(format!("sum {}", collective.tensor), queue, Action::Communication(sum));
         phase.sums(collective.members, &collective.round(round)).into_iter().map(named).collect_vec()
     }
 }

@@ -2,20 +2,22 @@
 //!
 //! A layer is written twice, and the two meet only in the names of their tensors. `stages` lists what one rank
 //! computes and which collectives surround that, as a `graph`. `reference` states the unsharded mathematics.
-//! `block` does both for a whole transformer block.
+//! `block` does both for a whole transformer block, and `fp8` puts casts around the GEMMs of any layer.
 //!
 //! From the graph, `overlap` makes a [`Schedule`]: operations on queues, each of them compute or communication, and
-//! each naming the typed slices that it reads and writes. Where no library runs a collective, `messages` turns it
+//! each naming the typed slices that it reads and writes. `background` has casts run beside GEMMs. Where no library runs a collective, `messages` turns it
 //! into copies between peers. `bench::tp` executes a schedule, and `planner::predict` simulates it.
 //!
 //! From the graph and the reference, `data` derives the inputs to write and the results to expect.
 //! It uses `sharding` to find a rank's part of each tensor, and `emulation` for what emulated peers send. `run`
 //! leads from a layer to its case and its figures.
 
+mod background;
 mod block;
 mod config;
 mod data;
 mod emulation;
+mod fp8;
 mod graph;
 mod list;
 mod messages;
@@ -28,6 +30,7 @@ mod sharding;
 mod slice;
 mod stages;
 
+pub use background::BACKGROUND;
 pub use config::{GroupPosition, OverlapChoice, StepConfig};
 pub use data::{Expected, Input, StepData};
 
@@ -36,6 +39,8 @@ pub use operation::{
 };
 pub use run::{JobInfo, LayerRun, NCCL_SMS, StepSeconds};
 pub use schedule::Schedule;
+#[cfg(test)]
+pub use sharding::Form;
 pub use sharding::Shard;
 pub use slice::{Buffer, Location, Slice};
 
@@ -44,6 +49,7 @@ use crate::types::Layer;
 
 /// All that one rank needs to run a step and check it.
 pub struct RankStep {
+    pub rank: usize,
     pub schedule: Schedule,
     /// The same weights with two sets of tokens. Steps alternate between them, so stale results are wrong.
     pub generations: [StepData; 2],
@@ -52,7 +58,7 @@ pub struct RankStep {
 impl RankStep {
     fn new(graph: Graph, reference: impl Fn(&Graph, u64) -> Reference) -> Self {
         let generations = [0, 1].map(|generation| StepData::new(&graph, &reference(&graph, generation)));
-        Self { schedule: overlap::schedule(graph), generations }
+        Self { rank: graph.config.rank, schedule: overlap::schedule(graph), generations }
     }
 }
 

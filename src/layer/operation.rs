@@ -2,12 +2,13 @@
 
 use super::Slice;
 use crate::{
-    reference::{Epilogue, PerToken},
+    reference::{Epilogue, Fp8Pass, PerToken, Scaling},
     report::Interval,
     types::{AttentionShape, Collective, Layout, Phase, Shape},
 };
 
-/// One operation. Those on one queue run in the order of the schedule, and queue 0 has all compute.
+/// One operation. Those on one queue run in the order of the schedule, and queue 0 has all compute but the
+/// casts that run beside it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Operation {
     pub name: String,
@@ -32,6 +33,7 @@ pub enum Compute {
     Gemm(GemmOp),
     Attention(Box<AttentionOp>),
     PerToken(PerToken<Slice>),
+    Fp8(Fp8Pass<Slice>),
     /// Adds `parts` to `target`. All are whole rows.
     Sum {
         parts: Vec<Slice>,
@@ -47,8 +49,11 @@ pub struct GemmOp {
     pub b: Slice,
     pub c: Slice,
     pub epilogue: Option<Epilogue<Slice>>,
+    pub scaling: Option<Scaling<Slice>>,
     /// It runs beside a collective, and leaves SMs to that collective's kernels.
     pub overlaps_comm: bool,
+    /// The share of the SMs that it leaves to casts.
+    pub share_for_casts: f64,
 }
 
 /// One pass of causal attention on the rank's own heads.
@@ -62,6 +67,8 @@ pub struct AttentionOp {
     pub log_sum_exp: Slice,
     /// With them this is the backward pass, which reads `o` and `log_sum_exp`.
     pub gradients: Option<AttentionOpGradients>,
+    /// The share of the SMs that it leaves to casts.
+    pub share_for_casts: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,6 +81,7 @@ pub struct AttentionOpGradients {
 
 /// A collective, or one step of a collective that is made of copies. All slices are whole rows.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "it is only held in an `Action`, which is as large")]
 pub enum Communication {
     /// A library's collective, in place, among `ranks` neighbours: the layer's, or the replicas of a KV head.
     Collective { op: Collective, data: Slice, ranks: usize },
@@ -132,7 +140,16 @@ impl Operation {
 
 impl GemmOp {
     pub(super) fn new(layout: Layout, a: &Slice, b: &Slice, c: &Slice) -> Self {
-        Self { layout, a: a.clone(), b: b.clone(), c: c.clone(), epilogue: None, overlaps_comm: false }
+        Self {
+            layout,
+            a: a.clone(),
+            b: b.clone(),
+            c: c.clone(),
+            epilogue: None,
+            scaling: None,
+            overlaps_comm: false,
+            share_for_casts: 0.0,
+        }
     }
 
     pub fn shape(&self) -> Shape {
@@ -165,6 +182,7 @@ impl Compute {
                 self.clone()
             }
             Self::PerToken(kernel) => Self::PerToken(kernel.map(block, Slice::clone)),
+            Self::Fp8(pass) => Self::Fp8(pass.map(block, Slice::clone)),
             Self::Sum { parts, target } => {
                 Self::Sum { parts: parts.iter().map(block).collect(), target: block(target) }
             }
@@ -193,7 +211,15 @@ impl Compute {
             Self::Gemm(gemm) => gemm.shape().flops(),
             Self::Attention(pass) if pass.gradients.is_some() => pass.shape.backward_flops(),
             Self::Attention(pass) => pass.shape.forward_flops(),
-            Self::PerToken(_) | Self::Sum { .. } => 0.0,
+            Self::PerToken(_) | Self::Fp8(_) | Self::Sum { .. } => 0.0,
+        }
+    }
+
+    pub fn share_for_casts(&self) -> f64 {
+        match self {
+            Self::Gemm(gemm) => gemm.share_for_casts,
+            Self::Attention(pass) => pass.share_for_casts,
+            Self::PerToken(_) | Self::Fp8(_) | Self::Sum { .. } => 0.0,
         }
     }
 
@@ -213,10 +239,19 @@ impl Compute {
 
     pub fn accesses(&self) -> Accesses<'_> {
         match self {
-            Self::Gemm(GemmOp { a, b, c, epilogue, .. }) => Accesses {
-                reads: [a, b].into_iter().chain(epilogue.iter().flat_map(|epilogue| &epilogue.z)).collect(),
-                writes: [c].into_iter().chain(epilogue.iter().map(|epilogue| &epilogue.target)).collect(),
-            },
+            Self::Gemm(GemmOp { a, b, c, epilogue, scaling, .. }) => {
+                let mut reads = vec![a, b];
+                let mut writes = vec![c];
+                if let Some(scaling) = scaling {
+                    reads.extend(&scaling.inverse_scales);
+                    writes.extend(&scaling.maximum);
+                }
+                if let Some(epilogue) = epilogue {
+                    reads.extend(&epilogue.z);
+                    writes.push(&epilogue.target);
+                }
+                Accesses { reads, writes }
+            }
             Self::Attention(pass) => {
                 let AttentionOp { q, k, v, o, log_sum_exp, gradients, .. } = &**pass;
                 match gradients {
@@ -227,6 +262,7 @@ impl Compute {
                 }
             }
             Self::PerToken(kernel) => Accesses { reads: kernel.reads(), writes: kernel.writes() },
+            Self::Fp8(pass) => Accesses { reads: pass.reads(), writes: pass.writes() },
             Self::Sum { parts, target } => {
                 Accesses { reads: parts.iter().chain([target]).collect(), writes: vec![target] }
             }
@@ -282,6 +318,10 @@ impl Action {
 
     pub fn gemm(&self) -> Option<&GemmOp> {
         if let Self::Compute(Compute::Gemm(gemm)) = self { Some(gemm) } else { None }
+    }
+
+    pub fn fp8_pass(&self) -> Option<&Fp8Pass<Slice>> {
+        if let Self::Compute(Compute::Fp8(pass)) = self { Some(pass) } else { None }
     }
 
     pub fn attention(&self) -> Option<&AttentionOp> {

@@ -5,7 +5,7 @@ use std::mem;
 use itertools::iproduct;
 
 use super::{
-    Schedule, StepConfig,
+    Compute, Schedule, StepConfig, background,
     graph::{Graph, Stage, TensorCollective},
     list::{MAIN, OperationList},
     messages::{Route, routes},
@@ -38,14 +38,18 @@ pub fn schedule(graph: Graph) -> Schedule {
             stages = rest;
             if stage.on_own_tokens && divides_tokens {
                 (0..config.rounds).for_each(|round| list.own_tokens(stage, round));
+            } else if let Compute::Fp8(_) = stage.compute {
+                list.compute(stage, stage.compute.clone());
             } else {
                 strategy(&mut list, stage);
             }
             let queue = if config.overlap == Overlap::None { MAIN } else { SIDE };
-            stage.shared_gradients.iter().for_each(|all_reduce| list.all_rounds(all_reduce, queue));
+            stage.shared.iter().for_each(|collective| list.all_rounds(collective, queue));
         }
     }
-    Schedule { buffers: graph.buffers, operations: list.finish() }
+    let mut operations = list.finish();
+    background::move_casts(&mut operations);
+    Schedule { buffers: graph.buffers, operations }
 }
 
 fn none(list: &mut OperationList, stage: &Stage) {
@@ -160,6 +164,7 @@ fn fused(list: &mut OperationList, stage: &Stage) {
 ///
 /// The projection is too short to hide its reduce-scatter, so the rounds of all three collectives take turns on the link.
 /// The down GEMM of one round hides the all-gather of the next, and only the last round's output is left to send.
+/// An fp8 block has no such pipeline, since a cast needs the maximum of all rounds.
 struct Relay<'a> {
     projection: &'a Stage,
     norm: &'a Stage,

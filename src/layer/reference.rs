@@ -3,9 +3,8 @@
 use std::{collections::HashMap, ops::Range};
 
 use super::{
-    StepConfig,
     graph::Graph,
-    sharding::{MlpNames, Tensor},
+    sharding::{Form, MlpNames, Tensor},
 };
 use crate::{
     reference::{Formula, Node, Pointwise, Random, mix},
@@ -15,8 +14,10 @@ use crate::{
 /// A formula for each tensor that a step reads or leaves behind.
 pub struct Reference {
     layer: Layer,
-    /// The features that a sum over the ranks runs over. Emulated peers compute none.
-    summed_features: usize,
+    wide: Dtype,
+    /// The features that a sum over the ranks runs over. They are the rank's own where peers are emulated, and where
+    /// formulas read stored results.
+    summed_features: Range<usize>,
     weight_seed: u64,
     token_seed: u64,
     own_token_seed: u64,
@@ -26,7 +27,7 @@ pub struct Reference {
 impl Reference {
     /// Different `generations` have the same weights and different tokens.
     pub fn of(graph: &Graph, seed: u64, generation: u64) -> Self {
-        let mut reference = Self::empty(&graph.layer, graph.config, seed, generation);
+        let mut reference = Self::empty(graph, seed, generation);
         match graph.layer.kind {
             LayerKind::Column => reference.column_layer(),
             LayerKind::Row => reference.row_layer(),
@@ -36,13 +37,16 @@ impl Reference {
         reference
     }
 
-    pub fn empty(layer: &Layer, config: StepConfig, seed: u64, generation: u64) -> Self {
+    fn empty(graph: &Graph, seed: u64, generation: u64) -> Self {
+        let Graph { layer, config, sharding, stored, .. } = graph;
         // Emulated peers keep their tokens in host memory, which is too slow to rewrite between steps. `emulation`
         // overwrites the device's buffers instead.
         let shared_generation = if config.emulated { 0 } else { generation };
+        let sums_own_term = config.emulated || !stored.is_empty();
         Self {
             layer: *layer,
-            summed_features: if config.emulated { layer.ffn.div_ceil(config.ranks) } else { layer.ffn },
+            wide: config.wide,
+            summed_features: if sums_own_term { sharding.features_of(config.rank) } else { 0..layer.ffn },
             weight_seed: seed,
             token_seed: mix(seed, shared_generation),
             own_token_seed: mix(seed, generation),
@@ -51,8 +55,28 @@ impl Reference {
     }
 
     /// Panics if the layer has no such tensor.
-    pub fn formula(&self, tensor: Tensor) -> &Formula {
-        &self.formulas[&tensor]
+    pub fn formula(&self, tensor: Tensor) -> Formula {
+        let values = &self.formulas[&tensor.in_form(Form::Values)];
+        match tensor.form {
+            Form::Values => values.clone(),
+            // These are checked with the cast that makes them.
+            Form::Fp8 | Form::InverseScale => Formula::stored(tensor, values.rms()),
+            Form::Maxima => Formula::stored(tensor, 3.0 * values.rms()),
+        }
+    }
+
+    /// A tensor as GEMMs read it. In fp8 that is its stored cast, so each GEMM is checked on the operands that it had.
+    pub fn operand(&self, tensor: Tensor, values: &Formula) -> Formula {
+        if !self.layer.dtype.is_fp8() {
+            return values.clone();
+        }
+        Formula::dequantised(tensor.in_form(Form::Fp8), tensor.in_form(Form::InverseScale), values.rms())
+    }
+
+    /// Defines a tensor, and returns it as GEMMs read it.
+    fn define_operand(&mut self, tensor: Tensor, formula: Formula) -> Formula {
+        let values = self.define(tensor, formula);
+        self.operand(tensor, &values)
     }
 
     /// The values of an input. A computed tensor has none.
@@ -66,66 +90,72 @@ impl Reference {
     }
 
     /// Defines an input that changes with the generation.
-    pub fn tokens(&mut self, tensor: Tensor, dtype: Dtype) -> Formula {
+    pub fn tokens(&mut self, tensor: Tensor) -> Formula {
         let random = Random::new(self.token_seed, self.formulas.len() as u64);
-        self.define(tensor, Formula::input(random, dtype))
+        self.define(tensor, Formula::input(random, self.wide))
     }
 
     /// Defines an input that no peer is sent, and which therefore changes with the generation even in an emulation.
     pub fn own_tokens(&mut self, tensor: Tensor) -> Formula {
         let random = Random::new(self.own_token_seed, self.formulas.len() as u64);
-        self.define(tensor, Formula::input(random, self.layer.dtype))
+        self.define(tensor, Formula::input(random, self.wide))
     }
 
-    /// Defines weights. They are scaled so that a GEMM over `k` terms gives values near 1, where activations bend.
+    /// Defines X and dY, and returns them as GEMMs read them.
+    fn ends(&mut self) -> [Formula; 2] {
+        [Tensor::X, Tensor::DY].map(|tensor| {
+            let values = self.tokens(tensor);
+            self.operand(tensor, &values)
+        })
+    }
+
+    /// Defines weights, and returns them as GEMMs read them. A GEMM over `k` terms then gives values near 1, where
+    /// activations bend.
     pub fn weights(&mut self, tensor: Tensor, k: usize) -> Formula {
-        self.parameters(tensor, 3.0 / (k as f64).sqrt())
+        let values = self.parameters(tensor, 3.0 / (k as f64).sqrt());
+        self.operand(tensor, &values)
     }
 
     /// Defines an input that never changes, uniform in ±`amplitude`.
     pub fn parameters(&mut self, tensor: Tensor, amplitude: f64) -> Formula {
         let random = Random { amplitude, ..Random::new(self.weight_seed, self.formulas.len() as u64) };
-        self.define(tensor, Formula::input(random, self.layer.dtype))
+        self.define(tensor, Formula::input(random, self.wide))
     }
 
     fn column_layer(&mut self) {
-        let Layer { tokens, hidden, dtype, .. } = self.layer;
-        let x = self.tokens(Tensor::X, dtype);
-        let dy = self.tokens(Tensor::DY, dtype);
+        let Layer { tokens, hidden, .. } = self.layer;
+        let [x, dy] = self.ends();
         let w = self.weights(Tensor::W, hidden);
         self.define(Tensor::Y, Formula::product(Layout::Nt, &x, &w, hidden));
-        self.define(Tensor::DX, Formula::product(Layout::Nn, &dy, &w, self.summed_features));
+        self.define(Tensor::DX, product_over(Layout::Nn, &dy, &w, &self.summed_features));
         self.define(Tensor::DW, Formula::product(Layout::Tn, &dy, &x, tokens));
     }
 
     fn row_layer(&mut self) {
-        let Layer { tokens, hidden, ffn, dtype, .. } = self.layer;
-        let x = self.tokens(Tensor::X, dtype);
-        let dy = self.tokens(Tensor::DY, dtype);
+        let Layer { tokens, hidden, ffn, .. } = self.layer;
+        let [x, dy] = self.ends();
         let w = self.weights(Tensor::W, ffn);
-        self.define(Tensor::Y, Formula::product(Layout::Nt, &x, &w, self.summed_features));
+        self.define(Tensor::Y, product_over(Layout::Nt, &x, &w, &self.summed_features));
         self.define(Tensor::DX, Formula::product(Layout::Nn, &dy, &w, hidden));
         self.define(Tensor::DW, Formula::product(Layout::Tn, &dy, &x, tokens));
     }
 
     fn mlp_layer(&mut self) {
-        let x = self.tokens(Tensor::X, self.layer.dtype);
-        let dy = self.tokens(Tensor::DY, self.layer.dtype);
-        let MlpSums { y, dx } = self.mlp(MlpNames::ALONE, &x, &x, &dy, 0..self.summed_features);
+        let [x, dy] = self.ends();
+        let MlpSums { y, dx } = self.mlp(MlpNames::ALONE, &x, &x, &dy);
         self.define(Tensor::Y, y);
         self.define(Tensor::DX, dx);
     }
 
-    /// Defines an MLP's weights and their gradients, which are computed from `saved_x`. Returns the terms of Y and dX
-    /// that belong to `features`.
+    /// Defines an MLP's weights and their gradients, which are computed from `saved_x`. All three are as GEMMs read them.
     pub fn mlp(
         &mut self,
         MlpNames { weights, gradients }: MlpNames,
         x: &Formula,
         saved_x: &Formula,
         dy: &Formula,
-        features: Range<usize>,
     ) -> MlpSums {
+        let features = self.summed_features.clone();
         let Layer { tokens, hidden, ffn, activation, .. } = self.layer;
         let w = self.weights(weights.gate, hidden);
         let v = self.weights(weights.down, ffn);
@@ -140,7 +170,8 @@ impl Reference {
             Activation::Swiglu => {
                 let u = self.weights(weights.up, hidden);
                 let up = Formula::product(Layout::Nt, x, &u, hidden);
-                let d_up = Formula::pointwise(Pointwise::Swiglu, &[&z, &dh]);
+                let d_up =
+                    self.define_operand(Tensor::DZ[1], Formula::pointwise(Pointwise::Swiglu, &[&z, &dh]));
                 self.define(gradients.up, Formula::product(Layout::Tn, &d_up, saved_x, tokens));
                 (
                     Formula::pointwise(Pointwise::Swiglu, &[&z, &up]),
@@ -149,6 +180,8 @@ impl Reference {
                 )
             }
         };
+        let h = self.define_operand(Tensor::H, h);
+        let dz = self.define_operand(Tensor::DZ[0], dz);
         self.define(gradients.down, Formula::product(Layout::Tn, dy, &h, tokens));
         self.define(gradients.gate, Formula::product(Layout::Tn, &dz, saved_x, tokens));
         MlpSums {

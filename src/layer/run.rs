@@ -77,7 +77,7 @@ impl LayerRun {
 
     pub fn config(&self, choice: OverlapChoice, rank: usize) -> StepConfig {
         let position = GroupPosition { rank, ranks: self.width, emulated: self.is_emulated() };
-        StepConfig::new(&self.whole_layer(), position, choice)
+        StepConfig::new(&self.whole_layer(), self.device, position, choice)
     }
 
     /// Rank 0's schedule for each candidate. Every rank has the same buffers and as many messages.

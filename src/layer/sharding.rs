@@ -1,6 +1,6 @@
 //! Which part of an unsharded tensor a rank's slice holds.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use super::{Slice, StepConfig};
 use crate::{reference::Span, types::Layer};
@@ -8,22 +8,60 @@ use crate::{reference::Span, types::Layer};
 /// An unsharded matrix, by the name that messages and timelines give it. A layer's stages say where it is stored, and
 /// its reference says what it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Tensor(pub &'static str);
+pub struct Tensor {
+    pub name: &'static str,
+    pub form: Form,
+}
+
+/// A tensor itself, or one of the things that an fp8 layer derives from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    Values,
+    /// Scaled and rounded.
+    Fp8,
+    /// Each rank's largest magnitude.
+    Maxima,
+    InverseScale,
+}
+
+impl fmt::Display for Tensor {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let prefix = match self.form {
+            Form::Values => "",
+            Form::Fp8 => "fp8 ",
+            Form::Maxima => "max ",
+            Form::InverseScale => "inverse scale of ",
+        };
+        write!(out, "{prefix}{}", self.name)
+    }
+}
 
 impl Tensor {
-    pub const X: Self = Self("X");
-    pub const Y: Self = Self("Y");
+    pub const fn named(name: &'static str) -> Self {
+        Self { name, form: Form::Values }
+    }
+
+    pub fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    pub const X: Self = Self::named("X");
+    pub const Y: Self = Self::named("Y");
     /// The weights of a lone linear layer, and of the MLP's first one. With SwiGLU they are the gate's.
-    pub const W: Self = Self("W");
+    pub const W: Self = Self::named("W");
     /// SwiGLU's up weights.
-    pub const U: Self = Self("U");
+    pub const U: Self = Self::named("U");
     /// The MLP's down weights.
-    pub const V: Self = Self("V");
-    pub const DX: Self = Self("dX");
-    pub const DY: Self = Self("dY");
-    pub const DW: Self = Self("dW");
-    pub const DU: Self = Self("dU");
-    pub const DV: Self = Self("dV");
+    pub const V: Self = Self::named("V");
+    /// The output of the MLP's activation.
+    pub const H: Self = Self::named("H");
+    /// The gradients of the activation's inputs. Only SwiGLU has the second.
+    pub const DZ: [Self; 2] = [Self::named("dZ"), Self::named("dZup")];
+    pub const DX: Self = Self::named("dX");
+    pub const DY: Self = Self::named("dY");
+    pub const DW: Self = Self::named("dW");
+    pub const DU: Self = Self::named("dU");
+    pub const DV: Self = Self::named("dV");
 }
 
 /// The names of an MLP's weights, or of their gradients. A GELU has no `up`, and its first weights are `gate`.
@@ -56,6 +94,8 @@ pub struct Shard {
     pub slice: Slice,
     /// More than 1 where the rows of several tensors are interleaved.
     pub row_step: usize,
+    /// More than 1 where the columns of several tensors are interleaved.
+    pub col_step: usize,
     /// The row and column of the tensor at which the slice starts.
     pub first_row: usize,
     pub first_col: usize,
@@ -79,7 +119,7 @@ impl Shard {
 
     /// A slice without padding that starts at this row and column of the tensor.
     pub(super) fn at(tensor: Tensor, slice: &Slice, first_row: usize, first_col: usize) -> Self {
-        Self { tensor, slice: slice.clone(), row_step: 1, first_row, first_col }
+        Self { tensor, slice: slice.clone(), row_step: 1, col_step: 1, first_row, first_col }
     }
 }
 
@@ -116,7 +156,7 @@ impl Sharding {
     /// A slice with one row per token, from `first_token` on, and all columns of the tensor.
     pub fn token_rows(&self, tensor: Tensor, slice: &Slice, first_token: usize) -> Shard {
         let real = self.real_tokens.saturating_sub(first_token).min(slice.rows.len());
-        Shard { tensor, slice: slice.rows(0..real), row_step: 1, first_row: first_token, first_col: 0 }
+        Shard::at(tensor, &slice.rows(0..real), first_token, 0)
     }
 
     /// A slice with one row per token, from `first_token` on, and one column per feature of `rank`.
@@ -129,18 +169,25 @@ impl Sharding {
     pub fn weight_rows(&self, tensors: &[Tensor], slice: &Slice, rank: usize) -> Vec<Shard> {
         let end = tensors.len() * self.real_features_of(rank);
         let shard = |(index, &tensor): (usize, &Tensor)| Shard {
-            tensor,
-            slice: slice.rows(index.min(end)..end),
             row_step: tensors.len(),
-            first_row: rank * self.features,
-            first_col: 0,
+            ..Shard::at(tensor, &slice.rows(index.min(end)..end), rank * self.features, 0)
+        };
+        tensors.iter().enumerate().map(shard).collect()
+    }
+
+    /// A slice with all tokens, and one column per feature of `rank` for each of `tensors`, interleaved.
+    pub fn interleaved_activations(&self, tensors: &[Tensor], slice: &Slice, rank: usize) -> Vec<Shard> {
+        let end = tensors.len() * self.real_features_of(rank);
+        let shard = |(index, &tensor): (usize, &Tensor)| Shard {
+            col_step: tensors.len(),
+            first_col: rank * self.features,
+            ..self.token_rows(tensor, &slice.cols(index.min(end)..end), 0)
         };
         tensors.iter().enumerate().map(shard).collect()
     }
 
     /// A slice with all rows of the tensor, and one column per feature of `rank`.
     pub fn weight_columns(&self, tensor: Tensor, slice: &Slice, rank: usize) -> Shard {
-        let slice = slice.cols(0..self.real_features_of(rank));
-        Shard { tensor, slice, row_step: 1, first_row: 0, first_col: rank * self.features }
+        Shard::at(tensor, &slice.cols(0..self.real_features_of(rank)), 0, rank * self.features)
     }
 }

@@ -65,6 +65,12 @@ impl Graph {
             LayerKind::Mlp => graph.mlp(),
             LayerKind::Block => graph.block(),
         };
+        if layer.dtype.is_fp8() {
+            graph.cast_operands();
+        }
+        if config.uses_copies() {
+            graph.add_copy_phases();
+        }
         graph
     }
 
@@ -92,7 +98,7 @@ impl Graph {
                 ..forward("Y", GemmOp::new(Layout::Nt, &x, &w.values, &y))
             },
             Stage {
-                prefetch: (saved_x != x).then(|| self.replicated_input(Tensor::X, &saved_x)).flatten(),
+                prefetch: self.regathered_input(Tensor::X, &saved_x),
                 after: self.reduced_result(Tensor::DX, &dx),
                 ..backward("dX", GemmOp::new(Layout::Nn, &dy, &w.values, &dx))
             },
@@ -131,7 +137,7 @@ impl Graph {
             Stage { after: self.reduced_result(Tensor::Y, &y), ..forward("Y", gemms.down) },
             Stage {
                 before: self.replicated_input(Tensor::DY, &dy),
-                prefetch: (saved_x != x).then(|| self.replicated_input(Tensor::X, &saved_x)).flatten(),
+                prefetch: self.regathered_input(Tensor::X, &saved_x),
                 ..backward("dZ", gemms.down_dgrad)
             },
             backward("dV", gemms.down_wgrad),
@@ -149,6 +155,15 @@ impl Graph {
         let v = self.row_weights(weights.down, gradients.down);
         let [z, dz] = [fold * self.sharding.features; _].map(|cols| self.per_token(cols));
         let [h, dh] = [self.sharding.features; _].map(|cols| self.per_token(cols));
+        // The reference has only what is cast from these two, so they need checks of their own.
+        if self.layer.dtype.is_fp8() {
+            self.results.push(self.own_features(Tensor::H, &h));
+            self.results.extend(self.sharding.interleaved_activations(
+                &Tensor::DZ[..fold],
+                &dz,
+                self.config.rank,
+            ));
+        }
         let activate = Some(Epilogue { activation, z: None, target: h.clone() });
         let gradient = Some(Epilogue { activation, z: Some(z.clone()), target: dz.clone() });
         MlpGemms {
@@ -162,8 +177,13 @@ impl Graph {
     }
 
     /// Where the backward pass finds X. Sequence parallelism keeps only a shard of it, and gathers it again.
+    /// In fp8 it is the cast that makes the second copy.
     pub(super) fn saved_input(&mut self, x: &Slice) -> Slice {
-        if self.is_sequence_parallel() { self.per_token(self.layer.hidden) } else { x.clone() }
+        if self.is_sequence_parallel() && !self.layer.dtype.is_fp8() {
+            self.per_token(self.layer.hidden)
+        } else {
+            x.clone()
+        }
     }
 
     /// The weights of a column layer. The rows of several matrices are interleaved, so one GEMM applies them all.

@@ -63,7 +63,9 @@ pub enum Node {
     Rotated(Formula, Rope),
     /// An earlier result, as the step left it in memory. `rms` is its typical size.
     Stored {
-        name: &'static str,
+        name: String,
+        /// The name of a stored element that it is multiplied by.
+        factor: Option<String>,
         rms: f64,
     },
 }
@@ -87,8 +89,13 @@ impl Formula {
         Self::pointwise(Pointwise::Offset(value), &[&zero])
     }
 
-    pub fn stored(name: &'static str, rms: f64) -> Self {
-        Self(Rc::new(Node::Stored { name, rms }))
+    pub fn stored(name: impl ToString, rms: f64) -> Self {
+        Self(Rc::new(Node::Stored { name: name.to_string(), factor: None, rms }))
+    }
+
+    /// A stored fp8 tensor, times the stored inverse of its scale.
+    pub fn dequantised(name: impl ToString, inverse_scale: impl ToString, rms: f64) -> Self {
+        Self(Rc::new(Node::Stored { name: name.to_string(), factor: Some(inverse_scale.to_string()), rms }))
     }
 
     pub fn product(layout: Layout, a: &Self, b: &Self, k: usize) -> Self {

@@ -42,6 +42,8 @@ pub struct NormForward<M> {
     pub output: M,
     /// A second copy of the output.
     pub saved: Option<M>,
+    /// One element, which is raised to the largest magnitude in the output.
+    pub maximum: Option<M>,
 }
 
 /// A norm's gradients. It computes the row's statistics again, since it has to read the row anyway.
@@ -59,6 +61,8 @@ pub struct NormBackward<M> {
     pub d_bias: Option<M>,
     /// Whether it adds to `d_gain` and `d_bias`, since an earlier launch had other tokens.
     pub accumulates: bool,
+    /// One element, which is raised to the largest magnitude in `d_input`.
+    pub maximum: Option<M>,
 }
 
 /// Rotary position embedding on adjacent pairs of columns, as in Meta's Llama.
@@ -102,6 +106,7 @@ impl<M> PerToken<M> {
                 bias: norm.bias.as_ref().map(&parameters),
                 output: tokens(&norm.output),
                 saved: norm.saved.as_ref().map(&tokens),
+                maximum: norm.maximum.as_ref().map(&parameters),
             }),
             Self::NormGradient(norm) => PerToken::NormGradient(NormBackward {
                 input: tokens(&norm.input),
@@ -112,6 +117,7 @@ impl<M> PerToken<M> {
                 d_gain: parameters(&norm.d_gain),
                 d_bias: norm.d_bias.as_ref().map(&parameters),
                 accumulates: norm.accumulates,
+                maximum: norm.maximum.as_ref().map(&parameters),
             }),
             Self::Rope { rope, input, output } => {
                 PerToken::Rope { rope: *rope, input: tokens(input), output: tokens(output) }
@@ -147,11 +153,12 @@ impl<M> PerToken<M> {
 
     pub fn writes(&self) -> Vec<&M> {
         match self {
-            Self::Norm(NormForward { residual, output, saved, .. }) => {
-                [output].into_iter().chain(saved).chain(residual.iter().map(|own| &own.sum)).collect()
+            Self::Norm(NormForward { residual, output, saved, maximum, .. }) => {
+                let sum = residual.iter().map(|own| &own.sum);
+                [output].into_iter().chain(saved).chain(sum).chain(maximum).collect()
             }
-            Self::NormGradient(NormBackward { d_input, d_gain, d_bias, .. }) => {
-                [d_input, d_gain].into_iter().chain(d_bias).collect()
+            Self::NormGradient(NormBackward { d_input, d_gain, d_bias, maximum, .. }) => {
+                [d_input, d_gain].into_iter().chain(d_bias).chain(maximum).collect()
             }
             Self::Rope { output, .. } => vec![output],
             Self::Add { residual, .. } => vec![&residual.sum],

@@ -14,7 +14,7 @@ use crate::types::{Dtype, Overlap, Phase};
 pub struct Interval {
     pub name: String,
     pub phase: Phase,
-    /// Queue 0 has all compute.
+    /// Queue 0 has all compute, except for casts to fp8 that run beside it.
     pub queue: usize,
     pub communicates: bool,
     pub start: f64,

@@ -1,6 +1,6 @@
 //! A GEMM's element types, layouts and kernels.
 
-use super::named_enum;
+use super::{DeviceKind, named_enum};
 
 named_enum! {
     /// The type of a GEMM's inputs. Sums are kept in fp32, or in fp64 for fp64.
@@ -11,6 +11,10 @@ named_enum! {
         Fp16 = "fp16",
         Bf16 = "bf16",
         Fp8 = "fp8",
+        // The gradients inside an fp8 layer. No flag or report names it, and a doc comment would change the schema.
+        #[value(skip)]
+        #[serde(skip)]
+        E5m2 = "e5m2",
     }
 }
 
@@ -21,16 +25,23 @@ impl Dtype {
             Self::Fp64 => 8,
             Self::Fp32 | Self::Tf32 => 4,
             Self::Fp16 | Self::Bf16 => 2,
-            Self::Fp8 => 1,
+            Self::Fp8 | Self::E5m2 => 1,
         }
     }
 
     /// The type that a GEMM of this type is stored in.
     pub fn output(self) -> Self {
-        match self {
-            Self::Fp8 => Self::Bf16,
-            other => other,
-        }
+        if self.is_fp8() { Self::Bf16 } else { self }
+    }
+
+    /// Whether it is E4M3 or E5M2.
+    pub(crate) fn is_fp8(self) -> bool {
+        self.bytes() == 1
+    }
+
+    /// The type of all but the GEMMs' operands in a layer of this type. The CPU has no bf16.
+    pub(crate) fn wide(self, device: DeviceKind) -> Self {
+        if self.is_fp8() && device == DeviceKind::Cpu { Self::Fp32 } else { self.output() }
     }
 
     /// The type that a GEMM of this type is summed in.
@@ -49,6 +60,7 @@ impl Dtype {
             Self::Tf32 | Self::Fp16 => 11,
             Self::Bf16 => 8,
             Self::Fp8 => 4,
+            Self::E5m2 => 3,
         };
         0.5_f64.powi(significand_bits)
     }

@@ -9,9 +9,9 @@ macro_rules! named_enum {
         $(#[$meta])*
         pub enum $name {
             $(
-                $(#[$doc])*
                 #[serde(rename = $word)]
                 #[value(name = $word)]
+                $(#[$doc])*
                 #[strum(serialize = $word)]
                 $variant,
             )+

@@ -36,7 +36,7 @@ impl Precision {
             Dtype::Tf32 => Self::TensorTf32,
             Dtype::Fp16 => Self::TensorFp16,
             Dtype::Bf16 => Self::TensorBf16,
-            Dtype::Fp8 => Self::TensorFp8,
+            Dtype::Fp8 | Dtype::E5m2 => Self::TensorFp8,
         }
     }
 }

@@ -10,11 +10,11 @@ use crate::{
 };
 
 /// Two sequences, in sizes that no number of ranks divides.
-const RAGGED: &str = "--tokens 14 --seq-len 7 --hidden 19 --ffn 23 --head-dim 4";
+pub const RAGGED: &str = "--tokens 14 --seq-len 7 --hidden 19 --ffn 23 --head-dim 4";
 /// Parts of a fused GEMM and sequences then end inside tiles.
 pub const ON_GPU: &str = "--tokens 602 --seq-len 301 --hidden 140 --ffn 301 --head-dim 64";
 pub const BOTH_WAYS: &str = "--sequence-parallel=false,true";
-const LIKE_GPT: &str = "--norm layer --rope=false --activation gelu";
+pub const LIKE_GPT: &str = "--norm layer --rope=false --activation gelu";
 
 /// There are so many results, all of them blocks that passed on `ranks`.
 #[track_caller]
@@ -101,13 +101,10 @@ fn sizes_that_do_not_fit_each_other_are_refused() {
         ("--heads 6 --kv-heads 4", "--kv-heads 4"),
         ("--head-dim 3", "--rope=false"),
         ("--model llama3-8b --heads 4", "--heads"),
-        ("--layer block --dtype fp8", "--dtype bf16"),
     ] {
         let ran = quick_cpu(&format!("tp {arguments}")).exits(2);
         assert!(ran.stderr.contains(named), "{ran}");
     }
-    let help = tpbench("tp --help").exits(0);
-    assert!(help.stdout.contains("bf16") && !help.stdout.contains("fp8"), "{help}");
 }
 
 #[test]

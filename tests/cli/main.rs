@@ -12,6 +12,7 @@ mod failures;
 mod files;
 mod flags;
 mod fleet;
+mod fp8;
 mod gpu;
 mod health;
 mod help;

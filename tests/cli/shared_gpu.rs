@@ -109,6 +109,18 @@ fn the_block_is_right_on_two_and_four_ranks_under_mps() {
     mps.assert_has_served();
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn the_fp8_block_is_right_on_two_and_four_ranks_under_mps() {
+    let Some(mps) = Mps::start() else { return };
+    let block = format!("tp --dtype fp8 {ON_GPU} --heads 4 --kv-heads 2 {BOTH_WAYS} --comm mpi --share-gpu");
+    for ranks in [2, 4] {
+        let launch = quick_gpu(&format!("{block} --overlap none,backward,chunked,fused --chunks 3"));
+        check_blocks(&mps.client(launch).on_ranks(ranks).passes(), ranks, 8);
+    }
+    mps.assert_has_served();
+}
+
 /// The A100's kernel then runs in waves.
 #[test]
 #[ignore = "needs a GPU"]

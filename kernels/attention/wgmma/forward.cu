@@ -17,6 +17,7 @@ struct Schedule {
   u32 seq_len, heads, group;  // `group` query heads share a KV head
   u32 all_heads;              // of all sequences
   u32 section;                // how many of those are worked on together, so that their K and V stay in L2
+  u32 leaves_room;            // some SMs are for another queue
 };
 
 // The first query of the `index`th task.
@@ -235,7 +236,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     publish_barriers();
   }
   __syncthreads();
-  await_previous_kernel();
+  await_previous_kernel(!schedule.leaves_room);
 
   if (warp >= CONSUMER_WARPS) {
     lower_registers<40>();

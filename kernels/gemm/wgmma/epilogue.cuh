@@ -10,10 +10,12 @@
 #include "gemm/wgmma/store.cuh"
 
 constexpr bool FUSED = ACTIVATE || GRADIENT;
-// A lane takes two vectors of Z per pass, and a warp whole rows of a chunk.
+// A lane takes two vectors of Z per pass, and a warp whole rows of a chunk. A consumer that promotes has no stage in
+// flight to hide a step behind, so it takes a chunk in one pass.
 constexpr int SPREAD = GRADIENT ? FOLD : 1;
 constexpr int LANES_ACROSS = 8 * SPREAD;
-constexpr int PASSES = FUSED ? 2 * SPREAD : 0;
+constexpr int VECTORS = PROMOTES ? 4 * SPREAD : 2;
+constexpr int PASSES = FUSED ? 4 * SPREAD / VECTORS : 0;
 static_assert(EPILOGUE_STEPS == CHUNKS * (1 + PASSES) + 2 * SIGNALLED);
 static_assert(!FUSED || (CHUNK_BYTES == 128 && sizeof(Out) == 2));
 
@@ -23,6 +25,7 @@ struct TileEpilogue {
   const Signals& signals;
   Staging staging;
   Finished tile;
+  Maximum largest;  // of all that the warp has stored in `target`
 
   // Calls `between(first)` before each step, and `take(chunk)` before that chunk is read from `tile`.
   // Without a tile that is `present`, the steps are empty.
@@ -38,7 +41,7 @@ struct TileEpilogue {
       }
 #pragma unroll 1
       for (int pass = 0; pass < PASSES; ++pass) {
-        Wide fetched[2];
+        Wide fetched[VECTORS];
         if constexpr (GRADIENT) {
           each_vector(chunk, pass, [&](int i, int row, int col, u32) {
             fetched[i] = load_once<Wide>(present && inside(row, col) ? z.at<Out>(row, col) : z.data);
@@ -69,20 +72,20 @@ struct TileEpilogue {
     const int lane = threadIdx.x % 32;
     const int across = lane % LANES_ACROSS;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int down = (2 * pass + i) * (32 / LANES_ACROSS) + lane / LANES_ACROSS;
+    for (int i = 0; i < VECTORS; ++i) {
+      const int down = (VECTORS * pass + i) * (32 / LANES_ACROSS) + lane / LANES_ACROSS;
       visit(i, tile.row_of(chunk) + down, tile.col_of(chunk) * SPREAD + across * Wide::SIZE,
             staging.buffer() + Staging::swizzled(down, across * 16 / SPREAD));
     }
   }
 
-  INLINE void finish(const Wide& fetched, int row, int col, u32 staged) const {
+  INLINE void finish(const Wide& fetched, int row, int col, u32 staged) {
     if constexpr (GRADIENT) {
       const Wide dz = gradient(fetched, read_shared<Narrow>(staged));
-      if (inside(row, col)) store_once(target.at<Out>(row, col), dz);
+      if (inside(row, col)) store_result(target, row, col, dz, largest);
     } else if constexpr (ACTIVATE) {
       const Narrow h = activate(read_shared<Wide>(staged));
-      if (inside(row, col)) store_once(target.at<Out>(row, col / FOLD), h);
+      if (inside(row, col)) store_result(target, row, col / FOLD, h, largest);
     }
   }
 };

@@ -25,6 +25,8 @@ using Accumulators = float[FRAGMENTS][SUMS];
 #define TRANSPOSES ""
 #if DTYPE == TF32
 #define TYPES "k8.f32.tf32.tf32"
+#elif A_IS_E5M2
+#define TYPES "k32.f32.e5m2.e4m3"
 #else
 #define TYPES "k32.f32.e4m3.e4m3"
 #endif

@@ -119,7 +119,17 @@ impl AttentionProblem {
         let gradients = Some(AttentionGradients { d_o, dq: like(&q)?, dk: like(&k)?, dv: like(&v)? });
         let log_sum_exp =
             Matrix::new(device, Attention::log_sum_exp_size(self.shape), self.dtype.accumulator())?;
-        Ok(Attention { kernel, shape: self.shape, o: like(&q)?, q, k, v, log_sum_exp, gradients })
+        Ok(Attention {
+            kernel,
+            shape: self.shape,
+            o: like(&q)?,
+            q,
+            k,
+            v,
+            log_sum_exp,
+            gradients,
+            reserved_sms: 0,
+        })
     }
 
     pub fn inputs(self, operands: &Operands, sets: usize) -> Result<Inputs> {

@@ -21,6 +21,7 @@ use crate::{
     error::{Skip, Skipped, catch_skipped},
     layer::{Communication, LayerRun, Location, OverlapChoice, RankStep, Schedule},
     profiling::span,
+    reference::FAST_SUM_ERROR,
     report::{DroppedCandidate, Label, Resolved, Trial},
     statistics::median,
     types::{DeviceKind, Dtype, Layer, Overlap, Regime, Transport},
@@ -235,8 +236,13 @@ impl<'a> LayerTimer<'a> {
 
 /// The error allowed in a result of type `dtype`. A reduction rounds once more for each rank, and the MLP's results
 /// have been through three GEMMs and an activation.
-fn limit(layer: &Layer, dtype: Dtype, ranks: usize) -> f64 {
+pub(super) fn limit(layer: &Layer, dtype: Dtype, ranks: usize) -> f64 {
+    // What is stored in fp8 is only ever copied.
+    if dtype.is_fp8() {
+        return 0.0;
+    }
     let longest = layer.tokens.max(layer.hidden).max(layer.activation.fold() * layer.ffn);
     let longest = layer.block.map_or(longest, |block| longest.max(3 * block.heads * block.head_dim));
-    compounded_limit(gemm_limit(dtype, longest), ranks + if layer.kind.has_mlp() { 4 } else { 0 })
+    let fast_sums = if layer.dtype.is_fp8() && dtype == Dtype::Bf16 { FAST_SUM_ERROR } else { 0.0 };
+    compounded_limit(gemm_limit(dtype, longest) + fast_sums, ranks + if layer.kind.has_mlp() { 4 } else { 0 })
 }

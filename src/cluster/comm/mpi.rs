@@ -130,7 +130,8 @@ impl Exchange {
                 Dtype::Bf16 => {
                     (u16::equivalent_datatype(), Some(UnsafeUserOperation::commutative(add::<bf16>)))
                 }
-                Dtype::Fp8 => skip!("collectives do not run in fp8"),
+                Dtype::Fp8 | Dtype::E5m2 if collective.sums() => skip!("collectives do not add in fp8"),
+                Dtype::Fp8 | Dtype::E5m2 => (u8::equivalent_datatype(), None),
             }
         };
         let [source, target] = [from, to].map(|matrix| matrix.raw().address);

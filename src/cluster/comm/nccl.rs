@@ -200,7 +200,8 @@ impl Communicator for Nccl {
             Dtype::Fp32 | Dtype::Tf32 => DataType::ncclFloat32,
             Dtype::Fp16 => DataType::ncclFloat16,
             Dtype::Bf16 => DataType::ncclBfloat16,
-            Dtype::Fp8 => skip!("collectives do not run in fp8"),
+            Dtype::Fp8 | Dtype::E5m2 if collective.sums() => skip!("collectives do not add in fp8"),
+            Dtype::Fp8 | Dtype::E5m2 => DataType::ncclUint8,
         };
         let connection = Rc::clone(&self.0);
         let [from, to] = [from, to].map(Matrix::clone);

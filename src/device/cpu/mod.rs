@@ -2,6 +2,7 @@
 
 mod attention;
 mod background;
+mod fp8;
 mod gemm;
 mod memory;
 mod per_token;
@@ -132,6 +133,8 @@ impl Launch for Job {
             Work::Attention(pass) => attention::run(pool, pass),
             Work::AttentionReference(pass) => attention::reference::run(pool, pass),
             Work::PerToken(_) => unreachable!("it has a launch of its own"),
+            Work::Fp8(pass) => fp8::run(pool, pass),
+            Work::TransposeReference { source, target } => reference::transpose(pool, source, target),
             Work::SelectColumns { source, step, target } => {
                 reference::select_columns(pool, source, *step, target)
             }
@@ -177,7 +180,7 @@ impl Moment {
 
 impl Event for Moment {
     fn record(&self, queue: Queue) -> Result<()> {
-        if queue == Queue::MAIN || self.background.is_idle() {
+        if matches!(queue, Queue::MAIN | Queue::BACKGROUND) || self.background.is_idle() {
             self.time.set(Some(clock::now()));
         } else {
             self.time.set(None);
@@ -190,9 +193,9 @@ impl Event for Moment {
         Ok(())
     }
 
-    /// Background tasks already run in order, and after earlier work on the main queue.
+    /// Background tasks already run in order, and after earlier kernels, which run at once on either of their queues.
     fn wait_in(&self, queue: Queue) -> Result<()> {
-        if queue == Queue::MAIN {
+        if matches!(queue, Queue::MAIN | Queue::BACKGROUND) {
             self.wait();
         }
         Ok(())
@@ -241,7 +244,11 @@ impl Device for Cpu {
 
     fn prepare(&self, work: &Work) -> Result<Rc<dyn Launch>> {
         match work {
+            Work::Gemm(gemm @ Gemm { scaling: Some(scaling), .. }) => {
+                return Ok(Rc::new(fp8::ScaledGemm::new(self, gemm, scaling)?));
+            }
             Work::Gemm(gemm) => gemm::require(gemm)?,
+            Work::Fp8(_) => {}
             Work::Attention(pass) => attention::require(pass)?,
             Work::AttentionReference(pass) => {
                 pass.assert_sizes();
@@ -251,16 +258,21 @@ impl Device for Cpu {
                 require_native(kernel.input().dtype())?;
                 return Ok(per_token::prepare(self.threads(), kernel));
             }
-            Work::Stream { a: first, .. }
-            | Work::SelectColumns { source: first, .. }
+            Work::Stream { a: first, .. } | Work::Sum { target: first, .. } => require_native(first.dtype())?,
+            Work::SelectColumns { source: first, .. }
+            | Work::TransposeReference { source: first, .. }
             | Work::RopeReference { source: first, .. }
             | Work::Fill { target: first, .. }
             | Work::Copy { to: first, .. }
-            | Work::Sum { target: first, .. }
             | Work::Zero(first)
             | Work::Poison(first)
             | Work::Reference { a: first, .. }
-            | Work::Pointwise { target: first, .. } => require_native(first.dtype())?,
+            | Work::Pointwise { target: first, .. } => {
+                // It can store fp8, though it cannot compute in it.
+                if !first.dtype().is_fp8() {
+                    require_native(first.dtype())?;
+                }
+            }
         }
         Ok(Rc::new(Job { pool: Rc::clone(&self.pool), background: self.background(), work: work.clone() }))
     }

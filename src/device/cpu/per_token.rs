@@ -6,6 +6,7 @@ use itertools::izip;
 use num_traits::Float;
 
 use super::{
+    fp8::raise_maximum,
     memory::{row, row_mut},
     threads::{Threads, share},
 };
@@ -51,6 +52,11 @@ fn prepare_as<T: Float + Send + Sync + 'static>(
             PerToken::Add { input, residual } => {
                 pool.each(|thread| own_tokens(thread).for_each(|token| add(input, residual, token)));
             }
+        }
+        match &kernel {
+            PerToken::Norm(norm) => raise_maximum(&pool, &norm.output, norm.maximum.as_ref()),
+            PerToken::NormGradient(norm) => raise_maximum(&pool, &norm.d_input, norm.maximum.as_ref()),
+            PerToken::Rope { .. } | PerToken::Add { .. } => {}
         }
         Ok(())
     })
@@ -130,7 +136,7 @@ fn rotate<T: Float>(input: &Rows<T>, output: &Rows<T>, turns: &[T], token: usize
 }
 
 fn normalise<T: Float>(norm: &NormForward<Rows<T>>, token: usize) {
-    let NormForward { input, residual, gain, bias, output, saved } = norm;
+    let NormForward { input, residual, gain, bias, output, saved, .. } = norm;
     residual.iter().for_each(|residual| add(input, residual, token));
     let row = residual.as_ref().map_or(input, |residual| &residual.sum).read(token);
     let statistics = Statistics::of(row, bias.is_some());

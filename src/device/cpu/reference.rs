@@ -8,66 +8,88 @@ use super::{
 };
 use crate::{
     device::{Deviation, Matrix, Raw, STRIP},
-    reference::{Pointwise, Random, Span},
+    reference::{Fp8Format, Pointwise, Random, Span},
     types::{Dtype, Layout},
 };
 
 /// Elements that are converted to fp64 at a time: a whole number of strips.
 const RUN: usize = 8 * STRIP;
 
-/// An fp32 or fp64 matrix, read and written as fp64. It must not outlive its `Matrix`.
+/// A matrix of fp64, fp32 or fp8, read and written as fp64. It must not outlive its `Matrix`.
 #[derive(Clone, Copy)]
 struct Values {
     raw: Raw,
-    wide: bool,
+    element: Element,
+}
+
+#[derive(Clone, Copy)]
+enum Element {
+    Fp64,
+    Fp32,
+    Fp8(Fp8Format),
 }
 
 impl Values {
     fn of(matrix: &Matrix) -> Self {
-        assert!(matches!(matrix.dtype(), Dtype::Fp32 | Dtype::Fp64));
-        Self { raw: matrix.raw(), wide: matrix.dtype() == Dtype::Fp64 }
+        let element = match matrix.dtype() {
+            Dtype::Fp64 => Element::Fp64,
+            Dtype::Fp32 => Element::Fp32,
+            other => Element::Fp8(Fp8Format::of(other).expect("a type that the CPU has")),
+        };
+        Self { raw: matrix.raw(), element }
     }
 
     fn size(self) -> [usize; 2] {
         [self.raw.rows, self.raw.cols]
     }
 
-    fn load(self, index: usize, cols: Range<usize>) -> [f64; RUN] {
-        let mut run = [0.0; RUN];
-        // SAFETY: `wide` is the view's type, and the kernels here write no run that another thread reads.
+    fn read(self, index: usize, cols: Range<usize>, run: &mut [f64]) {
+        // SAFETY: `element` is the view's type, and the kernels here write no run that another thread reads.
         unsafe {
-            if self.wide {
-                run[..cols.len()].copy_from_slice(row(self.raw, index, cols));
-            } else {
-                let narrow = row::<f32>(self.raw, index, cols);
-                run.iter_mut().zip(narrow).for_each(|(to, &from)| *to = from.into());
+            match self.element {
+                Element::Fp64 => run[..cols.len()].copy_from_slice(row(self.raw, index, cols)),
+                Element::Fp32 => {
+                    run.iter_mut()
+                        .zip(row::<f32>(self.raw, index, cols))
+                        .for_each(|(to, &from)| *to = from.into());
+                }
+                Element::Fp8(format) => {
+                    let bytes = row::<u8>(self.raw, index, cols);
+                    run.iter_mut().zip(bytes).for_each(|(to, &from)| *to = format.decode(from).into());
+                }
             }
         }
+    }
+
+    fn load(self, index: usize, cols: Range<usize>) -> [f64; RUN] {
+        let mut run = [0.0; RUN];
+        self.read(index, cols, &mut run);
         run
     }
 
     fn at(self, index: usize, col: usize) -> f64 {
-        let cols = col..col + 1;
-        // SAFETY: `wide` is the view's type, and the kernels here write no element that another thread reads.
-        unsafe {
-            if self.wide {
-                row(self.raw, index, cols)[0]
-            } else {
-                row::<f32>(self.raw, index, cols)[0].into()
-            }
-        }
+        let mut one = [0.0];
+        self.read(index, col..col + 1, &mut one);
+        one[0]
     }
 
     /// Writes `value(0)`, `value(1)` and so on.
     fn store(self, index: usize, cols: Range<usize>, value: impl Fn(usize) -> f64) {
-        // SAFETY: `wide` is the view's type, and `Threads::split` gives each thread its own elements.
+        // SAFETY: `element` is the view's type, and `Threads::split` gives each thread its own elements.
         unsafe {
-            if self.wide {
-                let run = row_mut::<f64>(self.raw, index, cols);
-                run.iter_mut().enumerate().for_each(|(i, to)| *to = value(i));
-            } else {
-                let run = row_mut::<f32>(self.raw, index, cols);
-                run.iter_mut().enumerate().for_each(|(i, to)| *to = value(i) as f32);
+            match self.element {
+                Element::Fp64 => {
+                    let run = row_mut::<f64>(self.raw, index, cols);
+                    run.iter_mut().enumerate().for_each(|(i, to)| *to = value(i));
+                }
+                Element::Fp32 => {
+                    let run = row_mut::<f32>(self.raw, index, cols);
+                    run.iter_mut().enumerate().for_each(|(i, to)| *to = value(i) as f32);
+                }
+                Element::Fp8(format) => {
+                    let run = row_mut::<u8>(self.raw, index, cols);
+                    run.iter_mut().enumerate().for_each(|(i, to)| *to = format.encode(value(i) as f32));
+                }
             }
         }
     }
@@ -114,6 +136,15 @@ pub fn select_columns(pool: &Threads, source: &Matrix, step: usize, target: &Mat
     for_each_run(pool, target, |row, run| {
         let first = run.start;
         target.store(row, run, |i| source.at(row, (first + i) * step));
+    });
+}
+
+pub fn transpose(pool: &Threads, source: &Matrix, target: &Matrix) {
+    let source = Values::of(source);
+    let target = Values::of(target);
+    for_each_run(pool, target, |row, run| {
+        let first = run.start;
+        target.store(row, run, |i| source.at(first + i, row));
     });
 }
 
@@ -180,7 +211,8 @@ pub fn compare(pool: &Threads, actual: &Matrix, expected: &Matrix, floor: f64) -
                 let expected_squares: f64 = want.iter().map(|want| want * want).sum();
                 let error = (missed / expected_squares.max(floor * floor)).sqrt();
                 let error = if error.is_nan() { f64::INFINITY } else { error };
-                worst = worst.merge(Deviation { error, at: [row, col], expected_squares });
+                let largest_expected = want.iter().fold(0.0, |largest, want| want.abs().max(largest));
+                worst = worst.merge(Deviation { error, at: [row, col], expected_squares, largest_expected });
             }
         }
         worst

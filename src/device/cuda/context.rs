@@ -43,7 +43,11 @@ impl Context {
         unsafe {
             cu!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
             for (index, stream) in streams.iter_mut().enumerate() {
-                let priority = if Queue(index) == Queue::MAIN { lowest } else { highest };
+                let priority = match Queue(index) {
+                    Queue::BACKGROUND => lowest,
+                    Queue::MAIN => lowest - 1,
+                    _ => highest,
+                };
                 cu!(cuStreamCreateWithPriority(
                     stream,
                     sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
@@ -69,7 +73,7 @@ impl Context {
         self.streams[queue.0]
     }
 
-    /// Scratch memory that kernels share. They may, because they all run on the main queue.
+    /// Scratch memory that kernels share. They may, because all that do run on the main queue.
     pub fn workspace(&self, bytes: usize) -> Result<Rc<Memory>> {
         let current = self.workspace.borrow().upgrade().filter(|memory| memory.bytes() >= bytes);
         let memory = current.map_or_else(|| Memory::new(bytes.max(16)).map(Rc::new), Ok)?;

@@ -113,6 +113,19 @@ impl KernelLaunch {
         self.arg(matrix.raw()).keep(matrix.clone())
     }
 
+    /// Passes a `Matrix`, which has no data where there is none.
+    pub fn optional(self, matrix: Option<&Matrix>) -> Self {
+        match matrix {
+            Some(matrix) => self.matrix(matrix),
+            None => self.arg(Raw { address: 0, rows: 0, cols: 0, pitch: 0 }),
+        }
+    }
+
+    /// Passes a pointer to the first element, or a null pointer.
+    pub fn optional_pointer(self, matrix: Option<&Matrix>) -> Self {
+        self.arg(matrix.map_or(0, |matrix| matrix.raw().address)).keep(matrix.cloned())
+    }
+
     /// Passes a `Values`.
     pub fn values(self, matrix: &Matrix) -> Self {
         let name = matrix.dtype().to_string();

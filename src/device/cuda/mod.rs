@@ -1,8 +1,8 @@
 //! An NVIDIA GPU as a device. Every CUDA library is loaded at run time.
 //!
 //! `driver` finds the GPUs, and `architecture` says what each can do. A `Context` holds one GPU's streams and the
-//! modules that `compiler` builds from `kernels/` with NVRTC. `gemm`, `attention`, `stream`, `rows` and `reference`
-//! turn each kind of `Work` into a `KernelLaunch`.
+//! modules that `compiler` builds from `kernels/` with NVRTC. `gemm`, `attention`, `fp8`, `stream`, `rows` and
+//! `reference` turn each kind of `Work` into a `KernelLaunch`.
 
 mod architecture;
 mod attention;
@@ -11,6 +11,7 @@ mod context;
 mod driver;
 mod entry_points;
 mod event;
+mod fp8;
 mod gemm;
 mod launch;
 pub mod library;
@@ -177,6 +178,8 @@ impl Device for Cuda {
                 reference::fill(context, target, *random, *rows, *cols)?
             }
             Work::PerToken(kernel) => return per_token::prepare(self, kernel),
+            Work::Fp8(pass) => fp8::prepare(context, pass)?,
+            Work::TransposeReference { source, target } => reference::transpose(context, source, target)?,
             Work::SelectColumns { source, step, target } => {
                 reference::select_columns(context, source, *step, target)?
             }

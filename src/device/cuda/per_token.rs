@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Cuda, compiler::Source, launch::KernelLaunch};
 use crate::{
-    device::{Device, Launch, Matrix, Raw, Work, in_order},
+    device::{Device, Launch, Matrix, Work, in_order},
     error::skip,
     reference::{NORM_EPSILON, NormBackward, NormForward, PerToken, Residual, Rope},
     types::Dtype,
@@ -34,15 +34,16 @@ struct NormKernels {
     dtype: Dtype,
     hidden: usize,
     is_centred: bool,
+    finds_maximum: bool,
 }
 
 impl NormKernels {
-    fn new(input: &Matrix, is_centred: bool) -> Result<Self> {
+    fn new(input: &Matrix, is_centred: bool, finds_maximum: bool) -> Result<Self> {
         let dtype = input.dtype();
         if input.cols() * dtype.bytes() > LONGEST_ROW {
             skip!("a GPU's norm takes a hidden size of at most {} in {dtype}", LONGEST_ROW / dtype.bytes());
         }
-        Ok(Self { dtype, hidden: input.cols(), is_centred })
+        Ok(Self { dtype, hidden: input.cols(), is_centred, finds_maximum })
     }
 
     /// Whole warps, with two vectors per thread unless the row is too long for that.
@@ -53,32 +54,29 @@ impl NormKernels {
 
     fn source(&self) -> Source {
         let source = Source::new("block/norm.cu").with_dtype(self.dtype).with("HIDDEN", self.hidden);
-        source.with("THREADS", self.threads()).with("CENTRED", self.is_centred)
-    }
-}
-
-/// Passes a `Matrix`, which has no data where there is none.
-fn optional(kernel: KernelLaunch, matrix: Option<&Matrix>) -> KernelLaunch {
-    match matrix {
-        Some(matrix) => kernel.matrix(matrix),
-        None => kernel.arg(Raw { address: 0, rows: 0, cols: 0, pitch: 0 }),
+        source
+            .with("THREADS", self.threads())
+            .with("CENTRED", self.is_centred)
+            .with("FINDS_MAXIMUM", self.finds_maximum)
     }
 }
 
 fn norm_forward(gpu: &Cuda, norm: &NormForward<Matrix>) -> Result<KernelLaunch> {
-    let NormForward { input, residual, gain, bias, output, saved } = norm;
-    let kernels = NormKernels::new(input, bias.is_some())?;
+    let NormForward { input, residual, gain, bias, output, saved, maximum } = norm;
+    let kernels = NormKernels::new(input, bias.is_some(), maximum.is_some())?;
     let kernel = gpu.kernel(&kernels.source(), "norm_forward", kernels.threads())?.blocks(input.rows())?;
     let branch = residual.as_ref().map(|residual| &residual.branch);
     let sum = residual.as_ref().map(|residual| &residual.sum);
     let operands = [Some(input), branch, sum, Some(gain), bias.as_ref(), Some(output), saved.as_ref()];
-    Ok(operands.into_iter().fold(kernel.with_pdl(), optional).arg(NORM_EPSILON))
+    let kernel = operands.into_iter().fold(kernel.with_pdl(), KernelLaunch::optional);
+    Ok(kernel.arg(NORM_EPSILON).optional_pointer(maximum.as_ref()))
 }
 
 /// Each block sums its own rows' terms of the parameters' gradients, and a second kernel adds up the blocks'.
 fn norm_backward(gpu: &Cuda, norm: &NormBackward<Matrix>) -> Result<Rc<dyn Launch>> {
-    let NormBackward { input, gain, d_output, d_residual, d_input, d_gain, d_bias, accumulates } = norm;
-    let kernels = NormKernels::new(input, d_bias.is_some())?;
+    let NormBackward { input, gain, d_output, d_residual, d_input, d_gain, d_bias, accumulates, maximum } =
+        norm;
+    let kernels = NormKernels::new(input, d_bias.is_some(), maximum.is_some())?;
     let kernel = gpu.kernel(&kernels.source(), "norm_backward", kernels.threads())?;
     let resident = kernel.resident_blocks()?.max(1) * gpu.context.spec.sms;
     let blocks = input.rows().div_ceil(input.rows().div_ceil(resident));
@@ -89,7 +87,8 @@ fn norm_backward(gpu: &Cuda, norm: &NormBackward<Matrix>) -> Result<Rc<dyn Launc
 
     let operands = [input, gain, d_output, d_residual, d_input, &partials];
     let kernel = operands.into_iter().fold(kernel.blocks(blocks)?.with_pdl(), KernelLaunch::matrix);
-    let mut launches: Vec<Rc<dyn Launch>> = vec![Rc::new(kernel.arg(NORM_EPSILON))];
+    let mut launches: Vec<Rc<dyn Launch>> =
+        vec![Rc::new(kernel.arg(NORM_EPSILON).optional_pointer(maximum.as_ref()))];
     for (index, gradient) in gradients.iter().enumerate() {
         let sum = gpu.kernel(&kernels.source(), "sum_partials", 1024)?.blocks(input.cols().div_ceil(32))?;
         let sum = sum.with_pdl().matrix(&partials.block(index, gradients.len())).matrix(gradient);
@@ -133,7 +132,7 @@ fn add(gpu: &Cuda, input: &Matrix, Residual { branch, sum }: &Residual<Matrix>) 
 
 /// The norms of the built-in models, a ragged one in each other type, and the other kernels in those types.
 #[cfg(test)]
-pub fn sources() -> Vec<Source> {
+pub fn sources(finds_maximum: bool) -> Vec<Source> {
     use clap::ValueEnum;
 
     use crate::types::{Model, Norm};
@@ -142,9 +141,11 @@ pub fn sources() -> Vec<Source> {
         dtype: Dtype::Bf16,
         hidden: model.config().hidden,
         is_centred: model.config().norm == Norm::Layer,
+        finds_maximum,
     });
     let dtypes = [Dtype::Fp16, Dtype::Fp32, Dtype::Fp64];
-    let ragged = dtypes.map(|dtype| NormKernels { dtype, hidden: 1001, is_centred: true });
+    let ragged =
+        dtypes.map(|dtype| NormKernels { dtype, hidden: 1001, is_centred: true, finds_maximum: false });
     let pointwise =
         [Dtype::Bf16, Dtype::Fp64].into_iter().flat_map(|dtype| [rope_source(dtype), residual_source(dtype)]);
     let reference = Source::new(super::reference::COLUMNS);

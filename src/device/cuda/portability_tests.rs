@@ -16,7 +16,7 @@ use crate::types::{Dtype, Kernel, Layout, Shape};
 fn assert_compile(specs: &[GpuSpec]) {
     let of_gpu = |&spec: &GpuSpec| {
         let best = Dtype::value_variants().iter().flat_map(move |&dtype| {
-            let gemm = GemmSpec { dtype, layout: Layout::Nt, shape: Shape::square(8192), reserved_sms: 0 };
+            let gemm = GemmSpec::new(dtype, Layout::Nt, Shape::square(8192));
             let variants = own_variants(spec, Kernel::Best, gemm);
             assert!(variants.is_ok() || dtype == Dtype::Fp8, "no {dtype} GEMM for {}", spec.capability);
             variants.map(|variants| variants[0].sources()).unwrap_or_default()

@@ -88,6 +88,10 @@ pub fn select_columns(
     Ok(over_elements(context, COLUMNS, "select_columns", target)?.values(source).arg(step))
 }
 
+pub fn transpose(context: &Rc<Context>, source: &Matrix, target: &Matrix) -> Result<KernelLaunch> {
+    Ok(over_elements(context, COLUMNS, "transpose", target)?.values(source))
+}
+
 pub fn rotate(
     context: &Rc<Context>,
     Rope { seq_len, head_dim, inverse }: Rope,
@@ -117,15 +121,16 @@ pub fn gemm(
 }
 
 pub fn compare(context: &Rc<Context>, actual: &Matrix, expected: &Matrix, floor: f64) -> Result<Deviation> {
-    type OfWarp = [f64; 4];
+    type OfWarp = [f64; 5];
     let bytes = blocks_for(context, actual) * THREADS / 32 * size_of::<OfWarp>();
     let results = context.workspace(bytes)?;
     let kernel = over_elements(context, COMPARE, "compare", actual)?;
     kernel.values(expected).arg(floor).arg(results.address()).run(Queue::MAIN)?;
     let results = context.download(results.address(), bytes)?;
     let deviations = results.chunks_exact(size_of::<OfWarp>()).map(|bytes| {
-        let [error, row, col, expected_squares]: OfWarp = bytemuck::pod_read_unaligned(bytes);
-        Deviation { error, at: [row as usize, col as usize], expected_squares }
+        let [error, row, col, expected_squares, largest_expected]: OfWarp =
+            bytemuck::pod_read_unaligned(bytes);
+        Deviation { error, at: [row as usize, col as usize], expected_squares, largest_expected }
     });
     Ok(deviations.fold(Deviation::default(), Deviation::merge))
 }

@@ -1,25 +1,28 @@
 //! Every kernel through real NVRTC, for each architecture that it serves. No GPU is needed.
 
 use clap::ValueEnum;
-use itertools::{Itertools, iproduct};
+use itertools::{Itertools, chain, iproduct};
 use rayon::prelude::*;
 
 use super::{
     architecture::GpuSpec,
     attention,
     compiler::{self, Source},
-    gemm::{EpilogueKind, GemmSpec, own_variants, with_epilogue},
+    fp8,
+    gemm::{EpilogueKind, GemmSpec, ScalingKind, own_variants, with_epilogue},
     per_token, reference, rows, stream,
 };
-use crate::types::{Activation, Dtype, Kernel, Layout, Shape};
+use crate::{
+    error::Skip,
+    types::{Activation, Dtype, Kernel, Layout, Shape},
+};
 
 /// The likeliest variant in every type and layout, and all variants of some shapes that differ widely.
 pub(super) fn sources(spec: GpuSpec) -> Vec<Source> {
     let kernels =
         || Kernel::value_variants().iter().filter(|kernel| ![Kernel::Best, Kernel::Cublas].contains(kernel));
     let of = |kernel: Kernel, dtype, layout, shape, most| {
-        let variants = own_variants(spec, kernel, GemmSpec { dtype, layout, shape, reserved_sms: 0 })
-            .unwrap_or_default();
+        let variants = own_variants(spec, kernel, GemmSpec::new(dtype, layout, shape)).unwrap_or_default();
         variants.iter().take(most).flat_map(|variant| variant.sources()).collect_vec()
     };
     let broad = iproduct!(kernels(), Dtype::value_variants(), Layout::value_variants())
@@ -28,7 +31,47 @@ pub(super) fn sources(spec: GpuSpec) -> Vec<Source> {
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    broad.chain(deep).chain(others).chain(layer_sources(spec)).chain(per_token::sources()).unique().collect()
+    chain!(broad, deep, others, layer_sources(spec), per_token::sources(false), fp8_sources(spec))
+        .unique()
+        .collect()
+}
+
+/// An fp8 layer's casts, its norms, and its GEMMs with and without an epilogue.
+fn fp8_sources(spec: GpuSpec) -> Vec<Source> {
+    if !spec.architecture().has_wgmma {
+        return Vec::new();
+    }
+    let mut sources = [Dtype::Fp8, Dtype::E5m2].map(fp8::source).to_vec();
+    sources.extend(per_token::sources(true));
+    for (gradient, fast_accumulation) in [(false, true), (false, false), (true, false)] {
+        let a_dtype = if gradient { Dtype::E5m2 } else { Dtype::Fp8 };
+        let scaling = Some(ScalingKind { a_dtype, fast_accumulation });
+        let problem =
+            GemmSpec { scaling, ..GemmSpec::new(Dtype::Fp8, Layout::Nt, Shape::new(8192, 14336, 4096)) };
+        sources.extend(own_variants(spec, Kernel::Best, problem).unwrap()[0].sources());
+        for &activation in Activation::value_variants() {
+            let plain = own_variants(spec, Kernel::Best, problem).unwrap();
+            let variants =
+                with_epilogue(spec, Kernel::Best, problem, EpilogueKind { activation, gradient }, plain);
+            sources.extend(variants[0].sources());
+            sources.extend(variants[0].signalled_source().filter(|_| activation == Activation::Swiglu));
+            sources.extend(variants[variants.len() - 1].sources().pop());
+        }
+    }
+    sources
+}
+
+#[test]
+fn an_fp8_layer_is_skipped_with_the_reason_where_it_has_no_kernel() {
+    let scaling = Some(ScalingKind { a_dtype: Dtype::Fp8, fast_accumulation: true });
+    let problem = GemmSpec { scaling, ..GemmSpec::new(Dtype::Fp8, Layout::Nt, Shape::square(512)) };
+    for (spec, kernel, reason) in [
+        (GpuSpec::A100, Kernel::Best, "fp8 needs compute capability 8.9, and this GPU has 8.0"),
+        (GpuSpec::H100, Kernel::Naive, "naive cannot run a layer in fp8: use --kernel best or cublas"),
+    ] {
+        let error = own_variants(spec, kernel, problem).err().unwrap();
+        assert!(error.is::<Skip>() && error.to_string() == reason, "{error}");
+    }
 }
 
 /// The layer's epilogues, signalled GEMMs and sums.
@@ -42,7 +85,7 @@ fn layer_sources(spec: GpuSpec) -> Vec<Source> {
     )
     .map(|((dtype, most), epilogue)| {
         let layout = if epilogue.is_some_and(|epilogue| epilogue.gradient) { Layout::Nn } else { Layout::Nt };
-        let problem = GemmSpec { dtype, layout, shape: Shape::new(8192, 14336, 4096), reserved_sms: 0 };
+        let problem = GemmSpec::new(dtype, layout, Shape::new(8192, 14336, 4096));
         let mut variants = own_variants(spec, Kernel::Best, problem).unwrap();
         if let Some(epilogue) = epilogue {
             variants = with_epilogue(spec, Kernel::Best, problem, epilogue, variants);

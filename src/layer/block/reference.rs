@@ -24,28 +24,28 @@ const BIAS_AMPLITUDE: f64 = 0.1;
 
 impl Reference {
     pub(in crate::layer) fn block(&mut self, graph: &Graph) {
-        let Layer { tokens, hidden, dtype, block, .. } = graph.layer;
+        let Layer { tokens, hidden, block, .. } = graph.layer;
         let block = block.expect("a block has heads");
         let heads = block.columns_of(graph.config.rank, graph.config.ranks);
         let x = self.own_tokens(Tensor::X);
-        let dy = self.tokens(Tensor::DY, dtype);
+        let dy = self.tokens(Tensor::DY);
 
         let norm_1 = self.norm(block.norm, tensors::NORM_1, &x, hidden);
-        let o = Formula::stored(tensors::O.0, attended_rms(block));
+        let o = self.operand(tensors::O, &Formula::stored(tensors::O, attended_rms(block)));
         let wo = self.weights(tensors::WO, block.heads * block.head_dim);
         let a = self.checked(tensors::A, product_over(Layout::Nt, &o, &wo, &heads.query));
         let r = self.checked(tensors::R, Formula::sum([x, a]));
         let norm_2 = self.norm(block.norm, tensors::NORM_2, &r, hidden);
-        let features = graph.sharding.features_of(graph.config.rank);
-        let mlp = self.mlp(tensors::MLP, &norm_2.output, &norm_2.saved, &dy, features);
+        let mlp = self.mlp(tensors::MLP, &norm_2.output, &norm_2.saved, &self.operand(Tensor::DY, &dy));
         let m = self.checked(tensors::M, mlp.y);
         self.define(Tensor::Y, Formula::sum([r, m]));
 
         let own_tokens = own_tokens(graph);
         let through_mlp = self.norm_backward(&norm_2, mlp.dx, &own_tokens);
         let dr = self.checked(tensors::DR, Formula::sum([dy, through_mlp]));
-        self.define(tensors::DO, Formula::product(Layout::Nn, &dr, &wo, hidden));
-        self.define(tensors::DWO, Formula::product(Layout::Tn, &dr, &o, tokens));
+        let dr_operand = self.operand(tensors::DR, &dr);
+        self.define(tensors::DO, Formula::product(Layout::Nn, &dr_operand, &wo, hidden));
+        self.define(tensors::DWO, Formula::product(Layout::Tn, &dr_operand, &o, tokens));
         let dn1 = self.attention_inputs(&graph.layer, block, &heads, &norm_1);
         let through_attention = self.norm_backward(&norm_1, dn1, &own_tokens);
         self.define(Tensor::DX, Formula::sum([dr, through_attention]));
@@ -53,7 +53,7 @@ impl Reference {
 
     /// Defines a tensor, and returns it as the step stores it.
     fn checked(&mut self, tensor: Tensor, formula: Formula) -> Formula {
-        Formula::stored(tensor.0, self.define(tensor, formula).rms())
+        Formula::stored(tensor, self.define(tensor, formula).rms())
     }
 
     /// Defines Q, K and V with their weights and gradients, and returns this rank's term of dN1.
@@ -74,7 +74,7 @@ impl Reference {
             let weights = self.weights(names.weights, layer.hidden);
             let values = self
                 .checked(names.values, Formula::product(Layout::Nt, &norm.output, &weights, layer.hidden));
-            let from_attention = |tensor: Tensor| Formula::stored(tensor.0, attended_rms(block));
+            let from_attention = |tensor: Tensor| Formula::stored(tensor, attended_rms(block));
             if let Some(rotated) = rotated.filter(|_| block.rope) {
                 self.define(rotated.values, values.rotated(rope));
                 self.define(
@@ -82,7 +82,7 @@ impl Reference {
                     from_attention(rotated.gradient).rotated(Rope { inverse: true, ..rope }),
                 );
             }
-            let gradient = from_attention(names.gradient);
+            let gradient = self.operand(names.gradient, &from_attention(names.gradient));
             self.define(names.d_weights, Formula::product(Layout::Tn, &gradient, &norm.saved, layer.tokens));
             product_over(Layout::Nn, &gradient, &weights, columns)
         }))
@@ -99,6 +99,8 @@ impl Reference {
         let bias = (norm == Norm::Layer).then(|| in_every_row(&self.parameters(names.bias, BIAS_AMPLITUDE)));
         let output = self.checked(names.output, Formula::sum([unit.times(&gain)].into_iter().chain(bias)));
         let saved = self.checked(names.saved, output.clone());
+        let output = self.operand(names.output, &output);
+        let saved = self.operand(names.saved, &saved);
         Normalised { names, rows, scale, unit, gain, output, saved }
     }
 
@@ -131,6 +133,7 @@ struct Normalised {
     /// The input, centred and scaled.
     unit: Formula,
     gain: Formula,
+    /// As GEMMs read it, like `saved`.
     output: Formula,
     saved: Formula,
 }

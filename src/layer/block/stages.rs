@@ -24,7 +24,7 @@ struct NormBuffers {
     gain: Slice,
     bias: Option<Slice>,
     output: Slice,
-    /// The same as `output`, without sequence parallelism.
+    /// The same as `output`, without sequence parallelism and in fp8.
     saved: Slice,
     d_output: Slice,
     d_gain: Slice,
@@ -40,6 +40,7 @@ impl NormBuffers {
             bias: self.bias.clone(),
             output: self.output.clone(),
             saved: (self.saved != self.output).then(|| self.saved.clone()),
+            maximum: None,
         };
         on_own_tokens(name, Phase::Forward, PerToken::Norm(norm))
     }
@@ -54,6 +55,7 @@ impl NormBuffers {
             d_gain: self.d_gain.clone(),
             d_bias: self.d_bias.clone(),
             accumulates: false,
+            maximum: None,
         };
         on_own_tokens(name, Phase::Backward, PerToken::NormGradient(norm))
     }
@@ -88,7 +90,6 @@ struct AttentionCore {
 }
 
 impl Graph {
-    /// All buffers are added before the first collective, whose own buffers depend on the overlap.
     pub(in crate::layer) fn block(&mut self) -> Vec<Stage> {
         let block = self.layer.block.expect("a block has heads");
         let hidden = self.layer.hidden;
@@ -174,17 +175,12 @@ impl Graph {
                 ..backward("QKV dgrad", GemmOp::new(Layout::Nn, &core.d_qkv, &wqkv, &norm_1.d_output))
             },
             Stage {
-                shared_gradients: self.summed_gradients(
-                    tensors::KV_GRADIENTS,
-                    &dwkv,
-                    vec![dwk, dwv],
-                    replicas,
-                ),
+                shared: self.summed_gradients(tensors::KV_GRADIENTS, &dwkv, vec![dwk, dwv], replicas),
                 ..backward("QKV wgrad", GemmOp::new(Layout::Tn, &core.d_qkv, &norm_1.saved, &dwqkv))
             },
             backward("projection wgrad", GemmOp::new(Layout::Tn, &dr, &core.o, &dwo)),
             Stage {
-                shared_gradients: self.summed_gradients(
+                shared: self.summed_gradients(
                     tensors::NORM_GRADIENTS,
                     &norm_gradients,
                     all_norm_gradients,
@@ -261,6 +257,7 @@ impl Graph {
                 o: real(&o),
                 log_sum_exp: log_sum_exp.clone(),
                 gradients,
+                share_for_casts: 0.0,
             }))
         };
         let gradients = AttentionOpGradients {

@@ -17,23 +17,23 @@ pub struct NormNames {
 }
 
 pub const NORM_1: NormNames = NormNames {
-    gain: Tensor("G1"),
-    bias: Tensor("B1"),
-    output: Tensor("N1"),
-    saved: Tensor("saved N1"),
-    d_output: Tensor("dN1"),
-    d_gain: Tensor("dG1"),
-    d_bias: Tensor("dB1"),
+    gain: Tensor::named("G1"),
+    bias: Tensor::named("B1"),
+    output: Tensor::named("N1"),
+    saved: Tensor::named("saved N1"),
+    d_output: Tensor::named("dN1"),
+    d_gain: Tensor::named("dG1"),
+    d_bias: Tensor::named("dB1"),
 };
 
 pub const NORM_2: NormNames = NormNames {
-    gain: Tensor("G2"),
-    bias: Tensor("B2"),
-    output: Tensor("N2"),
-    saved: Tensor("saved N2"),
-    d_output: Tensor("dN2"),
-    d_gain: Tensor("dG2"),
-    d_bias: Tensor("dB2"),
+    gain: Tensor::named("G2"),
+    bias: Tensor::named("B2"),
+    output: Tensor::named("N2"),
+    saved: Tensor::named("saved N2"),
+    d_output: Tensor::named("dN2"),
+    d_gain: Tensor::named("dG2"),
+    d_bias: Tensor::named("dB2"),
 };
 
 /// One of attention's three inputs, with the weights that make it.
@@ -46,22 +46,22 @@ pub struct InputNames {
 }
 
 pub const Q: InputNames = InputNames {
-    values: Tensor("Q"),
-    gradient: Tensor("dQ"),
-    weights: Tensor("Wq"),
-    d_weights: Tensor("dWq"),
+    values: Tensor::named("Q"),
+    gradient: Tensor::named("dQ"),
+    weights: Tensor::named("Wq"),
+    d_weights: Tensor::named("dWq"),
 };
 pub const K: InputNames = InputNames {
-    values: Tensor("K"),
-    gradient: Tensor("dK"),
-    weights: Tensor("Wk"),
-    d_weights: Tensor("dWk"),
+    values: Tensor::named("K"),
+    gradient: Tensor::named("dK"),
+    weights: Tensor::named("Wk"),
+    d_weights: Tensor::named("dWk"),
 };
 pub const V: InputNames = InputNames {
-    values: Tensor("V"),
-    gradient: Tensor("dV"),
-    weights: Tensor("Wv"),
-    d_weights: Tensor("dWv"),
+    values: Tensor::named("V"),
+    gradient: Tensor::named("dV"),
+    weights: Tensor::named("Wv"),
+    d_weights: Tensor::named("dWv"),
 };
 
 /// Q or K after RoPE.
@@ -72,24 +72,32 @@ pub struct RotatedNames {
 }
 
 pub const ROTATED_Q: RotatedNames =
-    RotatedNames { values: Tensor("rotated Q"), gradient: Tensor("d(rotated Q)") };
+    RotatedNames { values: Tensor::named("rotated Q"), gradient: Tensor::named("d(rotated Q)") };
 pub const ROTATED_K: RotatedNames =
-    RotatedNames { values: Tensor("rotated K"), gradient: Tensor("d(rotated K)") };
+    RotatedNames { values: Tensor::named("rotated K"), gradient: Tensor::named("d(rotated K)") };
 
-pub const O: Tensor = Tensor("O");
-pub const DO: Tensor = Tensor("dO");
-pub const WO: Tensor = Tensor("Wo");
-pub const DWO: Tensor = Tensor("dWo");
-pub const A: Tensor = Tensor("A");
-pub const R: Tensor = Tensor("R");
-pub const DR: Tensor = Tensor("dR");
-pub const M: Tensor = Tensor("M");
+pub const O: Tensor = Tensor::named("O");
+pub const DO: Tensor = Tensor::named("dO");
+pub const WO: Tensor = Tensor::named("Wo");
+pub const DWO: Tensor = Tensor::named("dWo");
+pub const A: Tensor = Tensor::named("A");
+pub const R: Tensor = Tensor::named("R");
+pub const DR: Tensor = Tensor::named("dR");
+pub const M: Tensor = Tensor::named("M");
 
 pub const MLP: MlpNames = MlpNames {
-    weights: MlpTensors { gate: Tensor("Wgate"), up: Tensor("Wup"), down: Tensor("Wdown") },
-    gradients: MlpTensors { gate: Tensor("dWgate"), up: Tensor("dWup"), down: Tensor("dWdown") },
+    weights: MlpTensors {
+        gate: Tensor::named("Wgate"),
+        up: Tensor::named("Wup"),
+        down: Tensor::named("Wdown"),
+    },
+    gradients: MlpTensors {
+        gate: Tensor::named("dWgate"),
+        up: Tensor::named("dWup"),
+        down: Tensor::named("dWdown"),
+    },
 };
 
 /// The names of the two all-reduces of gradients.
-pub const NORM_GRADIENTS: Tensor = Tensor("dG");
-pub const KV_GRADIENTS: Tensor = Tensor("dWkv");
+pub const NORM_GRADIENTS: Tensor = Tensor::named("dG");
+pub const KV_GRADIENTS: Tensor = Tensor::named("dWkv");

@@ -48,7 +48,7 @@ impl<'a> MeasuredPass<'a> {
                 Some(Self {
                     record,
                     shape,
-                    dtype: block.case.dtype,
+                    dtype: block.case.dtype.wide(record.device),
                     regime: block.case.regime,
                     phase,
                     seconds,

@@ -42,7 +42,7 @@ fn samples_of(record: &Record) -> Option<Vec<Sample<'_>>> {
     let comm = case.comm?;
     let position = GroupPosition { rank: 0, ranks: record.rank_count, emulated: false };
     let layer = case.layer();
-    let schedule = layer.schedule(StepConfig::new(&layer, position, OverlapChoice::NONE));
+    let schedule = layer.schedule(StepConfig::new(&layer, record.device, position, OverlapChoice::NONE));
     let timeline = record.timeline.first()?;
     let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
     let samples = schedule.operations.iter().zip(serial).filter_map(|(operation, interval)| {

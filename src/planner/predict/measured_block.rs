@@ -2,9 +2,10 @@
 
 use itertools::Itertools;
 
+use super::simulate::speed_beside_casts;
 use crate::{
     layer::{Action, Compute, GroupPosition, OverlapChoice, StepConfig},
-    report::{Record, case::LayerCase},
+    report::{Interval, Record, case::LayerCase},
     types::{AttentionShape, Phase},
 };
 
@@ -14,7 +15,7 @@ struct TimedKernel {
     seconds: f64,
 }
 
-/// A block's kernels, with the times that they have in a step without communication.
+/// The kernels of a block or of an fp8 layer, with the times that they have on all SMs and without communication.
 pub struct MeasuredBlock<'a> {
     pub case: &'a LayerCase,
     kernels: Vec<TimedKernel>,
@@ -22,12 +23,13 @@ pub struct MeasuredBlock<'a> {
 
 impl<'a> MeasuredBlock<'a> {
     pub fn of(record: &'a Record) -> Option<Self> {
-        let case: &LayerCase = record.case.of().filter(|case: &&LayerCase| case.heads.is_some())?;
+        let case: &LayerCase =
+            record.case.of().filter(|case: &&LayerCase| case.heads.is_some() || case.dtype.is_fp8())?;
         let timeline = record.timeline.first()?;
         let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
         let intervals = serial.iter().filter(|interval| !interval.communicates).collect_vec();
         // In the timeline, the GPU's clock rises while it waits for collectives.
-        let busy: f64 = intervals.iter().map(|interval| interval.end - interval.start).sum();
+        let busy = Interval::busy(intervals.iter().copied());
         let stretch = record.metrics.compute_only_seconds? / busy;
 
         let layer = case.layer();
@@ -36,13 +38,13 @@ impl<'a> MeasuredBlock<'a> {
             ranks: record.rank_count.max(1),
             emulated: case.emulate_ranks.is_some(),
         };
-        let schedule = layer.schedule(StepConfig::new(&layer, position, OverlapChoice::NONE));
+        let schedule = layer.schedule(StepConfig::new(&layer, record.device, position, OverlapChoice::NONE));
         let operations = schedule.without_communication().operations.into_iter();
         let kernels = operations.zip(intervals).map(|(operation, interval)| match operation.action {
             Action::Compute(compute) if operation.name == interval.name => Some(TimedKernel {
-                compute,
+                seconds: stretch * interval.seconds() * speed_beside_casts(record.device, &compute),
                 phase: operation.phase,
-                seconds: stretch * (interval.end - interval.start),
+                compute,
             }),
             _ => None,
         });

@@ -108,9 +108,10 @@ impl<'a> MeasuredGemm<'a> {
         }
         let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, heads, .. } = *record.case.of()?;
         let shape = Shape::new(tokens, ffn.div_ceil(record.rank_count.max(1)), hidden);
-        let alone = match heads {
-            Some(_) => MeasuredBlock::of(record)?.gemm_flops_per_second(),
-            None => rate * record.seconds?.median / record.metrics.compute_only_seconds?,
+        let alone = if heads.is_some() || dtype.is_fp8() {
+            MeasuredBlock::of(record)?.gemm_flops_per_second()
+        } else {
+            rate * record.seconds?.median / record.metrics.compute_only_seconds?
         };
         new(GemmCase { kernel, dtype, layout: Layout::Nt, shape, regime }, alone, Vec::new())
     }
@@ -226,12 +227,14 @@ impl<'a> Rates<'a> {
         let large_gemm = |load: Load| self.gemm_rate(load, Shape::square(LARGE_GEMM), evidence);
         let effort = |shape: AttentionShape| effort(shape, phase, self.device);
         let distance = |pass: &MeasuredPass| (pass.regime != load.regime, pass.spread(shape));
-        let alike = self.attention.iter().filter(|pass| pass.dtype == load.dtype && pass.phase == phase);
+        let dtype = load.dtype.wide(self.device.kind);
+        let alike = self.attention.iter().filter(|pass| pass.dtype == dtype && pass.phase == phase);
         let now = large_gemm(load)?;
         let Some(measured) =
             alike.reduce(|best, next| if distance(next) < distance(best) { next } else { best })
         else {
-            evidence.warn(Caveat::AssumedAttention(load.dtype));
+            evidence.warn(Caveat::AssumedAttention(dtype));
+            let now = large_gemm(Load { dtype, ..load })?;
             let usual = usual_shape();
             let flops = if phase == Phase::Forward { usual.forward_flops() } else { usual.backward_flops() };
             let seconds = flops / (ASSUMED_ATTENTION * now.flops_per_second) * effort(shape) / effort(usual);

@@ -11,7 +11,7 @@ use super::{
     rates::{Load, Rates},
 };
 use crate::{
-    layer::{Action, Communication, Compute, LayerRun, Schedule},
+    layer::{Action, BACKGROUND, Communication, Compute, LayerRun, Schedule},
     report::Interval,
     types::{DeviceKind, Phase, Transport},
 };
@@ -129,7 +129,8 @@ impl Simulator<'_> {
                 queue_free.fill(latest(slots.iter().map(|slot| slot.end)));
             }
             let communication = operation.action.communication();
-            let needs_link = !overlaps || operation.action.payload_bytes() > 0;
+            let is_hidden = run.device == DeviceKind::Cuda && operation.queue == BACKGROUND;
+            let needs_link = !is_hidden && (!overlaps || operation.action.payload_bytes() > 0);
             let arrival = match communication {
                 Some(Communication::Wait { message, .. }) => put_ends.get(&message.id).copied(),
                 _ => None,
@@ -173,7 +174,7 @@ impl Simulator<'_> {
         duty: f64,
     ) -> Result<Estimate> {
         let load = Load { duty, ..Load::of(run) };
-        match compute {
+        let alone = match compute {
             Compute::Gemm(gemm) => {
                 let whole = gemm.unsplit(blocks);
                 let share_of_sms = self.share_of_sms(comm_sms.filter(|_| gemm.overlaps_comm));
@@ -185,10 +186,11 @@ impl Simulator<'_> {
                 let phase = if pass.gradients.is_some() { Phase::Backward } else { Phase::Forward };
                 self.rates.attention(load, pass.shape, phase, self.evidence)
             }
-            Compute::PerToken(_) | Compute::Sum { .. } => {
+            Compute::PerToken(_) | Compute::Fp8(_) | Compute::Sum { .. } => {
                 Ok(self.rates.memory(compute.bytes(), self.evidence))
             }
-        }
+        };
+        Ok(alone?.map(|seconds| seconds / speed_beside_casts(run.device, compute)))
     }
 
     fn communication(&self, run: &LayerRun, communication: &Communication) -> Result<Estimate> {
@@ -206,6 +208,11 @@ impl Simulator<'_> {
             Communication::ClearToSend { .. } | Communication::Wait { .. } => Ok(Estimate::default()),
         }
     }
+}
+
+/// The share of its speed that a kernel keeps when it leaves a share of a GPU's SMs to casts.
+pub(super) fn speed_beside_casts(device: DeviceKind, compute: &Compute) -> f64 {
+    if device == DeviceKind::Cuda { 1.0 / (1.0 + compute.share_for_casts()) } else { 1.0 }
 }
 
 /// Each action, with the number of blocks in its launch.

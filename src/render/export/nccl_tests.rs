@@ -68,6 +68,7 @@ fn row(record: &Record) -> Option<Row> {
         Dtype::Fp16 => "half",
         Dtype::Bf16 => "bfloat16",
         Dtype::Fp8 => "f8e4m3",
+        Dtype::E5m2 => "f8e5m2",
     };
     let reduction = if op.sums() { "sum" } else { "none" };
     let root = if op == Collective::Broadcast { 0 } else { -1 };

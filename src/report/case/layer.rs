@@ -153,6 +153,11 @@ impl Definition for LayerCase {
             gemm.iter().map(|need| Need { amount: 3.0 * need.amount, ..*need }).collect();
         let activation_bytes = tokens as f64 * hidden as f64 * dtype.output().bytes() as f64;
         needs.extend([Resource::Memory.at(0.5, 40.0 * activation_bytes), need::launches(40)]);
+        if dtype.is_fp8() {
+            // A maximum and a cast move 6 bytes for each weight, and for each of their outputs.
+            let cast = (hidden as f64 + tokens as f64) * features as f64;
+            needs.extend([Resource::Memory.at(0.5, 6.0 * cast), need::launches(20)]);
+        }
         if let Some(block) = layer.block {
             let shape = block.attention(tokens, scope.ranks.max(1));
             needs.extend(need::attention(AttentionKernel::Best, dtype.output(), shape, regime));

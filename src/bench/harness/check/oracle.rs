@@ -5,18 +5,21 @@ use anyhow::{Context, Result};
 use crate::{
     device::{Device, Matrix, Work},
     profiling::progress,
-    reference::{Formula, Node, Span},
+    reference::{Formula, Node, Pointwise, Span},
     types::Dtype,
 };
 
 /// The most elements of an operand that exist at once.
 const OPERAND_ELEMENTS: usize = 1 << 24;
 
-/// What a rank holds of a result that formulas read back: all rows, and the columns from `first_col` on.
+/// What a rank holds of a result that formulas read back: the part from `first_row` and `first_col` on.
 pub struct Stored {
-    pub name: &'static str,
+    pub name: String,
     pub matrix: Matrix,
+    pub first_row: usize,
     pub first_col: usize,
+    /// More than 1 where the matrix has other results' columns between its own.
+    pub col_step: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -31,6 +34,10 @@ impl<'a> Oracle<'a> {
         Self { device, stored: &[] }
     }
 
+    fn find(&self, name: &str) -> Result<&Stored> {
+        self.stored.iter().find(|stored| stored.name == name).with_context(|| format!("{name} is not stored"))
+    }
+
     /// These rows and columns of `formula`: inputs and stored results in their own type, everything else in fp64.
     pub fn evaluate(&self, formula: &Formula, rows: Span, cols: Span) -> Result<Matrix> {
         let device = self.device;
@@ -43,20 +50,17 @@ impl<'a> Oracle<'a> {
                 written(dtype, &|target| Work::Fill { target, random, rows, cols })
             }
             Node::Shifted { whole, row, col } => self.evaluate(whole, rows.shifted(*row), cols.shifted(*col)),
-            Node::Stored { name, .. } => {
-                let Stored { matrix, first_col, .. } = self
-                    .stored
-                    .iter()
-                    .find(|stored| stored.name == *name)
-                    .context("a result that is not stored")?;
-                let source =
-                    matrix.part(rows, cols.start - first_col..cols.at(cols.count - 1) + 1 - first_col);
-                if cols.step == 1 {
-                    return Ok(source);
-                }
-                written(source.dtype(), &|target| Work::SelectColumns {
-                    source: source.clone(),
-                    step: cols.step,
+            Node::Stored { name, factor, .. } => {
+                let Stored { matrix, first_row, first_col, col_step, .. } = self.find(name)?;
+                let rows = Span { start: rows.start - first_row, ..rows };
+                let [first, last] = [0, cols.count - 1].map(|index| (cols.at(index) - first_col) * col_step);
+                let values =
+                    matrix.part(rows, first..last + 1).every_nth_column(device, cols.step * col_step)?;
+                let Some(factor) = factor else { return Ok(values) };
+                let function = Pointwise::Scale(self.find(factor)?.matrix.first_fp32(device)?.into());
+                written(Dtype::Fp64, &|target| Work::Pointwise {
+                    function,
+                    arguments: vec![values.clone()],
                     target,
                 })
             }

@@ -27,11 +27,11 @@ on_each_device!(
 const DATA: [Random; 2] = [Random { seed: 1, amplitude: 1.0 }, Random { seed: 2, amplitude: 1.0 }];
 
 fn dtypes(device: &dyn Device) -> Vec<Dtype> {
-    let has = |dtype: &Dtype| {
-        let matrix = Matrix::new(device, [1, 1], *dtype).unwrap();
+    let has = |dtype: Dtype| {
+        let matrix = Matrix::new(device, [1, 1], dtype).unwrap();
         device.prepare(&Work::fill(&matrix, DATA[0], [0, 0])).is_ok()
     };
-    Dtype::value_variants().iter().copied().filter(has).collect()
+    Dtype::value_variants().iter().copied().filter(|&dtype| has(dtype) && has(dtype.output())).collect()
 }
 
 fn formula(dtype: Dtype, layout: Layout, k: usize) -> Formula {

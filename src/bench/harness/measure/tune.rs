@@ -74,6 +74,10 @@ fn describe(gemm: &Gemm, regime: Regime) -> String {
     if let Some(epilogue) = &gemm.epilogue {
         words += &format!(" {}{}", epilogue.activation, if epilogue.z.is_some() { " gradient" } else { "" });
     }
+    if let Some(scaling) = &gemm.scaling {
+        words +=
+            &format!(" scaled {}{}", gemm.a.dtype(), if scaling.fast_accumulation { " fast" } else { "" });
+    }
     if gemm.reserved_sms > 0 {
         words += &format!(" without {} SMs", gemm.reserved_sms);
     }

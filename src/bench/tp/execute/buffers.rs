@@ -87,12 +87,19 @@ impl<'a> StepBuffers<'a> {
         self.whole(shard.slice.buffer).part(shard.rows(), shard.slice.cols.clone())
     }
 
+    /// A share of the device's SMs, rounded up to whole pairs, and at most a third.
+    fn sms(&self, share: f64) -> usize {
+        let all = self.context.device.info().multiprocessors.unwrap_or(0);
+        ((share * all as f64).ceil() as usize).next_multiple_of(2).min(all / 3)
+    }
+
     /// The untuned GEMM. It leaves `reserved_sms` SMs free if it overlaps a collective.
     pub fn gemm(&self, gemm: &GemmOp, reserved_sms: usize) -> Gemm {
         let operands = [&gemm.a, &gemm.b, &gemm.c].map(|slice| self.view(slice));
         Gemm {
             epilogue: gemm.epilogue.as_ref().map(|epilogue| epilogue.map(|slice| self.view(slice))),
-            reserved_sms: if gemm.overlaps_comm { reserved_sms } else { 0 },
+            scaling: gemm.scaling.as_ref().map(|scaling| scaling.map(|slice| self.view(slice))),
+            reserved_sms: self.sms(gemm.share_for_casts) + if gemm.overlaps_comm { reserved_sms } else { 0 },
             ..Gemm::new(self.context.kernel, gemm.layout, operands.each_ref())
         }
     }
@@ -115,6 +122,7 @@ impl<'a> StepBuffers<'a> {
             o: self.view(&pass.o),
             log_sum_exp: self.view(&pass.log_sum_exp),
             gradients: pass.gradients.as_ref().map(gradients),
+            reserved_sms: self.sms(pass.share_for_casts),
         }
     }
 
@@ -126,6 +134,7 @@ impl<'a> StepBuffers<'a> {
             Compute::PerToken(kernel) => {
                 Work::PerToken(kernel.map(|slice| self.view(slice), |slice| self.view(slice)))
             }
+            Compute::Fp8(pass) => Work::Fp8(pass.map(|slice| self.view(slice), |slice| self.view(slice))),
             Compute::Sum { parts, target } => Work::Sum {
                 parts: parts.iter().map(|part| self.view(part)).collect(),
                 target: self.view(target),

@@ -1,10 +1,12 @@
 //! Running a layer's schedule on a device, timing each operation.
 //!
 //! An `arena` holds the memory. `buffers` lays a schedule out in it and fills it. `program` turns each operation into a
-//! launch with its waits, `step` enqueues those launches and times them, and `verify` checks what they left.
+//! launch with its waits, `step` enqueues those launches and times them, and `verify` and `casts` check what they
+//! left.
 
 mod arena;
 mod buffers;
+mod casts;
 mod program;
 mod step;
 #[cfg(test)]

@@ -14,9 +14,11 @@ use crate::{
         comm::{Communicator, Peers},
     },
     device::{Device, Event, Gemm, Launch, Parts, Queue, SignalledGemm, Work},
-    layer::{Action, Communication, Compute, Message, Operation, Schedule, SliceCopy},
+    layer::{Action, BACKGROUND, Communication, Compute, Message, Operation, Schedule, SliceCopy},
     profiling::{Kind, prepared_span},
 };
+
+const _: () = assert!(BACKGROUND == Queue::BACKGROUND.0);
 
 /// How a rank reaches the others of its group.
 #[derive(Clone)]
@@ -186,6 +188,9 @@ impl Program<'_> {
         let mut openers = Vec::new();
         let mut after = Vec::new();
         for (&part, needed) in order.iter().zip(&self.dependencies[own.clone()]) {
+            let is_cast = |&&earlier: &&usize| self.operation_at(&self.places[earlier]).queue == BACKGROUND;
+            let (casts, needed): (Vec<usize>, Vec<usize>) = needed.iter().partition(is_cast);
+            after.extend(casts);
             if let [opener] = needed[..] {
                 gated.push(part);
                 openers.push(opener);

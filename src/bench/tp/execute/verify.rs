@@ -31,6 +31,7 @@ impl StepBuffers<'_> {
         for backward in passes.filter(|pass| pass.gradients.is_some()) {
             checks.push(attention::check::check(self.context.device, &self.attention(backward))?);
         }
+        checks.extend(self.verify_casts()?);
         // A rank of a narrow layer may hold nothing but padding.
         let nothing = || Checked::new(0.0, limit(self.step.schedule.buffers[0].dtype), "padding".into());
         Ok(checks.into_iter().reduce(Checked::worse).unwrap_or_else(nothing))
@@ -50,9 +51,11 @@ impl StepBuffers<'_> {
 
     fn stored(&self) -> Vec<Stored> {
         let view = |shard: &Shard| Stored {
-            name: shard.tensor.0,
+            name: shard.tensor.to_string(),
             matrix: self.shard(shard),
+            first_row: shard.first_row,
             first_col: shard.first_col,
+            col_step: shard.col_step,
         };
         self.data().stored.iter().map(view).collect()
     }
@@ -76,8 +79,9 @@ impl StepBuffers<'_> {
             self.injector.damage_result(self.context.device, &actual)?;
         }
         let origin = [shard.first_row, shard.first_col];
+        let actual = actual.every_nth_column(self.context.device, shard.col_step)?;
         let expectation =
-            Expectation { name: shard.tensor.0, formula, origin, limit: limit(shard.slice.dtype) };
+            Expectation { name: &shard.tensor.to_string(), formula, origin, limit: limit(shard.slice.dtype) };
         Ok(expectation.verify_with(checker, &[&actual])?.remove(0))
     }
 }

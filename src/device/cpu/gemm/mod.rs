@@ -28,7 +28,7 @@ pub fn require(gemm: &Gemm) -> Result<()> {
     if !matches!(gemm.kernel, Kernel::Naive | Kernel::Tiled | Kernel::Best) {
         skip!("{} is a GPU kernel: the CPU has naive, tiled and best", gemm.kernel);
     }
-    require_native(gemm.dtype())
+    if gemm.scaling.is_some() { Ok(()) } else { require_native(gemm.dtype()) }
 }
 
 pub fn run(pool: &Threads, gemm: &Gemm) -> Result<()> {

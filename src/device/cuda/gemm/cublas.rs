@@ -25,6 +25,7 @@ use crate::{
         cuda::{architecture::GpuSpec, compiler::Source, context::Context, library, library::bind},
     },
     error::{Skip, skip},
+    reference::Scaling,
     report::Resolved,
     types::{Dtype, Kernel},
 };
@@ -90,7 +91,16 @@ fn data_type(dtype: Dtype) -> DataType {
         Dtype::Fp16 => DataType::CUDA_R_16F,
         Dtype::Bf16 => DataType::CUDA_R_16BF,
         Dtype::Fp8 => DataType::CUDA_R_8F_E4M3,
+        Dtype::E5m2 => DataType::CUDA_R_8F_E5M2,
     }
+}
+
+fn set<T: Copy>(lt: &Lt, operation: &Owned, setting: Setting, value: T) -> Result<()> {
+    // SAFETY: the pointer and the size are the value's, and the library refuses a size that is not the setting's.
+    let status = unsafe {
+        (lt.cublasLtMatmulDescSetAttribute)(operation.0, setting, (&raw const value).cast(), size_of::<T>())
+    };
+    checked("take a setting", status)
 }
 
 /// One GEMM as cuBLASLt sees it. It is column-major, so it is asked for Cᵀ = Bᵀ Aᵀ.
@@ -131,11 +141,11 @@ impl Description {
             (Setting::CUBLASLT_MATMUL_DESC_TRANSB, (!a_k_major).into()),
             (Setting::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, sms),
         ] {
-            // SAFETY: the settings are 32-bit. 1 means transposed, and a target of 0 the whole GPU.
-            let status = unsafe {
-                (lt.cublasLtMatmulDescSetAttribute)(operation.0, setting, (&raw const value).cast(), 4)
-            };
-            checked("take a setting", status)?;
+            // 1 means transposed, and a target of 0 the whole GPU.
+            set::<i32>(lt, &operation, setting, value)?;
+        }
+        if problem.has_fast_accumulation() {
+            set(lt, &operation, Setting::CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1_i8)?;
         }
         let layout = |matrix: &Matrix, repacked: [usize; 2]| {
             let Raw { rows, cols, pitch, .. } = match repacked {
@@ -223,6 +233,12 @@ impl Description {
         Ok(found[..count as usize].iter().map(|candidate| candidate.algo).collect())
     }
 
+    /// GEMMs of one shape share a description, so each sets its scales just before it starts.
+    fn scale_by(&self, Scaling { inverse_scales: [a, b], .. }: &Scaling<Matrix>) -> Result<()> {
+        set(self.lt, &self.operation, Setting::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b.raw().address)?;
+        set(self.lt, &self.operation, Setting::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a.raw().address)
+    }
+
     fn multiply(&self, algorithm: &Algorithm, matrices: &[Matrix; 4], stream: Opaque) -> Result<()> {
         let [a, b, c, workspace] = matrices.each_ref().map(|matrix| matrix.raw().address);
         let (one, zero): (*const c_void, *const c_void) = match self.problem.dtype {
@@ -274,14 +290,20 @@ impl Variant for LtVariant {
         let algorithm = self.algorithm;
         let problem = description.problem;
         let [for_a, for_b] = repack_scratch(problem);
-        let [workspace, for_a, for_b] =
-            scratch(context, [([1, description.workspace_bytes], Dtype::Fp8), for_a, for_b])?;
+        let [workspace, for_a, for_b] = scratch(
+            context,
+            [([1, description.workspace_bytes / size_of::<f32>()], Dtype::Fp32), for_a, for_b],
+        )?;
         let mut steps = Vec::new();
         let a = repack(context, problem, &gemm.a, for_a, &mut steps)?;
         let b = repack(context, problem, &gemm.b, for_b, &mut steps)?;
         let matrices = [a, b, gemm.c.clone(), workspace];
         let context = Rc::clone(context);
+        let scaling = gemm.scaling.clone();
         steps.push(Rc::new(move |queue: Queue| {
+            if let Some(scaling) = &scaling {
+                description.scale_by(scaling)?;
+            }
             description.multiply(&algorithm, &matrices, context.stream(queue).cast())
         }));
         Ok(Rc::new(Pipeline {

@@ -45,6 +45,11 @@ pub fn matrices(gemm: &Gemm) -> [&Matrix; 2] {
     epilogue.as_ref().map_or([c, c], |epilogue| [epilogue.z.as_ref().unwrap_or(c), &epilogue.target])
 }
 
+/// Where the largest magnitude of the epilogue's target goes.
+pub fn maximum(gemm: &Gemm) -> Option<&Matrix> {
+    gemm.scaling.as_ref()?.maximum.as_ref()
+}
+
 /// Any variant, followed by the pass.
 pub struct Unfused {
     pub variant: Box<dyn Variant>,
@@ -62,7 +67,8 @@ impl Unfused {
         let vectors = z.rows() * (z.cols() * z.dtype().bytes()).div_ceil(16);
         let kernel = KernelLaunch::new(context, &self.source(), "activation", THREADS)?
             .blocks(vectors.div_ceil(THREADS))?;
-        let kernel = kernel.with_pdl().matrix(z).matrix(&gemm.c).matrix(target);
+        let kernel =
+            kernel.with_pdl().matrix(z).matrix(&gemm.c).matrix(target).optional_pointer(maximum(gemm));
         let resolved = Resolved { fused_epilogue: Some(false), ..plain.resolved() };
         Ok(Rc::new(Pipeline { steps: vec![plain, Rc::new(kernel)], resolved }))
     }

@@ -30,24 +30,45 @@ pub struct GemmSpec {
     pub dtype: Dtype,
     pub layout: Layout,
     pub shape: Shape,
-    /// SMs to leave to communication.
+    /// SMs to leave to communication and casts.
     pub reserved_sms: usize,
+    pub scaling: Option<ScalingKind>,
+}
+
+/// What sets a GEMM on casts apart, without its matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ScalingKind {
+    pub a_dtype: Dtype,
+    pub fast_accumulation: bool,
 }
 
 impl GemmSpec {
+    /// A GEMM without scales, on all SMs.
+    pub fn new(dtype: Dtype, layout: Layout, shape: Shape) -> Self {
+        Self { dtype, layout, shape, reserved_sms: 0, scaling: None }
+    }
+
     fn of(gemm: &Gemm) -> Self {
+        let scaling = gemm.scaling.as_ref().map(|scaling| ScalingKind {
+            a_dtype: gemm.a.dtype(),
+            fast_accumulation: scaling.fast_accumulation,
+        });
         Self {
-            dtype: gemm.dtype(),
-            layout: gemm.layout,
-            shape: gemm.shape(),
             reserved_sms: gemm.reserved_sms,
+            scaling,
+            ..Self::new(gemm.dtype(), gemm.layout, gemm.shape())
         }
     }
 
     /// A kernel file with the macros that `common/gemm.cuh` asks for.
     fn source(self, file: &'static str) -> Source {
         let [a, b] = self.layout.k_major();
-        Source::new(file).with_dtype(self.dtype).with("A_K_MAJOR", a).with("B_K_MAJOR", b)
+        let source = Source::new(file).with_dtype(self.dtype).with("A_K_MAJOR", a).with("B_K_MAJOR", b);
+        source.with("SCALED", self.scaling.is_some())
+    }
+
+    fn has_fast_accumulation(self) -> bool {
+        self.scaling.is_some_and(|scaling| scaling.fast_accumulation)
     }
 
     /// The SMs that the GEMM may use.
@@ -87,7 +108,7 @@ pub type Variants = Vec<Box<dyn Variant>>;
 
 /// Fails with a `Skip` for a type that the GPU does not have.
 pub fn require_dtype(spec: GpuSpec, dtype: Dtype) -> Result<()> {
-    if dtype == Dtype::Fp8 && !spec.architecture().has_fp8 {
+    if dtype.is_fp8() && !spec.architecture().has_fp8 {
         skip!("fp8 needs compute capability 8.9, and this GPU has {}", spec.capability);
     }
     Ok(())
@@ -108,6 +129,9 @@ pub fn own_variants(spec: GpuSpec, kernel: Kernel, problem: GemmSpec) -> Result<
     match kernel {
         Kernel::Best => own_variants(spec, top_rung(spec, problem.dtype)?, problem),
         Kernel::Wgmma => hopper::wgmma_variants(spec, problem, None),
+        _ if problem.scaling.is_some() => {
+            skip!("{kernel} cannot run a layer in fp8: use --kernel best or cublas")
+        }
         Kernel::Mma => Ok(hopper::mma_variants(spec, problem)
             .into_iter()
             .chain(tiled::variants(spec, kernel, problem)?)

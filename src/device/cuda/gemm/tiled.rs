@@ -335,7 +335,7 @@ mod tests {
     fn no_launch_has_more_blocks_than_the_sms_that_communication_leaves() {
         let waves = |reserved_sms| {
             let problem =
-                GemmSpec { dtype: Dtype::Bf16, layout: Layout::Nt, shape: Shape::square(2560), reserved_sms };
+                GemmSpec { reserved_sms, ..GemmSpec::new(Dtype::Bf16, Layout::Nt, Shape::square(2560)) };
             let config = tile_configs(Kernel::Mma, Dtype::Bf16)[0];
             let variant = TiledVariant::fit(GpuSpec::A100, Kernel::Mma, problem, config).unwrap();
             variant.waves(GpuSpec::A100).collect_vec()
@@ -347,12 +347,7 @@ mod tests {
     #[test]
     fn only_a_nearly_empty_wave_is_peeled() {
         let peeled = |m, n| {
-            let problem = GemmSpec {
-                dtype: Dtype::Fp64,
-                layout: Layout::Nt,
-                shape: Shape::new(m, n, 4096),
-                reserved_sms: 0,
-            };
+            let problem = GemmSpec::new(Dtype::Fp64, Layout::Nt, Shape::new(m, n, 4096));
             let whole = TiledVariant::fit(
                 GpuSpec::H100,
                 Kernel::Mma,

@@ -7,32 +7,32 @@ use std::{
     process::{Command, Stdio},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::*;
+use super::{fp8::in_fp8, *};
 use crate::{
     device::{
         Queue, testing,
         testing::{on_each_device, values},
     },
-    layer::Shard,
+    layer::{Form, Shard},
     reference::{Pointwise, Random},
     types::{Block, Norm},
 };
 
-const LLAMA_LIKE: Block =
+pub const LLAMA_LIKE: Block =
     Block { seq_len: 5, heads: 4, kv_heads: 2, head_dim: 2, norm: Norm::Rms, rope: true };
-const GPT_LIKE: Block = Block { kv_heads: 4, norm: Norm::Layer, rope: false, ..LLAMA_LIKE };
+pub const GPT_LIKE: Block = Block { kv_heads: 4, norm: Norm::Layer, rope: false, ..LLAMA_LIKE };
 
 /// Two sequences.
-fn small(block: Block, sequence_parallel: bool) -> Layer {
+pub fn small(block: Block, sequence_parallel: bool) -> Layer {
     let activation = if block.norm == Norm::Rms { Activation::Swiglu } else { Activation::Gelu };
     let tokens = 2 * block.seq_len;
     Layer { tokens, activation, block: Some(block), ..layer(LayerKind::Block, sequence_parallel) }
 }
 
 /// A block that a GPU has kernels for, in the device's usual type.
-fn runnable(device: &dyn Device, block: Block) -> Layer {
+pub fn runnable(device: &dyn Device, block: Block) -> Layer {
     if device.info().kind == DeviceKind::Cpu {
         return small(block, false);
     }
@@ -41,9 +41,12 @@ fn runnable(device: &dyn Device, block: Block) -> Layer {
 }
 
 /// Calls `test` with the loaded buffers of a layer on one rank.
-fn on_one_rank<T>(device: &dyn Device, layer: Layer, test: impl FnOnce(&StepBuffers) -> T) -> T {
-    let job = Job { layer, ranks: 1, overlap: Overlap::None, chunks: 1, emulated: false };
-    let step = job.steps().swap_remove(0);
+pub fn on_one_rank<T>(device: &dyn Device, layer: Layer, test: impl FnOnce(&StepBuffers) -> T) -> T {
+    on_rank_0(device, Job { layer, ranks: 1, overlap: Overlap::None, chunks: 1, emulated: false }, test)
+}
+
+pub fn on_rank_0<T>(device: &dyn Device, job: Job, test: impl FnOnce(&StepBuffers) -> T) -> T {
+    let step = job.steps_on(device.info().kind).swap_remove(0);
     let arena = Arena::new(device, Footprint::of([&step.schedule])).unwrap();
     let kernel = if device.info().kind == DeviceKind::Cpu { Kernel::Naive } else { Kernel::Best };
     let buffers =
@@ -68,8 +71,21 @@ type Tensors = HashMap<&'static str, Vec<Vec<f64>>>;
 
 /// One rank's inputs and results by name.
 fn tensors(buffers: &StepBuffers) -> Tensors {
-    let read = |shard: &Shard| (shard.tensor.0, values(buffers.context.device, &buffers.shard(shard)));
-    inputs(buffers).chain(buffers.data().delivered()).map(read).collect()
+    let device = buffers.context.device;
+    let read = |shard: &Shard| {
+        let matrix = buffers.shard(shard).every_nth_column(device, shard.col_step).unwrap();
+        (shard.tensor.name, values(device, &matrix))
+    };
+    let shards = buffers.data().stored.iter().chain(inputs(buffers)).chain(buffers.data().delivered());
+    shards.filter(|shard| shard.tensor.form == Form::Values).map(read).collect()
+}
+
+/// The inputs and results of one step on one rank.
+pub fn tensors_after_a_step(device: &dyn Device, layer: Layer) -> Tensors {
+    on_one_rank(device, layer, |buffers| {
+        run_step(buffers);
+        tensors(buffers)
+    })
 }
 
 /// The tensors of a block on one rank, after each step.
@@ -93,9 +109,9 @@ impl Unsharded {
     /// Whether every result on one of `ranks` is its part of the unsharded tensor.
     pub fn matches(&self, buffers: &StepBuffers, step: usize, ranks: usize) -> bool {
         // Each replica of a KV head has its own term of dK.
-        let is_whole = |shard: &&Shard| shard.tensor.0 != "dK" || self.block.kv_replicas(ranks) == 1;
+        let is_whole = |shard: &&Shard| shard.tensor.name != "dK" || self.block.kv_replicas(ranks) == 1;
         buffers.data().delivered().filter(is_whole).all(|shard| {
-            let whole = &self.steps[step][shard.tensor.0][shard.first_row..];
+            let whole = &self.steps[step][shard.tensor.name][shard.first_row..];
             let rows = values(buffers.context.device, &buffers.shard(shard));
             let mut pairs =
                 rows.iter().zip(whole).flat_map(|(own, whole)| own.iter().zip(&whole[shard.first_col..]));
@@ -182,7 +198,7 @@ fn every_gradient_is_the_slope_of_the_forward_pass() {
         on_one_rank(device, small(block, false), |buffers| {
             run_step(buffers);
             let start = tensors(buffers);
-            let differentiable = inputs(buffers).filter(|input| input.tensor.0 != "dY").collect_vec();
+            let differentiable = inputs(buffers).filter(|input| input.tensor.name != "dY").collect_vec();
             assert_eq!(differentiable.len(), count);
             for input in differentiable {
                 let target = buffers.shard(input);
@@ -197,7 +213,7 @@ fn every_gradient_is_the_slope_of_the_forward_pass() {
                 };
                 let slope = (loss_after(STEP) - loss_after(-2.0 * STEP)) / (2.0 * STEP);
                 loss_after(STEP);
-                let name = input.tensor.0;
+                let name = input.tensor.name;
                 let claimed = dot(&start[&*format!("d{name}")], &values(device, &direction));
                 assert!(
                     (slope - claimed).abs() < 1e-6 * (1.0 + slope.abs()),
@@ -255,22 +271,13 @@ fn the_check_finds_a_zeroed_tile_or_a_stale_buffer_after_any_kernel(device: &dyn
 
 on_each_device!(the_check_finds_a_zeroed_tile_or_a_stale_buffer_after_any_kernel);
 
-/// Has `autograd.py` compare a block's output and gradients with PyTorch's in fp64.
-fn assert_matches_autograd(device: &dyn Device, layer: Layer, limit: f64) {
+/// A block's tensors, for `autograd.py` to compare with PyTorch's in fp64.
+fn for_autograd(device: &dyn Device, layer: Layer, limit: f64) -> Value {
     let Block { seq_len, head_dim, rope, .. } = layer.block.unwrap();
-    let tensors = on_one_rank(device, layer, |buffers| {
-        run_step(buffers);
-        tensors(buffers)
-    });
-    let problem =
-        json!({"seq_len": seq_len, "head_dim": head_dim, "rope": rope, "limit": limit, "tensors": tensors});
-    let mut python = Command::new("python3")
-        .args(["-c", include_str!("autograd.py")])
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    python.stdin.take().unwrap().write_all(problem.to_string().as_bytes()).unwrap();
-    assert!(python.wait().unwrap().success(), "{layer:?}");
+    let tensors = tensors_after_a_step(device, layer);
+    json!({
+        "seq_len": seq_len, "head_dim": head_dim, "rope": rope, "dtype": layer.dtype, "limit": limit, "tensors": tensors
+    })
 }
 
 mod on_gpu {
@@ -279,18 +286,28 @@ mod on_gpu {
     #[test]
     #[ignore = "needs a GPU"]
     fn the_block_matches_pytorchs_autograd() {
-        if !Command::new("python3").args(["-c", "import torch"]).status().is_ok_and(|status| status.success())
-        {
+        let python = |code: &str| Command::new("python3").args(["-c", code]).stdin(Stdio::piped()).spawn();
+        let has_torch = python("import importlib.util as util; exit(not util.find_spec('torch'))")
+            .is_ok_and(|mut python| python.wait().unwrap().success());
+        if !has_torch {
             return writeln!(io::stderr(), "SKIPPED the comparison with autograd: python3 has no torch")
                 .unwrap();
         }
+        let mut autograd = python(include_str!("autograd.py")).unwrap();
         let cpu = testing::cpu();
-        for block in [LLAMA_LIKE, GPT_LIKE] {
-            assert_matches_autograd(&*cpu, small(Block { head_dim: 6, ..block }, false), 1e-9);
-        }
         let gpu = testing::gpu();
-        for block in [LLAMA_LIKE, GPT_LIKE] {
-            assert_matches_autograd(&*gpu, runnable(&*gpu, block), 0.03);
-        }
+        let problems = [LLAMA_LIKE, GPT_LIKE].map(|block| {
+            let on_cpu = small(Block { head_dim: 6, ..block }, false);
+            let on_gpu = runnable(&*gpu, block);
+            [
+                for_autograd(&*cpu, on_cpu, 1e-9),
+                for_autograd(&*cpu, in_fp8(on_cpu), 1e-5),
+                for_autograd(&*gpu, on_gpu, 0.03),
+                for_autograd(&*gpu, in_fp8(on_gpu), 0.02),
+            ]
+        });
+        let problems = json!(problems.concat()).to_string();
+        autograd.stdin.take().unwrap().write_all(problems.as_bytes()).unwrap();
+        assert!(autograd.wait().unwrap().success());
     }
 }

@@ -1,6 +1,7 @@
 //! All ranks' schedules in one process, in any order that their dependencies allow.
 
 mod block;
+mod fp8;
 
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
@@ -36,10 +37,15 @@ struct Job {
 
 impl Job {
     fn steps(&self) -> Vec<RankStep> {
+        self.steps_on(DeviceKind::Cpu)
+    }
+
+    fn steps_on(&self, device: DeviceKind) -> Vec<RankStep> {
         let Self { layer, ranks, overlap, chunks, emulated } = *self;
         let choice = OverlapChoice { overlap, chunks: Some(chunks), comm_sms: None };
-        let step =
-            |rank| layer.step(StepConfig::new(&layer, GroupPosition { rank, ranks, emulated }, choice), 1);
+        let step = |rank| {
+            layer.step(StepConfig::new(&layer, device, GroupPosition { rank, ranks, emulated }, choice), 1)
+        };
         (0..if emulated { 1 } else { ranks }).map(step).collect()
     }
 }
@@ -174,7 +180,9 @@ fn one_core() -> Cpu {
 fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize) -> u64) -> bool {
     let device = &one_core();
     // Ranks can check a block's sums only together, and here they are not in step.
-    let unsharded = job.layer.block.filter(|_| !job.emulated).map(|_| Unsharded::of(device, job.layer));
+    // In fp8 the ranks' own shards have their own scales, so no run on one rank gives the same.
+    let is_comparable = !job.emulated && !job.layer.dtype.is_fp8();
+    let unsharded = job.layer.block.filter(|_| is_comparable).map(|_| Unsharded::of(device, job.layer));
     let steps = job.steps();
     let arenas =
         steps.iter().map(|own| Arena::new(device, Footprint::of([&own.schedule])).unwrap()).collect_vec();
@@ -204,7 +212,11 @@ fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize)
         let (rank, index) = possible.max_by_key(|&(rank, index)| priority(rank, index)).expect("a deadlock");
         run(device, &mut ranks, rank, index);
         for rank in ranks.iter_mut().filter(|rank| rank.done.iter().all(|&done| done)) {
-            let limit = |dtype| if dtype == Dtype::Fp64 { 1e-12 } else { 1e-6 };
+            let limit = |dtype| match dtype {
+                Dtype::Fp64 => 1e-12,
+                _ if job.layer.dtype.is_fp8() => 1e-5,
+                _ => 1e-6,
+            };
             let differs = |unsharded: &Unsharded| !unsharded.matches(&rank.buffers, rank.step, job.ranks);
             if !rank.buffers.verify(limit).unwrap().passed() || unsharded.as_ref().is_some_and(differs) {
                 return false;

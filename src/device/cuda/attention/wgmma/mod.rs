@@ -84,6 +84,7 @@ struct Schedule {
     group: u32,
     all_heads: u32,
     section: u32,
+    leaves_room: u32,
 }
 
 /// Laid out as `Scratch` in `backward/scratch.cuh`.
@@ -107,7 +108,7 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn forward(&self) -> Result<Pipeline> {
-        let Attention { shape, q, k, v, o, log_sum_exp, .. } = self.attention;
+        let Attention { shape, q, k, v, o, log_sum_exp, reserved_sms, .. } = self.attention;
         let all_heads = shape.sequences * shape.heads;
         let kv_head_bytes = 2 * shape.seq_len * shape.head_dim * k.dtype().bytes();
         let sections = (shape.sequences * shape.kv_heads * kv_head_bytes).div_ceil(SECTION_BYTES);
@@ -117,11 +118,12 @@ impl Pass<'_> {
             group: shape.group() as u32,
             all_heads: all_heads as u32,
             section: all_heads.div_ceil(sections).next_multiple_of(shape.group()) as u32,
+            leaves_room: (*reserved_sms > 0).into(),
         };
         let tasks = all_heads * shape.seq_len.div_ceil(BLOCK);
         let kernel = self
             .main_kernel(FORWARD, "attention_forward")?
-            .blocks(tasks.min(self.context.spec.sms))?
+            .blocks(tasks.min(self.context.spec.sms.saturating_sub(*reserved_sms)))?
             .arg(tensor_map(q, *shape, BLOCK)?)
             .arg(tensor_map(k, *shape, BLOCK)?)
             .arg(tensor_map(v, *shape, BLOCK)?)

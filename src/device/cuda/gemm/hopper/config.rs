@@ -102,33 +102,44 @@ impl Config {
 
     /// The K-steps of the next tile over which a tile's epilogue is spread. See `kernels/gemm/wgmma/epilogue.cuh`.
     fn epilogue_steps(&self) -> usize {
-        let passes = self
-            .epilogue
-            .map_or(0, |epilogue| if epilogue.gradient { 2 * epilogue.activation.fold() } else { 2 });
+        let passes = match self.epilogue {
+            None => 0,
+            Some(_) if self.promotes() => 1,
+            Some(epilogue) if epilogue.gradient => 2 * epilogue.activation.fold(),
+            Some(_) => 2,
+        };
         self.chunks() * (1 + passes) + 2 * usize::from(self.signalled)
     }
 
-    /// Registers that a consumer thread keeps its sums in. fp8 has a second set for one fragment.
+    /// Whether partial sums leave the tensor cores, to be added in fp32.
+    pub fn promotes(&self) -> bool {
+        self.problem.dtype == Dtype::Fp8 && !self.problem.has_fast_accumulation()
+    }
+
+    /// Registers that a consumer thread keeps its sums in. Promotion needs a second set for one fragment.
     fn sum_registers(&self) -> usize {
         match self.problem.dtype {
             Dtype::Fp64 => 2 * self.tile.sums(),
-            Dtype::Fp8 => self.tile.sums() + self.tile.n / 2,
+            _ if self.promotes() => self.tile.sums() + self.tile.n / 2,
             _ => self.tile.sums(),
         }
     }
 
     /// Whether a finished tile waits in registers and is stored during the next.
     pub fn late_store(&self) -> bool {
-        let halves = matches!(self.problem.dtype, Dtype::Bf16 | Dtype::Fp16);
+        let halves =
+            matches!(self.problem.dtype, Dtype::Bf16 | Dtype::Fp16) || self.problem.scaling.is_some();
+        // Promotion needs more registers for its loop.
+        let spare = if self.promotes() { 16 } else { 0 };
         halves
             && self.splits == 1
             && self.depth() >= self.epilogue_steps()
-            && self.tile.holds(self.sum_registers() * 3 / 2)
+            && self.tile.holds(self.sum_registers() + self.tile.sums() / 2 + spare)
     }
 
     /// Registers of data in a consumer thread.
     fn held_registers(&self) -> usize {
-        self.sum_registers() * if self.late_store() { 3 } else { 2 } / 2
+        self.sum_registers() + if self.late_store() { self.tile.sums() / 2 } else { 0 }
     }
 
     pub fn threads(&self) -> usize {
@@ -162,11 +173,12 @@ impl Config {
         let countable = rows * cols * self.splits < 1 << 31;
         // tf32's stores need their sums in other registers.
         let spare = if self.problem.dtype == Dtype::Tf32 { 16 } else { 0 };
-        // An epilogue pays only behind the next tile.
-        let hidden = self.epilogue.is_none()
-            || (self.late_store() && self.chunk_bytes() == 128 && self.tile.consumers <= 2);
+        // An epilogue pays only behind the next tile, or on the best tile for promotion, which has no room for that.
+        let pays = self.late_store() || (self.promotes() && self.tile.m == 256);
+        let can_fuse =
+            self.epilogue.is_none() || (pays && self.chunk_bytes() == 128 && self.tile.consumers <= 2);
         self.stages >= 3
-            && hidden
+            && can_fuse
             && (!self.signalled || (self.splits == 1 && !self.is_fp64()))
             && countable
             && self.tile.holds(self.sum_registers() + spare)
@@ -250,6 +262,8 @@ impl Config {
         let file = if self.is_fp64() { "gemm/dmma.cu" } else { "gemm/wgmma.cu" };
         let source = self.tile.define(self.operand_problem().source(file), self.held_registers());
         EpilogueKind::define(self.epilogue, source)
+            .with("A_IS_E5M2", self.problem.scaling.is_some_and(|scaling| scaling.a_dtype == Dtype::E5m2))
+            .with("PROMOTES", self.promotes())
             .with("SIGNALLED", self.signalled)
             .with("EPILOGUE_STEPS", self.epilogue_steps())
             .with("STAGES", self.stages)

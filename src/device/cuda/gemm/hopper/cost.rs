@@ -61,6 +61,7 @@ impl Alignment {
 /// The busiest block's way through K, in the kernel's order of the operands.
 struct MainLoop {
     dtype: Dtype,
+    promotes: bool,
     shape: Shape,
     k_major: [bool; 2],
     tile: Tile,
@@ -93,9 +94,8 @@ impl MainLoop {
 
     fn stage(&self) -> f64 {
         let Tile { m, n, consumers } = self.tile;
-        // A lone fp8 consumer leaves the tensor cores idle while it adds up its partial sums.
-        let tensor =
-            (m * n) as f64 / 32.0 * if self.dtype == Dtype::Fp8 && consumers == 1 { 1.5 } else { 1.0 };
+        // A lone consumer leaves the tensor cores idle while it adds up its partial sums.
+        let tensor = (m * n) as f64 / 32.0 * if self.promotes && consumers == 1 { 1.5 } else { 1.0 };
         let shared_memory = 0.72 * (m / 64 * (64 + n) + (m + self.b_rows) / 2) as f64;
         let into_sm = 1.73 * (self.a_rows + self.b_rows) as f64;
         let latency = 2360.0 / self.ring_stages as f64;
@@ -126,6 +126,7 @@ pub fn of_persistent(config: &Config, spec: GpuSpec) -> f64 {
     let GemmSpec { dtype, shape, layout, .. } = config.operand_problem();
     let main_loop = MainLoop {
         dtype,
+        promotes: config.promotes(),
         shape,
         k_major: layout.k_major(),
         tile: config.tile,
@@ -151,6 +152,7 @@ pub fn of_one_tile(variant: &OneTile, spec: GpuSpec) -> f64 {
     let resident = resident_clusters(spec, variant.cluster_size()) * variant.cluster_size();
     let main_loop = MainLoop {
         dtype: variant.problem.dtype,
+        promotes: false,
         shape: variant.shape(),
         k_major: variant.k_major(),
         tile: variant.tile,

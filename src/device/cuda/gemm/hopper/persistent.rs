@@ -93,7 +93,10 @@ impl Config {
         let kernel = if self.is_fp64() {
             kernel
         } else {
-            Flags::pass(flags, epilogue::matrices(gemm).into_iter().fold(kernel, KernelLaunch::matrix))
+            let kernel = epilogue::matrices(gemm).into_iter().fold(kernel, KernelLaunch::matrix);
+            let inverse_scale = |operand: usize| Some(&gemm.scaling.as_ref()?.inverse_scales[operand]);
+            let scalars = [inverse_scale(0), inverse_scale(1), epilogue::maximum(gemm)];
+            Flags::pass(flags, scalars.into_iter().fold(kernel, KernelLaunch::optional_pointer))
         };
         let kernel = kernel.with_pdl().blocks(plan.clusters * size)?;
         let resolved = Resolved {

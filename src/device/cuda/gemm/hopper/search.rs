@@ -96,13 +96,15 @@ fn persistent(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) 
         .map(|(tile, cluster)| Config { epilogue, ..Config::new(spec, problem, tile, cluster) })
         .filter(|config| config.is_valid() && config.clusters_on(spec) > 0);
     let all = plain.flat_map(|plain| divisions(plain, spec)).filter(Config::is_valid);
+    // The model was fitted to bf16, and is less sure of the best tile in an fp8 layer.
+    let per_tile = if problem.scaling.is_some() { VARIANTS_PER_TILE / 2 } else { VARIANTS_PER_TILE };
     let mut chosen: Vec<Ranked<Config>> = Vec::new();
     for next in rank(all, |config| cost::of_persistent(config, spec)) {
         let alike = chosen.iter().filter(|other| other.variant.tile == next.variant.tile).count();
         let near_best = chosen.first().is_none_or(|best| next.clocks < TOO_SLOW * best.clocks);
         // The model knows least about split GEMMs, and they are quick to time.
         let room = PERSISTENT_KERNELS * if next.variant.splits > 1 { 2 } else { 1 };
-        if chosen.len() < room && alike < VARIANTS_PER_TILE && near_best {
+        if chosen.len() < room && alike < per_tile && near_best {
             chosen.push(next);
         }
     }
@@ -232,7 +234,7 @@ mod tests {
                 [0, 1, 2].map(|axis| 1 + mix(case, axis) as usize % (2 << (mix(case, axis + 3) % 15)));
             let shape = Shape::new(m, n.next_multiple_of(8), k);
             let layout = Layout::value_variants()[case as usize % 3];
-            let problem = GemmSpec { dtype: Dtype::Bf16, layout, shape, reserved_sms: 0 };
+            let problem = GemmSpec::new(Dtype::Bf16, layout, shape);
             // MPS and MIG show a process only some of the SMs.
             let spec = GpuSpec { sms: if case % 5 == 0 { 6 } else { 132 }, ..GpuSpec::H100 };
             let variants = wgmma(spec, problem, None);
