@@ -4,9 +4,10 @@
 
 use std::io::Read;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
+use super::events::label;
 use crate::types::format_bytes;
 
 /// How much is read at a time. It fits a core's cache.
@@ -98,14 +99,16 @@ impl<R: Read> Stream<R> {
                     return Ok((value, &self.window[self.at - length..self.at]));
                 }
                 Some(Err(error)) if !error.is_eof() => {
-                    // The end of a broken name may lie past the window.
-                    if !self.mend_name() && !(self.advance()? && self.mend_name()) {
-                        bail!(
-                            "the value at byte {} is not a trace's ({:?} error)",
-                            self.passed + self.at as u64,
-                            error.classify()
-                        );
-                    }
+                    // The window may end inside a number, or before the end of a broken name.
+                    let may_be_cut =
+                        text.len() < WINDOW_BYTES || text.last().is_some_and(|last| b".eE+-".contains(last));
+                    let has_changed = (may_be_cut && self.advance()?) || self.mend_name();
+                    let at = self.passed + self.at as u64;
+                    ensure!(
+                        has_changed,
+                        "its value at byte {at} is wrong: {} of that value",
+                        label(&error.to_string())
+                    );
                 }
                 _ => ensure!(self.advance()?, "it is cut short"),
             }
@@ -129,5 +132,25 @@ impl<R: Read> Stream<R> {
             *byte = b'?';
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_window_may_end_anywhere_in_a_value() {
+        let items = r#"{"time": -1.5e+3, "name": "é\u00e9", "more": [-2.5E-1, true]}, 1234.5]"#;
+        for inside in 0..items.len() {
+            let text = " ".repeat(WINDOW_BYTES - inside) + items;
+            let mut stream = Stream::new(text.as_bytes(), u64::MAX);
+            stream.peek().unwrap();
+            stream.value::<serde::de::IgnoredAny>().unwrap();
+            stream.expect(b',').unwrap();
+            assert_eq!(stream.value::<Value>().unwrap().0, json!(1234.5), "{inside}");
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{
     io::Read,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
@@ -168,9 +168,8 @@ impl Reading {
         text: &[u8],
         catalogue: &Catalogue,
     ) -> Result<()> {
-        let Some((ts, dur)) = ts.zip(dur).filter(|&(_, dur)| cat != Category::Other && dur >= 0.0) else {
-            return Ok(());
-        };
+        let Some(dur) = dur.filter(|&dur| cat != Category::Other && dur >= 0.0) else { return Ok(()) };
+        let ts = ts.context("an event has a duration, but no time")?;
         ensure!(ts.abs() + dur < LATEST, "an event has the impossible time {ts} us, or duration {dur} us");
         let start = (ts - *self.zero.get_or_insert(ts)) * MICROSECOND;
         let end = start + dur * MICROSECOND;
