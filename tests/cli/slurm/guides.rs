@@ -6,14 +6,14 @@
 use std::fs;
 
 use super::{cluster::Cluster, templates::ROOT};
-use crate::support::*;
+use crate::{support::*, trace::model::Job};
 
 /// One node of CPUs gives `plan` no GPU's memory, and no link to another node.
 const WRAPPER: &str = r#"#!/bin/bash
 case $* in
 plan*--inter-node-bandwidth*) more=(--gpu-memory 80G) ;;
 plan*) more=(--gpu-memory 80G --inter-node-bandwidth 25GB/s) ;;
-predict* | doctor* | topo* | report* | compare* | *--ncu*) more=() ;;
+predict* | doctor* | topo* | report* | compare* | trace* | *--ncu*) more=() ;;
 *) more=(--device cpu --quick) ;;
 esac
 exec "$TPBENCH_BINARY" "$@" "${more[@]}"
@@ -22,13 +22,13 @@ exec "$TPBENCH_BINARY" "$@" "${more[@]}"
 const MODEL: &str = r#"{"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512,
     "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000, "max_position_embeddings": 128}"#;
 
-/// Runs a guide's shell blocks in order, and requires the files that it promises. `for_cpu` replaces the part of a
-/// command that needs a GPU.
-fn follow(guide: &str, for_cpu: Option<(&str, &str)>, files: &[&str]) -> Ran {
+/// Runs a guide's shell blocks in order, and requires the files that it promises. `for_cpu` replaces the parts of
+/// commands that need a GPU.
+fn follow(guide: &str, for_cpu: &[(&str, &str)], files: &[&str]) -> Ran {
     let page = fs::read_to_string(format!("{ROOT}/docs/guides/{guide}.md")).unwrap();
     let mut commands: String =
         page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect();
-    if let Some((written, instead)) = for_cpu {
+    for (written, instead) in for_cpu {
         assert_eq!(commands.matches(written).count(), 1, "{written}");
         commands = commands.replace(written, instead);
     }
@@ -48,6 +48,9 @@ fn follow(guide: &str, for_cpu: Option<(&str, &str)>, files: &[&str]) -> Ran {
         .file("saved.csv", crate::roofline::PROFILE)
         .env(CLOCK, "1e7")
         .env("TPBENCH_BINARY", binary());
+    let traced = Job { slow: vec![(2, 1.5)], ..Job::default() }.traces().into_iter().enumerate();
+    let job =
+        traced.fold(job, |job, (rank, trace)| job.file(&format!("traced{rank}.json"), &trace.to_string()));
     let ran = cluster.client(job).run();
     let last_command = ran.stderr.rsplit("\n+ ").next().unwrap();
     assert_eq!(ran.status, Some(0), "it ended at: {last_command}\n{ran}");
@@ -61,7 +64,7 @@ fn follow(guide: &str, for_cpu: Option<(&str, &str)>, files: &[&str]) -> Ran {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_cluster_can_be_accepted() {
-    let ran = follow("accept", None, &["fleet.html", "links.json", "site.csv"]);
+    let ran = follow("accept", &[], &["fleet.html", "links.json", "site.csv"]);
     assert!(
         ran.stdout.contains("caught, with status 1") && !ran.stdout.contains("has become slower"),
         "{ran}"
@@ -72,24 +75,28 @@ fn a_cluster_can_be_accepted() {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_layout_can_be_chosen() {
-    let ran = follow("layout", None, &["plan.html"]);
+    let ran = follow("layout", &[], &["plan.html"]);
     assert!(ran.stdout.contains("--tensor-model-parallel-size"), "{ran}");
 }
 
 #[test]
 #[ignore = "needs Slurm"]
 fn gemm_can_be_studied() {
-    follow("gemm", Some(("--size 512:8192", "--size 32:128")), &["study.html"]);
+    follow("gemm", &[("--size 512:8192", "--size 32:128")], &["study.html"]);
 }
 
-mod nsight {
-    #[test]
-    #[ignore = "needs Slurm and Nsight"]
-    fn a_slow_step_can_be_explained() {
-        let saved_profile =
-            ("scripts/ncu-roofline --profile-from-start off --", "cp saved.csv roofline.csv &&");
-        let ran = super::follow("slow-step", Some(saved_profile), &["step.trace.json", "kernels.html"]);
-        let traces = glob::glob(&format!("{}/profiles/*/rank0.nsys-rep", ran.folder().display())).unwrap();
-        assert_eq!(traces.count(), 1, "{ran}");
-    }
+#[test]
+#[ignore = "needs Slurm"]
+fn a_slow_step_can_be_explained() {
+    let suite = format!("cp {ROOT}/results/h200-suite.json suite.json");
+    let for_cpu = [
+        (
+            "srun scripts/profile-nsys --folder=traces -- python train.py",
+            "mkdir traces && cp traced*.json traces",
+        ),
+        ("srun ./tpbench --output suite.json", &suite),
+        ("scripts/ncu-roofline --profile-from-start off -- python train.py", "cp saved.csv roofline.csv"),
+    ];
+    let ran = follow("slow-step", &for_cpu, &["job.html", "step.json", "kernels.html"]);
+    assert!(ran.stdout.contains("warning: rank 2: takes") && ran.stdout.contains("NO REGRESSION"), "{ran}");
 }
