@@ -114,7 +114,7 @@ fn a_sites_table_is_judged_and_its_unused_row_is_named() {
     let table = "Our figures;;;\nDevice;Case;Published;Floor\n*H200*;gemm/cuda/best/bf16/*;2000,5 TFLOPS;90%\nH200;*;1T;0,9\n";
     let ran = shell("$0 report r.json --expected site.csv").file("site.csv", table).exits(0);
     let words = ran.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(words.contains("2000 TFLOP/s") && words.contains("line 4 matches nothing"), "{ran}");
+    assert!(words.contains("floor of 1800 TFLOP/s") && words.contains("line 4 matches nothing"), "{ran}");
 }
 
 #[test]

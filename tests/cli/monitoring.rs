@@ -101,5 +101,5 @@ fn the_reframe_check_passes_with_figures_and_fails_on_a_wrong_result() {
         read_json(&ran.folder().join("run.json"))["runs"][0]["testcases"][0]["perfvalues"].to_string();
     assert!(figures.contains("stream/cpu/triad") && figures.contains("GFLOP/s"), "{figures}\n{ran}");
     let wrong = reframe("--inject nan:0").exits(1);
-    assert!(wrong.stdout.contains("is wrong on rank 0"), "{wrong}");
+    assert!(wrong.stdout.contains("gave a wrong result in gemm/cpu"), "{wrong}");
 }
