@@ -1,15 +1,15 @@
 #!/usr/bin/env python3
 """Scores `predict` and `plan` on published measurements, and prints the tables of docs/predict.md and docs/plan.md.
 
-The exit status is 1 if the collectives miss a target on the machines that the model was not fitted to. The table of
-steps names the targets that it misses.
+The exit status is 1 if the collectives miss a target on the machines that the model was not fitted to. The tables of
+steps and of recipes name the targets that they miss.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from scores import collectives, steps
+from scores import collectives, recipes, steps
 
 
 def main() -> None:
@@ -17,12 +17,15 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("tpbench"))
     parser.add_argument("data", type=Path, help="a folder with the files that those pages list")
     arguments = parser.parse_args()
-    for name in [*(machine.file for machine in collectives.MACHINES), steps.VTRAIN, steps.SAILOR]:
+    machines = [machine.file for machine in collectives.MACHINES]
+    for name in [*machines, steps.VTRAIN, steps.SAILOR, *recipes.FILES]:
         if not (arguments.data / name).is_file():
             parser.error(f"{arguments.data} has no {name}: see docs/predict.md and docs/plan.md")
     missed = collectives.print_table(arguments.binary, arguments.data)
     print()
     steps.print_table(arguments.binary, arguments.data)
+    print()
+    recipes.print_table(arguments.binary, arguments.data)
     if missed:
         sys.exit("missed the target for: " + "; ".join(missed))
 

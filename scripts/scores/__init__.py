@@ -1,4 +1,4 @@
-"""The two halves of score-predictions.py, and what they share."""
+"""The parts of score-predictions.py, and what they share."""
 
 import csv
 import json
@@ -23,6 +23,9 @@ def template() -> dict[str, Any]:
 def ask(binary: Path, arguments: list[str]) -> dict[str, Any]:
     """The report that tpbench prints for `arguments`."""
     command = [str(binary.resolve()), *arguments, "--format=json"]
-    ran = subprocess.run(command, check=True, stdout=subprocess.PIPE)
+    ran = subprocess.run(command, check=False, capture_output=True, text=True)
+    # A plan in which nothing fits has status 2, and a report all the same.
+    if not ran.stdout:
+        raise RuntimeError(f"{' '.join(command)}: {ran.stderr}")
     report: dict[str, Any] = json.loads(ran.stdout)
     return report

@@ -1,90 +1,28 @@
-"""Scores `tpbench plan` against published training steps.
+"""Scores `tpbench plan` against sweeps of layouts that ran on Megatron-DeepSpeed.
 
 Each machine is described by its rates alone, so `plan` sees none of its steps.
 """
 
-import json
 import statistics
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import ask, rows_of, template
+from . import rows_of
+from .plans import A100, GH200, Job, Machine, Model, plan
 
 VTRAIN = "step_vtrain_a100.csv"
 SAILOR = "step_sailor_gh200.csv"
 PICK_TARGET = 1.05
 FACTOR_TARGET = (0.9, 1.4)
 ERROR_TARGET = 0.08
-# Both sources ran Megatron-DeepSpeed, whose attention is unfused and whose collectives block.
+LAYOUTS = ("--zero=0", "--virtual-stages=1", "--cp=1", "--sequence-parallel=false")
+# Megatron-DeepSpeed's attention is unfused, and its collectives block.
 AS_RUN = ("--attention=unfused", "--no-overlap")
-
-
-@dataclass(frozen=True)
-class Machine:
-    name: str
-    sms: int
-    memory_gib: int
-    dtype: str
-    peak_flops: float
-    gemm_flops: float
-    memory_bytes_per_second: float
-    flags: tuple[str, ...]
-
-
-A100 = Machine(
-    name="A100",
-    sms=108,
-    memory_gib=80,
-    dtype="bf16",
-    peak_flops=312e12,
-    gemm_flops=264e12,
-    memory_bytes_per_second=1.75e12,
-    flags=(
-        "--ranks-per-node=8",
-        "--intra-node-topology=switch",
-        "--intra-node-bandwidth=230G",
-        "--inter-node-bandwidth=12.5G",
-        "--recompute=full",
-    ),
-)
-GH200 = Machine(
-    name="GH200",
-    sms=132,
-    memory_gib=95,
-    # Sailor's job script asks for no 16-bit type. The rate is an H200's, sustained.
-    dtype="tf32",
-    peak_flops=535e12,
-    gemm_flops=342e12,
-    memory_bytes_per_second=3.7e12,
-    flags=(
-        "--ranks-per-node=4",
-        "--intra-node-topology=mesh",
-        "--intra-node-bandwidth=345G",
-        "--inter-node-bandwidth=25G",
-        "--recompute=none",
-    ),
-)
-
-
-@dataclass(frozen=True)
-class Model:
-    hidden: int
-    heads: int
-    layers: int
-    seq_len: int
-    vocabulary: int = 50304
-
-
-@dataclass(frozen=True)
-class Job:
-    """What `plan` is asked once. Its steps differ only in their layouts."""
-
-    model: Model
-    gpus: int
-    global_batch: int
+VTRAIN_FLAGS = ("--recompute=full", "--gradients=bf16")
+# Sailor's job script asks for no 16-bit type.
+SAILOR_FLAGS = ("--recompute=none", "--dtype=tf32")
 
 
 @dataclass(frozen=True)
@@ -105,6 +43,7 @@ class Step:
 class Case:
     title: str
     machine: Machine
+    flags: tuple[str, ...]
     steps: list[Step]
 
 
@@ -130,9 +69,9 @@ class Score:
         return [target for target, met in is_met.items() if not met]
 
 
-def step_of(row: dict[str, str], model: Model, seconds: float) -> Step:
+def step_of(row: dict[str, str], model: Model, seq_len: int, seconds: float) -> Step:
     layout = Layout(int(row["tp"]), int(row["pp"]), int(row["micro_batch"]))
-    job = Job(model, layout.tp * layout.pp * int(row["dp"]), int(row["global_batch"]))
+    job = Job(model, seq_len, layout.tp * layout.pp * int(row["dp"]), int(row["global_batch"]))
     return Step(job, layout, seconds)
 
 
@@ -141,7 +80,8 @@ def cases(folder: Path) -> Iterator[Case]:
         return [
             step_of(
                 row,
-                Model(int(row["hidden"]), int(row["heads"]), int(row["layers"]), int(row["seq"])),
+                Model.gpt(int(row["layers"]), int(row["hidden"]), int(row["heads"])),
+                int(row["seq"]),
                 float(row["step_ms"]) / 1e3,
             )
             for row in rows_of(folder / VTRAIN)
@@ -150,63 +90,27 @@ def cases(folder: Path) -> Iterator[Case]:
 
     def sailor(name: str, model: Model) -> list[Step]:
         rows = rows_of(folder / SAILOR)
-        return [step_of(row, model, float(row["step_s"])) for row in rows if row["model"] == name]
+        return [
+            step_of(row, model, 2048, float(row["step_s"])) for row in rows if row["model"] == name
+        ]
 
-    neo = sailor("GPT-NEO", Model(hidden=2560, heads=32, layers=32, seq_len=2048))
-    opt = sailor("OPT-350", Model(hidden=1024, heads=16, layers=24, seq_len=2048))
-    yield Case("GPT 3.6B on 64 A100", A100, vtrain(set="multi", hidden="3072"))
-    yield Case("GPT 39B on 512 A100", A100, vtrain(set="multi", hidden="8192"))
-    yield Case("16 small GPTs on up to 8 A100", A100, vtrain(set="single"))
-    yield Case("GPT-Neo 2.7B on 8 to 256 GH200", GH200, neo)
-    yield Case("OPT 350M on 4 to 128 GH200", GH200, opt)
-
-
-def report_of(machine: Machine) -> dict[str, Any]:
-    """One GPU, with one sustained GEMM and STREAM's triad."""
-    report = template()
-    report["ranks"][0]["device"] |= {
-        "name": machine.name,
-        "multiprocessors": machine.sms,
-        "memory_bytes": machine.memory_gib << 30,
-        "peak_flops_per_second": {machine.dtype: machine.peak_flops},
-    }
-
-    def at_rate(prefix: str, metric: str, rate: float) -> dict[str, Any]:
-        result: dict[str, Any] = next(r for r in report["results"] if r["case"].startswith(prefix))
-        return result | {"metrics": {metric: rate}}
-
-    gemm = "gemm/cuda/best/bf16/nt/8192x8192x8192/sustained"
-    results = [
-        at_rate(gemm, "flops_per_second", machine.gemm_flops),
-        at_rate("stream/cuda/triad", "bytes_per_second", machine.memory_bytes_per_second),
-    ]
-    results[0]["params"]["dtype"] = machine.dtype
-    return report | {"results": results}
-
-
-def plan(
-    binary: Path, machine: Machine, job: Job, flags: tuple[str, ...]
-) -> dict[Layout, dict[str, Any]]:
-    config = {
-        "model_type": "gpt2",
-        "n_embd": job.model.hidden,
-        "n_head": job.model.heads,
-        "n_layer": job.model.layers,
-        "n_positions": job.model.seq_len,
-        "vocab_size": job.model.vocabulary,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        Path(folder, "report.json").write_text(json.dumps(report_of(machine)))
-        asked = ["plan", f"{folder}/report.json", f"--model={folder}", "--zero=0"]
-        asked += [f"--gpus={job.gpus}", f"--global-batch={job.global_batch}"]
-        report = ask(binary, [*asked, f"--dtype={machine.dtype}", *machine.flags, *flags])
-    return {Layout(one["tp"], one["pp"], one["micro_batch"]): one for one in report["layouts"]}
+    neo = sailor("GPT-NEO", Model.gpt(layers=32, hidden=2560, heads=32))
+    opt = sailor("OPT-350", Model.gpt(layers=24, hidden=1024, heads=16))
+    yield Case("GPT 3.6B on 64 A100", A100, VTRAIN_FLAGS, vtrain(set="multi", hidden="3072"))
+    yield Case("GPT 39B on 512 A100", A100, VTRAIN_FLAGS, vtrain(set="multi", hidden="8192"))
+    yield Case("16 small GPTs on up to 8 A100", A100, VTRAIN_FLAGS, vtrain(set="single"))
+    yield Case("GPT-Neo 2.7B on 8 to 256 GH200", GH200, SAILOR_FLAGS, neo)
+    yield Case("OPT 350M on 4 to 128 GH200", GH200, SAILOR_FLAGS, opt)
 
 
 def score(binary: Path, case: Case, flags: tuple[str, ...]) -> Score:
     jobs = dict.fromkeys(step.job for step in case.steps)
-    plans = {job: plan(binary, case.machine, job, flags) for job in jobs}
+
+    def by_layout(job: Job) -> dict[Layout, dict[str, Any]]:
+        layouts = plan(binary, case.machine, job, [*LAYOUTS, *case.flags, *flags])
+        return {Layout(one["tp"], one["pp"], one["micro_batch"]): one for one in layouts}
+
+    plans = {job: by_layout(job) for job in jobs}
 
     def predicted(step: Step) -> float:
         return float(plans[step.job][step.layout]["seconds"])
@@ -214,13 +118,16 @@ def score(binary: Path, case: Case, flags: tuple[str, ...]) -> Score:
     def pick(steps: list[Step]) -> float:
         return min(steps, key=predicted).seconds / min(step.seconds for step in steps)
 
-    def factor(model: Model) -> float:
-        steps = [step for step in case.steps if step.job.model == model]
+    def kind(step: Step) -> tuple[Model, int]:
+        return step.job.model, step.job.seq_len
+
+    def factor(wanted: tuple[Model, int]) -> float:
+        steps = [step for step in case.steps if kind(step) == wanted]
         return statistics.median(step.seconds / predicted(step) for step in steps)
 
     by_job = [[step for step in case.steps if step.job == job] for job in jobs]
-    factors = {model: factor(model) for model in dict.fromkeys(job.model for job in jobs)}
-    errors = [abs(factors[s.job.model] * predicted(s) / s.seconds - 1) for s in case.steps]
+    factors = {one: factor(one) for one in dict.fromkeys(map(kind, case.steps))}
+    errors = [abs(factors[kind(s)] * predicted(s) / s.seconds - 1) for s in case.steps]
     return Score(
         picks=[pick(steps) for steps in by_job if len(steps) > 1],
         factors=list(factors.values()),

@@ -3,13 +3,17 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::{
     error::{Exit, usage},
     flags::{Output, Strictness, Tags},
     layer::JobInfo,
-    planner::predict::{LaunchOverhead, LinkFlags, PerLink},
-    report::{Finding, Kind, Outcome, Report, Run},
+    planner::{
+        healthy,
+        predict::{LaunchOverhead, LinkFlags, PerLink},
+    },
+    report::{Finding, Kind, Outcome, Report, Run, Setup},
     types::{DeviceKind, SizeClass, Topology, Transport, parse_count, parse_latency, parse_rate},
     verdict::analyse,
 };
@@ -24,6 +28,9 @@ const MACHINE: &str = "Machine";
 pub struct MachineOptions {
     /// A saved report, with the rates of GEMMs and of links
     pub file: PathBuf,
+    /// Whose rates to take from a report of several GPU models, such as H200
+    #[arg(long, help_heading = MACHINE, value_name = "NAME")]
+    gpu_model: Option<String>,
     /// Ranks on a node [default: as in the report, or 4 if that has one rank]
     #[arg(long, help_heading = MACHINE, value_name = "N", value_parser = parse_count)]
     ranks_per_node: Option<usize>,
@@ -57,6 +64,50 @@ pub struct MachineOptions {
 }
 
 impl MachineOptions {
+    /// The report, with the rates of its healthy GPUs of one model, and a note on those that were left out.
+    pub fn load(&self) -> Result<(Report, Vec<Finding>)> {
+        let mut report = Report::load(&self.file)?;
+        analyse(&mut report, &self.strictness.criteria());
+        let model = self.gpu_model(&report)?;
+        let notes = healthy::keep(&mut report, model.as_deref());
+        Ok((report, Vec::from_iter(notes)))
+    }
+
+    /// The name of the GPU that counts. `None` for a report without GPUs.
+    fn gpu_model(&self, report: &Report) -> Result<Option<String>> {
+        let gpus =
+            report.ranks.iter().map(|rank| &rank.device).filter(|device| device.kind == DeviceKind::Cuda);
+        let names = gpus.map(|device| device.name.as_str()).unique().collect_vec();
+        let is_asked = |name: &str| {
+            let mut spellings = name.split([' ', '-']).chain([name]);
+            self.gpu_model
+                .as_ref()
+                .is_none_or(|asked| spellings.any(|own| own.eq_ignore_ascii_case(asked.trim())))
+        };
+        let file = self.file.display();
+        let flags = names.iter().map(|name| format!("--gpu-model {name:?}")).join(" or ");
+        match names.iter().filter(|name| is_asked(name)).collect_vec()[..] {
+            [name] => Ok(Some(name.to_string())),
+            [] if self.gpu_model.is_none() => Ok(None),
+            [] if names.is_empty() => usage!("{file} has no GPUs: leave out --gpu-model"),
+            [] => usage!("{file} has no GPU of that model: pass {flags}"),
+            _ => usage!("{file} mixes GPU models, and a job runs on one: pass {flags}"),
+        }
+    }
+
+    /// A note that the size of a node is a guess, if it is one and `gpus` may not be alone in theirs.
+    pub fn assumed_node(&self, report: &Report, gpus: usize) -> Option<Finding> {
+        let is_guessed = self.ranks_per_node.is_none() && report.ranks.len() == 1 && gpus > 1;
+        is_guessed.then(|| {
+            let assumption = format!("the report has one rank, so nodes are assumed to have {USUAL_NODE}");
+            Finding::new(Setup::Assumed {
+                assumption,
+                remedy: "pass --ranks-per-node".to_owned(),
+                widths: None,
+            })
+        })
+    }
+
     /// The report's machine, as if it had any number of ranks.
     pub fn job(&self, report: &Report) -> Result<JobInfo> {
         let Some(first) = report.ranks.first() else {

@@ -77,7 +77,7 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<Exit> {
     let machine = &options.machine;
-    let source = Report::load(&machine.file)?;
+    let (source, mut notes) = machine.load()?;
     let job = machine.job(&source)?;
     let flags = machine.link_flags(&source);
     let mut predictor = Predictor::new(&source, &flags, machine.launch_overhead_or(LaunchOverhead::Tpbench));
@@ -90,6 +90,9 @@ pub fn run(options: &Options) -> Result<Exit> {
         let reason = results.iter().find_map(|record| record.reason.as_deref()).unwrap_or_default();
         usage!("nothing can be predicted from {}: {reason}", machine.file.display());
     }
-    let notes = predictor.warnings();
+    notes.extend(
+        machine.assumed_node(&source, results.iter().map(|record| record.rank_count).max().unwrap_or(1)),
+    );
+    notes.extend(predictor.warnings());
     machine.deliver(source, notes, |empty| Report { results, ..empty })
 }

@@ -20,5 +20,5 @@ pub fn complete(report: &mut Report) {
         energy::complete(record);
         record.pop = pop::trees(&report.ranks, &record.times).map(Box::new);
     }
-    report.scaling = scaling::series(&report.ranks, &report.results);
+    report.update_scaling(scaling::series(&report.ranks, &report.results));
 }

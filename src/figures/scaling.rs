@@ -36,7 +36,7 @@ pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
             layer,
             base_rank_count: base.rank_count,
             pays_up_to: advice::pays_up_to(&points),
-            advice: advice::advise(&layer, &points, memory).filter(|_| mode == ScalingMode::Strong),
+            advice: None,
             points,
         };
         Some(if series.has_unequal_cores() { without_advice(series) } else { series })
@@ -46,7 +46,6 @@ pub fn series(ranks: &[Rank], results: &[Record]) -> Vec<Series> {
 
 fn without_advice(mut series: Series) -> Series {
     series.pays_up_to = None;
-    series.advice = None;
     series.points.iter_mut().for_each(|point| point.limit = None);
     series
 }

@@ -54,7 +54,7 @@ impl BlockOptions {
         device: DeviceKind,
     ) -> Result<Vec<Layer>> {
         let blocks = or_sizes(&self.seq_len, &[plain.tokens]).into_iter().flat_map(|seq_len| match &model {
-            Some(model) => vec![Block::of(model, seq_len)],
+            Some(model) => vec![Block::of(&model.with_usual_heads(), seq_len)],
             None => self.by_hand(plain.hidden, seq_len),
         });
         let layer = |block: Block| {

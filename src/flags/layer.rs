@@ -1,10 +1,7 @@
 //! The flags that describe a layer, and the runs that they expand to. `tp`, `scale` and `predict` share them.
 
 use anyhow::Result;
-use clap::{
-    ValueEnum,
-    builder::{PossibleValuesParser, TypedValueParser},
-};
+use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
 
 use super::block::BlockOptions;
@@ -13,8 +10,8 @@ use crate::{
     import,
     layer::{JobInfo, LayerRun, NCCL_SMS, OverlapChoice},
     types::{
-        Activation, AttentionShape, Block, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig,
-        Overlap, Regime, SizeClass, Sizes, Transport, or_default,
+        Activation, Block, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime,
+        SizeClass, Sizes, Transport, or_default,
     },
 };
 
@@ -76,13 +73,6 @@ pub struct LayerOptions {
     regime: Vec<Regime>,
 }
 
-/// The help of `plan` leaves fp8 out. It still parses, so that the command can say why it is refused.
-pub fn dtypes() -> impl TypedValueParser<Value = Dtype> {
-    let value = |dtype: &Dtype| Some(dtype.to_possible_value()?.hide(*dtype == Dtype::Fp8));
-    PossibleValuesParser::new(Dtype::value_variants().iter().filter_map(value))
-        .try_map(|name| Dtype::from_str(&name, false))
-}
-
 struct DefaultSizes {
     tokens: usize,
     hidden: usize,
@@ -133,15 +123,6 @@ impl LayerOptions {
     }
 
     fn validate(&self, job: &JobInfo) -> Result<()> {
-        if (self.layer.is_empty() || self.layer.contains(&LayerKind::Block))
-            && let Some(model) =
-                self.model.iter().find(|model| !AttentionShape::HEAD_DIMS.contains(&model.head_dim))
-        {
-            usage!(
-                "{model} has a head dimension of {}, and attention has kernels for 64 and 128: pass --layer mlp for its MLP alone",
-                model.head_dim
-            );
-        }
         let half_of_sms = job.sms.map_or(usize::MAX, |all| all / 2);
         if let Some(value) = or_sizes(&self.comm_sms, &[]).into_iter().find(|&value| value > half_of_sms) {
             usage!("--comm-sms {value} is too many: use at most {half_of_sms}");

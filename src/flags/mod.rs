@@ -15,7 +15,7 @@ use clap::{Args, Command, Id};
 
 pub use self::{
     judging::{FleetJudging, HostJudging, Strictness},
-    layer::{LayerOptions, dtypes},
+    layer::LayerOptions,
     measuring::{Binding, DEFAULT_SEED, Drill, LAUNCH, Launch, Measuring, Mpi, Placing, Sampling},
     output::{Output, Tags, also_prints},
 };

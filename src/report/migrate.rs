@@ -5,13 +5,44 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::{
-    Gap, GapCause, HostStatus, Kind, Label, PairTime, Rank, Record, Report, Spread, Status, case::Judged,
+    Gap, GapCause, HostStatus, Kind, Label, PairTime, Rank, Record, Report, Series, Spread, Status,
+    case::Judged,
 };
-use crate::types::{IdSet, Link};
+use crate::types::{Dtype, IdSet, Link};
 
 /// Stands in for `kind` until [`migrate`] has worked it out.
 pub(super) fn unknown_kind() -> Kind {
     Kind::Run
+}
+
+/// A layout from before `cp` and `virtual_stages` has one of each.
+pub(super) fn undivided() -> usize {
+    1
+}
+
+/// Stands in for a layout's `gradients` until [`migrate`] has worked them out.
+pub(super) fn unknown_gradients() -> Dtype {
+    Dtype::Fp32
+}
+
+impl Report {
+    /// Replaces `scaling`. A series that is unchanged keeps what was saved of its model's memory, and its advice, since
+    /// earlier releases counted and advised differently.
+    pub(crate) fn update_scaling(&mut self, mut fresh: Vec<Series>) {
+        let times = |series: &Series| {
+            series.points.iter().map(|point| (point.case.clone(), point.seconds)).collect_vec()
+        };
+        for series in &mut fresh {
+            let Some(saved) = self.scaling.iter().find(|saved| times(saved) == times(series)) else {
+                continue;
+            };
+            series.advice = saved.advice;
+            for (point, saved) in series.points.iter_mut().zip(&saved.points) {
+                point.fit = saved.fit.or(point.fit);
+            }
+        }
+        self.scaling = fresh;
+    }
 }
 
 pub(super) fn migrate(report: &mut Report) {
@@ -25,9 +56,24 @@ pub(super) fn migrate(report: &mut Report) {
     for gap in report.merged.iter_mut().flat_map(|merged| &mut merged.gaps) {
         gap.cause = gap_cause(gap);
     }
+    complete_layouts(report);
     // These had only a message. All other findings are derived again.
     for note in &mut report.run.notes {
         note.cause = note.message.clone();
+    }
+}
+
+/// The first layout that fitted was recommended, with gradients in the weights' type.
+fn complete_layouts(report: &mut Report) {
+    let Some(plan) = &mut report.plan else { return };
+    for layout in report.layouts.iter_mut().chain(&mut plan.with_sequence_parallel) {
+        layout.gradients = if plan.dtype == Dtype::Tf32 { Dtype::Fp32 } else { plan.dtype };
+        layout.tokens_per_second_per_gpu = layout.tokens_per_second / plan.gpus.max(1) as f64;
+        layout.flops_per_second_per_gpu =
+            layout.tokens_per_second_per_gpu * plan.model.flops_per_token(plan.seq_len);
+    }
+    if let Some(best) = report.layouts.iter_mut().find(|layout| layout.fits) {
+        best.recommended = true;
     }
 }
 

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::types::{Dtype, ModelConfig, Overlap, named_enum};
+use super::migrate;
+use crate::types::{Dtype, ModelConfig, Overlap, Topology, named_enum};
 
 /// A training job. The report's `layouts` are the ways to run it.
 #[skip_serializing_none]
@@ -20,9 +21,17 @@ pub struct TrainingPlan {
     /// With `backward`, the data-parallel collectives are hidden too.
     pub overlap: Overlap,
     pub gpu_memory_bytes: usize,
+    /// The share of that memory which the recommended layout should leave free.
+    #[serde(default)]
+    pub headroom: f64,
+    /// The GPUs of a node, and how they are connected.
+    pub ranks_per_node: Option<usize>,
+    pub topology: Option<Topology>,
+    /// One GPU's peak, of which `mfu` is a share.
+    pub peak_flops_per_second: Option<f64>,
     /// If no layout fits: the fewest GPUs above `gpus` on which one does.
     pub fits_from_gpus: Option<usize>,
-    /// The fastest layout that fits with sequence parallelism, if that was not asked for and would be faster.
+    /// A faster layout with sequence parallelism, in a saved plan whose `layouts` have none.
     pub with_sequence_parallel: Option<ParallelLayout>,
 }
 
@@ -41,7 +50,7 @@ named_enum! {
     Recompute {
         /// Nothing
         None = "none",
-        /// Attention and the norms
+        /// The scores of unfused attention
         Selective = "selective",
         /// Every block, from its input
         Full = "full",
@@ -55,6 +64,12 @@ pub struct ParallelLayout {
     pub tp: usize,
     /// Pipeline stages.
     pub pp: usize,
+    /// The chunks of layers that each stage holds. Above 1, the pipeline is interleaved.
+    #[serde(default = "migrate::undivided")]
+    pub virtual_stages: usize,
+    /// The context-parallel width: the GPUs that divide each sequence.
+    #[serde(default = "migrate::undivided")]
+    pub cp: usize,
     /// Data-parallel replicas.
     pub dp: usize,
     /// Sequences that pass through the model together.
@@ -63,7 +78,19 @@ pub struct ParallelLayout {
     /// The ZeRO stage. At 1 the replicas divide the optimiser's state, and at 3 also the weights and gradients.
     pub zero: u8,
     pub sequence_parallel: bool,
+    /// Whether the tensor-parallel collectives are pipelined with their GEMMs.
+    #[serde(default)]
+    pub tp_overlap: bool,
+    /// The type in which gradients are accumulated and reduced.
+    #[serde(default = "migrate::unknown_gradients")]
+    pub gradients: Dtype,
     pub fits: bool,
+    /// Whether it fits, but without the plan's headroom.
+    #[serde(default)]
+    pub tight: bool,
+    /// Set on one layout, if any fits: the fastest that is not tight, or else the smallest.
+    #[serde(default)]
+    pub recommended: bool,
     /// What the fullest GPU needs: the sum of `memory`.
     pub memory_bytes: f64,
     pub memory: MemoryParts,
@@ -71,7 +98,12 @@ pub struct ParallelLayout {
     pub seconds: f64,
     /// Of all GPUs together.
     pub tokens_per_second: f64,
-    /// Model FLOP utilisation: the model's FLOP/s, without recomputation, over the GPUs' peak.
+    #[serde(default)]
+    pub tokens_per_second_per_gpu: f64,
+    /// The model's FLOP, without recomputation.
+    #[serde(default)]
+    pub flops_per_second_per_gpu: f64,
+    /// Model FLOP utilisation: `flops_per_second_per_gpu` over a GPU's peak.
     pub mfu: f64,
     pub parts: StepParts,
 }
@@ -82,6 +114,9 @@ pub struct StepParts {
     /// An average GPU's blocks, recomputation, embedding and output layer, and the optimiser.
     pub compute: f64,
     pub tensor_parallel: f64,
+    /// Passing keys and values round the GPUs that divide a sequence.
+    #[serde(default)]
+    pub context_parallel: f64,
     /// The bubble, waiting for the slowest stage, and transfers between stages.
     pub pipeline: f64,
     /// Reducing gradients and gathering weights.
@@ -101,7 +136,7 @@ pub struct MemoryParts {
 
 impl StepParts {
     pub fn total(&self) -> f64 {
-        self.compute + self.tensor_parallel + self.pipeline + self.data_parallel
+        self.compute + self.tensor_parallel + self.context_parallel + self.pipeline + self.data_parallel
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Series {
     pub points: Vec<Point>,
     /// The width with the most speed-up among those with an efficiency of a half or more.
     pub pays_up_to: Option<usize>,
-    /// In a strong series of a named model, on devices whose memory is known.
+    /// Only in a saved report that has it. `tpbench plan` recommends layouts.
     pub advice: Option<Advice>,
 }
 
@@ -76,11 +76,6 @@ impl Point {
     /// Whether its model, if it has one, can be divided at this width.
     pub fn is_usable(&self) -> bool {
         self.fit.is_none_or(|fit| fit.heads != Heads::Uneven)
-    }
-
-    /// Whether its model is known to fit at this width.
-    pub fn fits(&self) -> bool {
-        self.fit.is_some_and(|fit| fit.fits == Some(true))
     }
 }
 

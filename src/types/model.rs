@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Activation, named_enum};
+use super::{Activation, AttentionShape, named_enum};
 
 named_enum! {
     /// A built-in model. [`Model::config`] gives its shapes.
@@ -63,6 +63,9 @@ pub struct ModelConfig {
     pub positions: Positions,
     /// Whether the output layer uses the embedding's weights.
     pub tied_embeddings: bool,
+    /// What its block has and tpbench's lacks, in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub differences: Option<ModelName>,
 }
 
 const LLAMA3_8B: ModelConfig = ModelConfig {
@@ -79,6 +82,7 @@ const LLAMA3_8B: ModelConfig = ModelConfig {
     norm: Norm::Rms,
     positions: Positions::Rotary { theta: 500_000 },
     tied_embeddings: false,
+    differences: None,
 };
 const LLAMA3_70B: ModelConfig = ModelConfig {
     name: ModelName("llama3-70b"),
@@ -110,6 +114,7 @@ const GPT3_175B: ModelConfig = ModelConfig {
     norm: Norm::Layer,
     positions: Positions::Learned,
     tied_embeddings: true,
+    differences: None,
 };
 
 impl Model {
@@ -178,6 +183,24 @@ impl ModelConfig {
         self.layers as f64 * self.block_parameters() + embeddings + positions as f64 + self.norm_parameters()
     }
 
+    /// The FLOP that training needs for one token, forward and backward. The causal mask halves attention's.
+    pub(crate) fn flops_per_token(&self, seq_len: usize) -> f64 {
+        let attention = seq_len as f64 * (self.heads * self.head_dim) as f64;
+        6.0 * (self.layers as f64 * (self.block_parameters() + attention) + self.embedding_parameters())
+    }
+
+    /// This model with heads for which attention has a kernel. Q, K and V keep their columns, and so their FLOP, as
+    /// far as whole heads allow.
+    pub(crate) fn with_usual_heads(self) -> Self {
+        if AttentionShape::HEAD_DIMS.contains(&self.head_dim) {
+            return self;
+        }
+        let kv_columns = self.kv_heads * self.head_dim;
+        let head_dim = if self.head_dim > 64 && kv_columns.is_multiple_of(128) { 128 } else { 64 };
+        let kv_heads = kv_columns.div_ceil(head_dim);
+        Self { heads: self.heads / self.kv_heads * kv_heads, kv_heads, head_dim, ..self }
+    }
+
     /// Whether every size is within its limit, and the key and value heads divide the query heads.
     pub(crate) fn is_valid(&self) -> bool {
         let Self { hidden, ffn, heads, kv_heads, head_dim, vocabulary, context, .. } = *self;
@@ -188,7 +211,7 @@ impl ModelConfig {
     }
 }
 
-/// The layers of each pipeline stage. With one stage all three are the same.
+/// The layers of each pipeline stage, or of each virtual stage. With one stage all three are the same.
 pub(crate) struct StageLayers {
     pub first: usize,
     pub middle: usize,
@@ -212,7 +235,7 @@ impl fmt::Display for ModelConfig {
     }
 }
 
-/// A model's name, on one line. Its text is never freed, so that cases can be `Copy`.
+/// A model's name or a phrase about it, on one line. Its text is never freed, so that cases can be `Copy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct ModelName(&'static str);
 

@@ -28,14 +28,22 @@ fn a_folder_gives_its_name_and_shapes_to_the_report() {
 
 #[test]
 fn a_model_that_cannot_run_gives_one_message_on_any_number_of_ranks() {
-    for (key, value, cause) in
-        [("num_local_experts", 8, "mixture of experts"), ("head_dim", 80, "head dimension of 80")]
-    {
-        let mut config = tiny_llama();
-        config[key] = value.into();
-        let launch = quick_cpu("tp --model odd.json").file("odd.json", &config.to_string());
-        launch.on_ranks(2).exits(2).says_once(&["odd", cause]);
-    }
+    let mut config = tiny_llama();
+    config["num_local_experts"] = 8.into();
+    let launch = quick_cpu("tp --model odd.json").file("odd.json", &config.to_string());
+    launch.on_ranks(2).exits(2).says_once(&["odd", "mixture of experts"]);
+}
+
+#[test]
+fn another_family_runs_the_nearest_block_and_says_how_it_differs() {
+    let mut config = tiny_llama();
+    config["model_type"] = "gemma".into();
+    let launch = quick_cpu("tp --layer block --tokens 16 --model config.json");
+    let report = launch.file("config.json", &config.to_string()).passes();
+    let params = &report["results"][0]["params"];
+    assert_eq!([&params["heads"], &params["kv_heads"], &params["head_dim"]], [8, 4, 128]);
+    let text = with_files("report", &[report]).exits(0).stdout;
+    assert!(text.contains("gemma-0.005b has GeGLU for SwiGLU; 4 heads of 256 for 8 of 128"), "{text}");
 }
 
 #[test]

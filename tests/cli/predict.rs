@@ -88,7 +88,7 @@ fn the_summary_says_where_scaling_stops_paying_and_what_it_rests_on() {
     for part in [
         "PREDICTED",
         "stops paying past width 8",
-        "Use width 8 with 2 pipeline stages",
+        "ask `tpbench plan`",
         "at width 1024, no measured GEMM",
         "from --inter-node-bandwidth 25.0 GB/s",
     ] {

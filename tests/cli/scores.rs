@@ -41,7 +41,10 @@ fn published_measurements_are_predicted_within_the_targets_but_for_known_misses(
     let script = project.join("scripts/score-predictions.py");
     let data = Path::new(&data).join("machines").canonicalize().expect("TPBENCH_TEST_DATA holds machines/");
     let ran = Launch::of(["python3".into(), script, data, "--binary".into(), binary()]).exits(0);
-    let (collectives, steps) = ran.stdout.rsplit_once("\n\n").unwrap();
+    let (rest, recipes) = ran.stdout.rsplit_once("\n\n").unwrap();
+    let (collectives, steps) = rest.rsplit_once("\n\n").unwrap();
+    let verdicts = recipes.lines().skip(2).map(|row| row.rsplit('|').nth(1).unwrap().trim()).collect_vec();
+    assert_eq!(verdicts, [["met"; 9].as_slice(), &["none"; 2]].concat(), "{ran}");
     for (row, model) in steps.lines().skip(2).zip_eq(MODELS) {
         let [_, title, _, figures, missed, ..] = row.split('|').map(str::trim).collect_vec()[..] else {
             panic!("{ran}")
@@ -60,7 +63,9 @@ fn published_measurements_are_predicted_within_the_targets_but_for_known_misses(
             io::stderr().write_all(note.as_bytes()).unwrap();
         }
     }
-    for (page, table) in [("docs/predict.md", collectives), ("docs/plan.md", steps)] {
+    for (page, table) in
+        [("docs/predict.md", collectives), ("docs/plan.md", steps), ("docs/plan.md", recipes)]
+    {
         assert!(
             fs::read_to_string(project.join(page)).unwrap().contains(table),
             "{page} is out of date: {ran}"

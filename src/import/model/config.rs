@@ -2,47 +2,71 @@
 //! the main sizes must be there.
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::types::{Activation, ModelConfig, ModelName, Norm, Positions};
 
-const FAMILIES: &str = "llama, mistral, qwen2, qwen3 and gpt2";
 /// The keys under which the families of Transformers count their experts.
 const EXPERTS: [&str; 5] =
     ["num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", "num_experts_per_tok"];
-const USUAL_THETA: f64 = 10_000.0;
+const MAIN_SIZES: [&str; 5] =
+    ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"];
 
-/// The defaults in which the families with Llama's keys differ.
-struct Defaults {
+/// A row of `families.csv`: a family with Llama's keys, what its block is made of, and its defaults in Transformers.
+#[derive(Deserialize)]
+struct Family {
+    /// Its values of `model_type`, between spaces.
+    names: String,
+    /// A part of its `hidden_act`.
+    function: String,
+    /// The activation with a kernel that has as many inputs.
+    activation: Activation,
+    norm: Norm,
     /// `None` stands for as many as the query heads.
     kv_heads: Option<usize>,
     /// `None` stands for the hidden size over the heads.
     head_dim: Option<usize>,
     context: usize,
+    theta: f64,
+    tied_embeddings: bool,
+    /// The values of [`MAIN_SIZES`] that a multimodal model's `text_config` leaves out, between spaces.
+    sizes: String,
+    differences: Option<ModelName>,
 }
 
-pub fn read(json: &Value, name: ModelName) -> Result<ModelConfig> {
+/// The model is named after its `model_type`.
+pub fn read(json: &Value) -> Result<ModelConfig> {
     ensure!(json.is_object(), "it is not a JSON object, so not a model's config.json");
     // A multimodal model keeps its language model's keys apart.
+    let is_multimodal = json["text_config"].is_object();
+    let mut text = if is_multimodal { &json["text_config"] } else { json }.clone();
     require_dense(json)?;
-    require_dense(&json["text_config"])?;
-    let keys = Keys(json);
-    let family = keys.word("model_type")?.with_context(|| {
-        format!("it has no model_type: give a Hugging Face config.json of one of {FAMILIES}")
-    })?;
-    let defaults = match family.as_str() {
-        "gpt2" => return gpt2(keys, name),
-        "llama" => Defaults { kv_heads: None, head_dim: None, context: 2048 },
-        "mistral" | "ministral" => Defaults { kv_heads: Some(8), head_dim: None, context: 131_072 },
-        "qwen2" => Defaults { kv_heads: Some(32), head_dim: None, context: 32768 },
-        "qwen3" => Defaults { kv_heads: Some(32), head_dim: Some(128), context: 32768 },
-        "qwen" => return first_qwen(keys, name),
-        _ if json["text_config"].is_object() => {
-            bail!("{family:?} is a multimodal model, and tpbench knows the text models of {FAMILIES}")
-        }
-        _ => bail!("its model_type is {family:?}, and tpbench knows the blocks of {FAMILIES}"),
+    require_dense(&text)?;
+    let families: Vec<Family> =
+        csv::Reader::from_reader(include_str!("families.csv").as_bytes()).deserialize().try_collect()?;
+    let known =
+        families.iter().flat_map(|family| family.names.split(' ')).chain(["gpt2"]).sorted().join(", ");
+    let Some(kind) = Keys(&text).word("model_type")? else {
+        bail!("it has no model_type: give a Hugging Face config.json of one of {known}");
     };
-    llama(keys, &defaults, name)
+    let name = ModelName::new(&kind);
+    let family = match families.into_iter().find(|family| family.names.split(' ').contains(&kind.as_str())) {
+        Some(family) if kind == "qwen" => return first_qwen(Keys(&text), family, name),
+        Some(family) => family,
+        None if kind == "gpt2" => return gpt2(Keys(&text), name),
+        None => bail!("its model_type is {kind:?}, and tpbench knows the blocks of {known}"),
+    };
+    if is_multimodal {
+        let sizes = MAIN_SIZES.into_iter().zip(family.sizes.split(' ').flat_map(str::parse::<Value>));
+        for (key, value) in sizes.chain([("tie_word_embeddings", json["tie_word_embeddings"].clone())]) {
+            if text[key].is_null() {
+                text[key] = value;
+            }
+        }
+    }
+    llama(Keys(&text), &family, name)
 }
 
 fn require_dense(json: &Value) -> Result<()> {
@@ -59,21 +83,26 @@ fn require_dense(json: &Value) -> Result<()> {
     Ok(())
 }
 
-fn llama(keys: Keys, defaults: &Defaults, name: ModelName) -> Result<ModelConfig> {
+fn llama(keys: Keys, family: &Family, name: ModelName) -> Result<ModelConfig> {
     let hidden = keys.required("hidden_size")?;
     let heads = keys.required("num_attention_heads")?;
     // Here alone null is not the default: it means one for each query head.
-    let unstated = defaults.kv_heads.filter(|_| keys.0.get("num_key_value_heads").is_none());
+    let unstated = family.kv_heads.filter(|_| keys.0.get("num_key_value_heads").is_none());
     let kv_heads = keys.size("num_key_value_heads")?.or(unstated).unwrap_or(heads);
     ensure!(
         heads.is_multiple_of(kv_heads),
         "num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})"
     );
-    if let Some(other) = keys.word("hidden_act")?.filter(|name| name != "silu" && name != "swish") {
-        bail!("its hidden_act is {other:?}, and the only gated activation with a kernel is silu");
+    if let Some(other) =
+        keys.word("hidden_act")?.filter(|own| !own.replace("swish", "silu").contains(&family.function))
+    {
+        bail!(
+            "its hidden_act is {other:?}, and tpbench knows {} only with {}",
+            name.as_str(),
+            family.function
+        );
     }
-    let head_dim =
-        keys.size("head_dim")?.or(defaults.head_dim).map_or_else(|| head_dim(hidden, heads), Ok)?;
+    let head_dim = keys.size("head_dim")?.or(family.head_dim).map_or_else(|| head_dim(hidden, heads), Ok)?;
     ensure!(
         head_dim.is_multiple_of(2),
         "its head dimension of {head_dim} is odd, and RoPE turns pairs of columns"
@@ -89,19 +118,20 @@ fn llama(keys: Keys, defaults: &Defaults, name: ModelName) -> Result<ModelConfig
         kv_heads,
         head_dim,
         vocabulary: keys.required("vocab_size")?,
-        context: keys.size("max_position_embeddings")?.unwrap_or(defaults.context),
-        activation: Activation::Swiglu,
-        norm: Norm::Rms,
-        positions: Positions::Rotary { theta: theta.unwrap_or(USUAL_THETA).round() as u64 },
-        tied_embeddings: keys.flag("tie_word_embeddings")?.unwrap_or(false),
+        context: keys.size("max_position_embeddings")?.unwrap_or(family.context),
+        activation: family.activation,
+        norm: family.norm,
+        positions: Positions::Rotary { theta: theta.unwrap_or(family.theta).round() as u64 },
+        tied_embeddings: keys.flag("tie_word_embeddings")?.unwrap_or(family.tied_embeddings),
+        differences: family.differences,
     })
 }
 
 /// Qwen before 1.5 counts the gate in its intermediate_size, and has its own name for RoPE's base.
-fn first_qwen(keys: Keys, name: ModelName) -> Result<ModelConfig> {
-    let defaults = Defaults { kv_heads: None, head_dim: keys.size("kv_channels")?, context: 8192 };
-    let model = llama(keys, &defaults, name)?;
-    let theta = keys.number("rotary_emb_base")?.unwrap_or(USUAL_THETA).round() as u64;
+fn first_qwen(keys: Keys, family: Family, name: ModelName) -> Result<ModelConfig> {
+    let family = Family { head_dim: keys.size("kv_channels")?, ..family };
+    let model = llama(keys, &family, name)?;
+    let theta = keys.number("rotary_emb_base")?.unwrap_or(family.theta).round() as u64;
     Ok(ModelConfig { ffn: model.ffn.div_ceil(2), positions: Positions::Rotary { theta }, ..model })
 }
 
@@ -133,6 +163,7 @@ fn gpt2(keys: Keys, name: ModelName) -> Result<ModelConfig> {
         norm: Norm::Layer,
         positions: Positions::Learned,
         tied_embeddings: keys.flag("tie_word_embeddings")?.unwrap_or(true),
+        differences: None,
     })
 }
 

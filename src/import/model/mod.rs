@@ -1,6 +1,7 @@
 //! The value of `--model`: a built-in name, or a Hugging Face config.json as a file or a folder.
 //!
-//! This file finds the config.json and names its model. `config` reads the shapes from its keys.
+//! This file finds the config.json and names its model. `config` reads the shapes from its keys, with the
+//! defaults in `families.csv`.
 
 mod config;
 #[cfg(test)]
@@ -20,7 +21,7 @@ use serde_json::Value;
 
 use crate::{
     files::{decoded, open_input},
-    types::{Model, ModelConfig, ModelName, format_bytes},
+    types::{Model, ModelConfig, ModelName, format_bytes, units::digits},
 };
 
 const FILE_NAME: &str = "config.json";
@@ -40,7 +41,10 @@ pub fn parse(text: &str) -> Result<ModelConfig, String> {
         ));
     }
     let file = if given.is_dir() { given.join(FILE_NAME) } else { given.to_owned() };
-    load(&file).map_err(|error| format!("cannot use {}: {error:#}", file.display()))
+    let model = load(&file).map_err(|error| format!("cannot use {}: {error:#}", file.display()))?;
+    let is_named_folder = given.is_dir() && given.file_name().is_some();
+    let name = name_of(&path::absolute(&file).unwrap_or(file), is_named_folder, &model);
+    Ok(ModelConfig { name: ModelName::new(&name), ..model })
 }
 
 fn load(file: &Path) -> Result<ModelConfig> {
@@ -52,15 +56,15 @@ fn load(file: &Path) -> Result<ModelConfig> {
         format_bytes(metadata.len() as usize),
         format_bytes(LARGEST_BYTES)
     );
-    read(open_input(file)?, name_of(&path::absolute(file)?))
+    read(open_input(file)?)
 }
 
-fn read(source: impl Read, name: ModelName) -> Result<ModelConfig> {
+fn read(source: impl Read) -> Result<ModelConfig> {
     let mut text = String::new();
     decoded(source).read_to_string(&mut text).context("it is not text in UTF-8 or UTF-16")?;
     ensure!(!text.trim().is_empty(), "it is empty");
     match serde_json::from_str::<Value>(&text) {
-        Ok(json) => config::read(&json, name),
+        Ok(json) => config::read(&json),
         Err(error) if error.is_eof() => bail!("it ends too early, so its copy was cut short"),
         Err(_) if text.trim_start().starts_with('<') => bail!("it is a web page: download the raw file"),
         Err(error) => {
@@ -73,13 +77,40 @@ fn read(source: impl Read, name: ModelName) -> Result<ModelConfig> {
     }
 }
 
-/// A config.json is named after its folder, and any other file after itself. The hub's cache keeps its files in
-/// `models--OWNER--NAME/snapshots/COMMIT/`.
-fn name_of(file: &Path) -> ModelName {
-    let mut folders = file.ancestors().skip(1).filter_map(Path::file_name).map(OsStr::to_string_lossy);
-    let cached = folders
-        .clone()
-        .find_map(|folder| Some(folder.strip_prefix("models--")?.split_once("--")?.1.to_owned().into()));
-    let folder = cached.or_else(|| folders.next()).filter(|_| file.ends_with(FILE_NAME));
-    ModelName::new(&folder.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy()))
+/// Any file but a config.json is named after itself. A config.json takes its folder's name if that is the model's: it
+/// states the model's size, or else its family, or the user has given that folder. Otherwise the name is made of the
+/// family, which `model` is called so far, and the size.
+fn name_of(file: &Path, is_named_folder: bool, model: &ModelConfig) -> String {
+    if !file.ends_with(FILE_NAME) {
+        return file.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    }
+    let folders =
+        file.ancestors().skip(1).filter_map(Path::file_name).map(OsStr::to_string_lossy).collect_vec();
+    // The hub's cache keeps its files in `models--OWNER--NAME/snapshots/COMMIT/`.
+    if let Some((_, name)) =
+        folders.iter().find_map(|folder| folder.strip_prefix("models--")?.split_once("--"))
+    {
+        return name.to_owned();
+    }
+    let family = model.name.as_str();
+    let is_the_models = |folder: &str| match stated_parameters(folder) {
+        // Names round freely: Gemma 2 2B has 2.6 billion.
+        Some(stated) => (0.7..1.5).contains(&(model.parameters() / stated)),
+        None => {
+            is_named_folder
+                || folder
+                    .contains(family.split(|letter: char| !letter.is_alphabetic()).next().unwrap_or(family))
+        }
+    };
+    match folders.first().filter(|folder| is_the_models(&folder.to_lowercase())) {
+        Some(folder) => folder.to_string(),
+        None => format!("{family}-{}b", digits(model.parameters() / 1e9)),
+    }
+}
+
+/// The size in a name such as `qwen3-0.6b-base` or `pythia-410m`.
+fn stated_parameters(name: &str) -> Option<f64> {
+    let size =
+        |word: &str, suffix: char, unit: f64| Some(word.strip_suffix(suffix)?.parse::<f64>().ok()? * unit);
+    name.split(['-', '_', ' ']).find_map(|word| size(word, 'b', 1e9).or(size(word, 'm', 1e6)))
 }

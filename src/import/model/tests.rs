@@ -22,7 +22,8 @@ fn with(mut json: Value, changes: Value) -> Value {
 }
 
 fn of_bytes(bytes: &[u8]) -> Result<ModelConfig, String> {
-    read(bytes, ModelName::new("llama3-8b")).map_err(|error| format!("{error:#}"))
+    let name = ModelName::new("llama3-8b");
+    read(bytes).map(|model| ModelConfig { name, ..model }).map_err(|error| format!("{error:#}"))
 }
 
 fn of(json: &Value) -> Result<ModelConfig, String> {
@@ -49,6 +50,42 @@ fn each_family_gives_its_published_size() {
     assert_eq!((of(&with(llama(), qwen)).unwrap().parameters() / 1e6).round(), 7721.0);
 }
 
+/// The shapes are layers, hidden, ffn, heads, KV heads and vocabulary. The sizes are those of the published weights.
+#[test]
+fn the_other_families_are_within_a_hundredth_of_their_published_sizes() {
+    for (family, [layers, hidden, ffn, heads, kv_heads, vocabulary], billions) in [
+        ("apertus", [32, 4096, 21504, 32, 8, 131_072], 8.05),
+        ("apertus", [80, 8192, 43008, 64, 8, 131_072], 70.6),
+        ("olmo", [32, 4096, 11008, 32, 32, 50304], 6.89),
+        ("olmo2", [40, 5120, 13824, 40, 40, 100_352], 13.7),
+        ("phi", [32, 2560, 10240, 32, 32, 51200], 2.78),
+        ("phi3", [40, 5120, 17920, 40, 10, 100_352], 14.7),
+        ("gemma", [28, 3072, 24576, 16, 16, 256_000], 8.54),
+        ("gemma2", [42, 3584, 14336, 16, 8, 256_000], 9.24),
+        ("gpt_neox", [44, 6144, 24576, 64, 64, 50432], 20.6),
+        ("nemotron", [32, 6144, 24576, 48, 8, 256_000], 15.6),
+    ] {
+        let config = json!({
+            "model_type": family, "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": ffn,
+            "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
+        });
+        let counted = of(&config).unwrap().parameters() / 1e9;
+        assert!((counted / billions - 1.0).abs() < 0.01, "{family} has {counted}");
+    }
+}
+
+#[test]
+fn a_multimodal_file_gives_its_text_model_with_the_defaults_that_it_leaves_out() {
+    let millions = |config: Value| (of(&config).unwrap().parameters() / 1e6).round();
+    let gemma = json!({
+        "model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
+    });
+    assert_eq!(millions(json!({"model_type": "gemma3", "text_config": gemma})), 3880.0);
+    let llava = json!({"model_type": "llava", "text_config": {"model_type": "llama"}});
+    assert_eq!(millions(llava.clone()), 6738.0);
+    assert_eq!(millions(with(llava, json!({"tie_word_embeddings": true}))), 6738.0 - 131.0);
+}
+
 #[test]
 fn a_model_that_cannot_be_used_is_refused_with_its_cause() {
     for (changes, cause) in [
@@ -58,7 +95,7 @@ fn a_model_that_cannot_be_used_is_refused_with_its_cause() {
         ),
         (json!({"model_type": "qwen3_moe"}), "mixture of experts"),
         (json!({"model_type": "llama4", "text_config": {"num_local_experts": 16}}), "mixture of experts"),
-        (json!({"model_type": "mistral3", "text_config": {}}), "multimodal"),
+        (json!({"model_type": "llava", "text_config": {"model_type": "t5"}}), "model_type is \"t5\""),
         (json!({"model_type": "bert"}), "model_type is \"bert\""),
         (json!({"model_type": null}), "no model_type"),
         (json!({"hidden_size": null}), "no hidden_size"),
@@ -84,16 +121,21 @@ fn a_model_that_cannot_be_used_is_refused_with_its_cause() {
 }
 
 #[test]
-fn a_model_is_named_after_its_folder_or_its_file() {
-    for (file, name) in [
-        ("/models/Qwen3-8B/config.json", "Qwen3-8B"),
-        ("/models/Qwen2.5-7B.json", "Qwen2.5-7B"),
-        ("/hub/models--Qwen--Qwen3-8B/snapshots/b968826d/config.json", "Qwen3-8B"),
-        ("/config.json", "config"),
-        ("/two\nlines.json", "two lines"),
+fn a_model_is_named_after_its_file_or_a_folder_that_is_its_own() {
+    let model = config::read(&llama()).unwrap();
+    for (file, is_named_folder, name) in [
+        ("/models/Hermes-3-8B/config.json", false, "Hermes-3-8B"),
+        ("/models/my-Llama/config.json", false, "my-Llama"),
+        ("/models/mine/config.json", true, "mine"),
+        ("/models/Qwen2.5-7B.json", false, "Qwen2.5-7B"),
+        ("/hub/models--NousResearch--Hermes/snapshots/b968826d/config.json", false, "Hermes"),
+        ("/home/Downloads/config.json", false, "llama-8.03b"),
+        ("/runs/llama3-70b/config.json", true, "llama-8.03b"),
+        ("/config.json", false, "llama-8.03b"),
     ] {
-        assert_eq!(name_of(Path::new(file)).as_str(), name);
+        assert_eq!(name_of(Path::new(file), is_named_folder, &model), name);
     }
+    assert_eq!(ModelName::new("two\nlines").as_str(), "two lines");
 }
 
 proptest! {

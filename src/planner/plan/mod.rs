@@ -1,32 +1,32 @@
 //! The layouts of a training job, ranked by their predicted step.
 //!
-//! `choices` lists the layouts that divide the model and the batch. `memory` cuts the model into pipeline stages for
-//! one of them. `memory` says what its fullest GPU holds, and `step` how long it takes, from the costs that `predict`
-//! draws from a report.
+//! `choices` lists the layouts that divide the model and the batch. For one of them, `memory` says what its fullest
+//! GPU holds, and `step` how long it takes, from the costs that `predict` draws from a report.
 
 mod choices;
 mod memory;
 mod step;
 
-use std::{cmp::Reverse, collections::HashMap};
+use std::collections::HashMap;
 
 use anyhow::Result;
-use itertools::Itertools;
 
 use self::step::Step;
 pub use self::{
-    choices::{Choice, Choices},
+    choices::{Choice, Choices, MOST_GPUS},
     memory::memory,
 };
 use super::predict::{BlockSeconds, Predictor, Simulator};
 use crate::{
     layer::{JobInfo, LayerRun, NCCL_SMS, OverlapChoice},
-    report::{AttentionForm, ParallelLayout, Record, TrainingPlan},
-    types::{AttentionShape, DeviceKind, Dtype, Kernel, Layer, ModelConfig, Overlap, Regime, Transport},
+    report::{AttentionForm, DeviceInfo, ParallelLayout, Record, TrainingPlan},
+    types::{DeviceKind, Dtype, Kernel, Layer, ModelConfig, Overlap, Regime, Transport},
 };
 
 /// The sequence length of a model that takes longer ones, unless a flag gives another.
 const USUAL_SEQ_LEN: usize = 8192;
+/// FlashAttention takes heads of up to this many columns, in multiples of 8.
+const WIDEST_FUSED_HEAD: usize = 256;
 
 /// What is trained, whatever the layout.
 #[derive(Clone, Copy)]
@@ -38,9 +38,9 @@ pub struct Training {
 }
 
 impl Training {
-    /// Attention is taken to be fused where tpbench has a kernel for the model's heads.
+    /// Attention is taken to be fused where FlashAttention takes the model's heads.
     pub fn new(model: ModelConfig, seq_len: Option<usize>, dtype: Dtype) -> Self {
-        let has_kernel = AttentionShape::HEAD_DIMS.contains(&model.head_dim);
+        let has_kernel = model.head_dim <= WIDEST_FUSED_HEAD && model.head_dim.is_multiple_of(8);
         Self {
             model,
             seq_len: seq_len.unwrap_or(model.context.min(USUAL_SEQ_LEN)),
@@ -66,18 +66,24 @@ impl Training {
         }
     }
 
-    /// Whether sequence parallelism can give each of `tp` GPUs a part of every sequence.
-    pub fn can_divide_tokens(&self, tp: usize) -> bool {
-        tp > 1 && self.seq_len.is_multiple_of(tp)
+    /// Whether sequence parallelism can give each GPU of a tensor-parallel group a part of every sequence.
+    pub fn can_divide_tokens(&self, Choice { tp, cp, .. }: Choice) -> bool {
+        tp > 1 && self.seq_len.is_multiple_of(tp * cp)
     }
 
+    /// A GPU's tokens of a micro-batch.
     fn tokens(&self, choice: Choice) -> f64 {
-        (choice.micro_batch * self.seq_len) as f64
+        (choice.micro_batch * self.seq_len / choice.cp) as f64
+    }
+
+    /// The bytes of one number. In fp8, all but the GEMMs' operands stay in bf16.
+    fn element_bytes(&self) -> f64 {
+        self.dtype.output().bytes() as f64
     }
 
     /// The bytes of `columns` numbers for each token of a micro-batch.
     fn bytes(&self, choice: Choice, columns: f64) -> f64 {
-        self.tokens(choice) * columns * self.dtype.bytes() as f64
+        self.tokens(choice) * columns * self.element_bytes()
     }
 
     /// The bytes of a GPU's part of a micro-batch, between two blocks.
@@ -91,13 +97,20 @@ impl Training {
         let columns = self.model.heads.div_ceil(choice.tp) as f64 * self.seq_len as f64;
         (self.attention == AttentionForm::Unfused).then(|| self.bytes(choice, columns))
     }
+}
 
-    /// The FLOP that the model needs for one token, forward and backward. The causal mask halves attention's.
-    fn flops_per_token(&self) -> f64 {
-        let model = &self.model;
-        let attention = (self.seq_len * model.heads * model.head_dim) as f64;
-        6.0 * (model.layers as f64 * (model.block_parameters() + attention) + model.embedding_parameters())
+/// The dense peak on a GPU's data sheet, by which MFU is quoted. Hopper's is below what its highest clock would give.
+pub fn quoted_peak(device: &DeviceInfo, dtype: Dtype) -> Option<f64> {
+    let derived = device.peak_flops_per_second.get(&dtype).copied().filter(|&peak| peak > 0.0)?;
+    if device.compute_capability.as_deref() != Some("9.0") {
+        return Some(derived);
     }
+    let in_bf16 = match device.is_pcie_card() {
+        true if device.name.contains("NVL") => 835e12,
+        true => 756e12,
+        false => 989e12,
+    };
+    Some(derived.min(in_bf16 * 2.0 / dtype.bytes() as f64))
 }
 
 /// Ranks the layouts of one job on one machine.
@@ -106,6 +119,10 @@ pub struct Planner {
     pub choices: Choices,
     pub gpus: usize,
     pub gpu_memory: usize,
+    /// The share of that memory which the recommended layout leaves free.
+    pub headroom: f64,
+    /// One GPU's FLOP/s. Where it is not known, as on a CPU, the fastest GEMM stands in.
+    pub peak: Option<f64>,
     /// The model's block. Each layout gives it its own width and tokens.
     pub block: LayerRun,
 }
@@ -119,26 +136,19 @@ pub struct Ranking {
 }
 
 impl Planner {
-    /// `None` if no layout divides the job. The predictor is left with the warnings of the recommended layout.
-    pub fn rank(&self, predictor: &mut Predictor) -> Result<Option<Ranking>> {
+    /// There must be a candidate. The predictor is left with the warnings of the recommended layout.
+    pub fn rank(&self, candidates: &[Choice], predictor: &mut Predictor) -> Result<Ranking> {
         let comm = self.block.comm;
-        let layouts = predictor.explore(comm, |simulator| self.layouts(&self.choices, simulator))?;
-        let fitting = layouts.iter().find(|layout| layout.fits);
-        let Some(best) =
-            fitting.or(layouts.first()).map(|layout| Choice::of(layout, self.choices.global_batch))
-        else {
-            return Ok(None);
-        };
-        let block = predictor.layer_among(&self.block_of(best), |simulator| {
-            self.layout(best, simulator.block(&self.block_of(best))?, simulator).map(drop)
-        })?;
+        let mut ranked = predictor.explore(comm, |simulator| self.layouts(candidates, simulator))?;
+        let memory_at = |&index: &usize| ranked[index].1.memory_bytes;
+        let smallest = (0..ranked.len()).min_by(|a, b| memory_at(a).total_cmp(&memory_at(b)));
+        let roomy = ranked.iter().position(|(_, layout)| layout.fits && !layout.tight);
+        let (best, layout) = &mut ranked[roomy.or(smallest).expect("there is a candidate")];
+        layout.recommended = layout.fits;
+        let run = self.block_of(*best);
+        let block = predictor
+            .layer_among(&run, |simulator| self.layout(*best, simulator.block(&run)?, simulator).map(drop))?;
 
-        let in_parallel = Choices { sequence_parallel: vec![true], ..self.choices.clone() };
-        let others = predictor.explore(comm, |simulator| self.layouts(&in_parallel, simulator))?;
-        let with_sequence_parallel = others
-            .into_iter()
-            .find(|other| other.fits)
-            .filter(|other| fitting.is_none_or(|best| other.seconds < 0.99 * best.seconds));
         let Training { model, seq_len, dtype, attention } = self.training;
         let plan = TrainingPlan {
             model,
@@ -149,57 +159,75 @@ impl Planner {
             attention,
             overlap: self.block.overlap,
             gpu_memory_bytes: self.gpu_memory,
-            fits_from_gpus: if fitting.is_none() { self.fewest_gpus_that_fit() } else { None },
-            with_sequence_parallel,
+            headroom: self.headroom,
+            ranks_per_node: Some(self.choices.ranks_per_node),
+            topology: Some(predictor.explore(comm, |simulator| simulator.topology())),
+            peak_flops_per_second: Some(predictor.explore(comm, |simulator| self.peak(simulator))),
+            fits_from_gpus: if layout.fits { None } else { self.fewest_gpus_that_fit() },
+            with_sequence_parallel: None,
         };
-        Ok(Some(Ranking { plan, layouts, block }))
+        Ok(Ranking { plan, layouts: ranked.into_iter().map(|(_, layout)| layout).collect(), block })
     }
 
     /// Fastest first, and of equally fast ones the smallest.
-    fn layouts(&self, choices: &Choices, simulator: &Simulator) -> Result<Vec<ParallelLayout>> {
+    fn layouts(&self, candidates: &[Choice], simulator: &Simulator) -> Result<Vec<(Choice, ParallelLayout)>> {
         let mut blocks = HashMap::new();
         let mut layouts = Vec::new();
-        for choice in choices.on(&self.training, self.gpus) {
-            let key = (choice.tp, choice.micro_batch, choice.sequence_parallel);
+        for &choice in candidates {
+            let key = (choice.tp, choice.cp, choice.micro_batch, choice.sequence_parallel);
             let block = blocks
                 .get(&key)
                 .map_or_else(|| simulator.block(&self.block_of(choice)), |&block| Ok(block))?;
             blocks.insert(key, block);
-            layouts.push(self.layout(choice, block, simulator)?);
+            layouts.push((choice, self.layout(choice, block, simulator)?));
         }
-        layouts
-            .sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(a.memory_bytes.total_cmp(&b.memory_bytes)));
+        layouts.sort_by(|(_, a), (_, b)| {
+            a.seconds.total_cmp(&b.seconds).then(a.memory_bytes.total_cmp(&b.memory_bytes))
+        });
         Ok(layouts)
     }
 
-    fn block_of(&self, Choice { tp, micro_batch, sequence_parallel, .. }: Choice) -> LayerRun {
-        let mut run = LayerRun { width: tp, ..self.block.clone() };
-        run.layer.tokens = micro_batch * self.training.seq_len;
-        run.layer.sequence_parallel = sequence_parallel;
-        run
+    fn block_of(&self, Choice { tp, cp, micro_batch, sequence_parallel, .. }: Choice) -> LayerRun {
+        let Training { model, seq_len, dtype, .. } = self.training;
+        let layer = Layer::block(&model, micro_batch * seq_len / cp, seq_len / cp, dtype, sequence_parallel);
+        LayerRun { width: tp, layer, ..self.block.clone() }
+    }
+
+    fn peak(&self, simulator: &Simulator) -> f64 {
+        self.peak.unwrap_or_else(|| simulator.fastest_gemm(self.training.dtype))
     }
 
     fn layout(&self, choice: Choice, block: BlockSeconds, simulator: &Simulator) -> Result<ParallelLayout> {
-        let Choice { tp, pp, dp, micro_batch, recompute, zero, sequence_parallel, .. } = choice;
         let run = &self.block_of(choice);
         let parts = Step { training: &self.training, choice, run, block, simulator }.parts()?;
         let memory = memory(&self.training, choice);
+        let fits = memory.fit(self.gpu_memory);
         let tokens_per_second = (self.choices.global_batch * self.training.seq_len) as f64 / parts.total();
-        let peak = self.gpus as f64 * simulator.peak_flops_per_second(self.training.dtype);
+        let tokens_per_second_per_gpu = tokens_per_second / self.gpus as f64;
+        let flops_per_second_per_gpu =
+            tokens_per_second_per_gpu * self.training.model.flops_per_token(self.training.seq_len);
         Ok(ParallelLayout {
-            tp,
-            pp,
-            dp,
-            micro_batch,
-            recompute,
-            zero,
-            sequence_parallel,
-            fits: memory.fit(self.gpu_memory),
+            tp: choice.tp,
+            pp: choice.pp,
+            virtual_stages: choice.virtual_stages,
+            cp: choice.cp,
+            dp: choice.dp,
+            micro_batch: choice.micro_batch,
+            recompute: choice.recompute,
+            zero: choice.zero,
+            sequence_parallel: choice.sequence_parallel,
+            tp_overlap: choice.tp_overlap,
+            gradients: choice.gradients,
+            fits,
+            tight: fits && memory.total() > (1.0 - self.headroom) * self.gpu_memory as f64,
+            recommended: false,
             memory_bytes: memory.total(),
             memory,
             seconds: parts.total(),
             tokens_per_second,
-            mfu: tokens_per_second * self.training.flops_per_token() / peak,
+            tokens_per_second_per_gpu,
+            flops_per_second_per_gpu,
+            mfu: flops_per_second_per_gpu / self.peak(simulator),
             parts,
         })
     }
@@ -207,14 +235,11 @@ impl Planner {
     /// More than were asked for, and in whole nodes once they exceed one.
     fn fewest_gpus_that_fit(&self) -> Option<usize> {
         let node = self.choices.ranks_per_node;
-        let grids = self.choices.grids(&self.training).filter(|grid| grid.gpus() > self.gpus);
-        let by_memory = |choice: &Choice| {
-            (choice.micro_batch, Reverse((choice.recompute, choice.zero, choice.sequence_parallel)))
-        };
+        let smallest = self.choices.micro_batch.iter().copied().min().unwrap_or(1);
+        let lean = Choices { micro_batch: vec![smallest], ..self.choices.clone() };
         let fits = |choice: Choice| memory(&self.training, choice).fit(self.gpu_memory);
-        (grids.filter(|grid| grid.gpus() < node || grid.gpus().is_multiple_of(node)))
-            .sorted_by_key(|grid| grid.gpus())
-            .find(|&grid| self.choices.of_grid(&self.training, grid).min_by_key(by_memory).is_some_and(fits))
-            .map(|grid| grid.gpus())
+        (lean.gpu_counts(&self.training).into_iter())
+            .filter(|&gpus| gpus > self.gpus && (gpus < node || gpus.is_multiple_of(node)))
+            .find(|&gpus| lean.on(&self.training, gpus).is_ok_and(|all| all.into_iter().any(fits)))
     }
 }

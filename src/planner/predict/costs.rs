@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     layer::{Action, Compute, LayerRun},
-    types::{Collective, Dtype, Phase, Shape},
+    types::{Collective, Dtype, Phase, Shape, Topology},
 };
 
 /// The time of a forward or a backward pass.
@@ -102,9 +102,13 @@ impl Simulator<'_> {
         if Self::overlaps(run) { self.share_of_sms(run.choices[0].comm_sms) } else { 0.0 }
     }
 
-    /// One device's. Where it is not known, as on a CPU, the fastest GEMM stands in.
-    pub fn peak_flops_per_second(&self, dtype: Dtype) -> f64 {
-        let known = self.rates.device.peak_flops_per_second.get(&dtype).copied().filter(|&peak| peak > 0.0);
-        known.unwrap_or_else(|| self.rates.fastest_gemm(dtype))
+    /// The highest rate of any GEMM in `dtype`.
+    pub fn fastest_gemm(&self, dtype: Dtype) -> f64 {
+        self.rates.fastest_gemm(dtype)
+    }
+
+    /// How the GPUs of a node are taken to be connected.
+    pub fn topology(&self) -> Topology {
+        self.links.topology
     }
 }

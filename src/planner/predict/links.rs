@@ -81,7 +81,7 @@ pub struct Links<'a> {
     measured_node: usize,
     /// From a flag or from measurements.
     known_topology: Option<Topology>,
-    topology: Topology,
+    pub topology: Topology,
 }
 
 fn passed(report: &Report) -> impl Iterator<Item = &Record> {

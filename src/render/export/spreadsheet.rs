@@ -23,7 +23,8 @@ const TRACE_COLUMNS: &str = "step rank compute_seconds communication_seconds exp
     busy_seconds idle_seconds";
 const LAYOUT_COLUMNS: &str = "tp pp dp micro_batch recompute zero sequence_parallel fits seconds tokens_per_second mfu \
     parts.compute parts.tensor_parallel parts.pipeline parts.data_parallel \
-    memory_bytes memory.weights memory.gradients memory.optimiser memory.activations memory.margin";
+    memory_bytes memory.weights memory.gradients memory.optimiser memory.activations memory.margin \
+    virtual_stages cp tp_overlap gradients tight recommended tokens_per_second_per_gpu flops_per_second_per_gpu parts.context_parallel";
 
 /// Each row has a value for each of the `fixed` columns and then for each of the `others`.
 fn write(fixed: &str, others: &[String], rows: impl IntoIterator<Item = Vec<Value>>) -> Result<String> {

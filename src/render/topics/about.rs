@@ -88,11 +88,24 @@ fn with_binding_columns<'a>(
         .left("", notes)
 }
 
+/// How a layer differs from that of the model which it stands for.
+fn unlike_model(case: &LayerCase) -> Option<String> {
+    let model = case.config()?;
+    let other_heads = case.heads.zip(case.head_dim).filter(|&(_, columns)| columns != model.head_dim);
+    let heads = other_heads.map(|(heads, columns)| {
+        format!("{} heads of {} for {heads} of {columns}", model.heads, model.head_dim)
+    });
+    let differences = model.differences.iter().map(|own| own.as_str().to_owned()).chain(heads).join("; ");
+    (!differences.is_empty())
+        .then(|| format!("This is the nearest layer that tpbench has. That of {model} has {differences}."))
+}
+
 /// What the figures of a layer leave out, and the measurements and flags that a prediction or a plan rests on.
 pub fn basis(report: &Report) -> Topic {
     let kinds = report.measured_cases::<LayerCase>().map(|(_, case)| case.kind).collect_vec();
     let lacks_attention = !kinds.is_empty() && !kinds.contains(&LayerKind::Block);
     let mut lines = Vec::from_iter(lacks_attention.then(|| NO_ATTENTION.to_owned()));
+    lines.extend(report.measured_cases::<LayerCase>().filter_map(|(_, case)| unlike_model(case)).unique());
     let sources = report.results.iter().flat_map(|record| &record.resolved.basis).unique();
     lines.extend(sources.map(|source| format!("from {source}")));
     Topic::new("Basis", [Block::Lines(lines)])

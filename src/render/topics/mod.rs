@@ -10,6 +10,7 @@ pub mod history;
 mod hosts;
 mod ladder;
 mod links;
+mod megatron;
 mod overview;
 mod plan;
 pub mod roofline;

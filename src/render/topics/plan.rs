@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use maud::{Markup, html};
 
+use super::megatron;
 use crate::{
     render::{
         View,
@@ -10,18 +11,16 @@ use crate::{
         chart::{Figure, Hue, css, css_percent, legend},
         words::plural,
     },
-    report::{AttentionForm, ParallelLayout, Recompute, Report, TrainingPlan},
+    report::{AttentionForm, ParallelLayout, Report, TrainingPlan},
     types::{
-        Dtype, Overlap,
-        units::{digits, percent, seconds},
+        Dtype,
+        units::{digits, flop_rate, percent, seconds},
     },
 };
 
 const SHORTLIST: usize = 8;
 /// The most layouts on a page.
 const MOST_ROWS: usize = 300;
-/// Flags wrap before this column.
-const FLAGS_WIDTH: usize = 100;
 const GIB: f64 = (1 << 30) as f64;
 const CAVEAT: &str = "These times are what the hardware allows. A framework has overheads of its own, so expect a longer step.";
 
@@ -38,9 +37,10 @@ const fn part(name: &'static str, hue: Hue, depth: f64, amount: fn(&ParallelLayo
     Part { name, hue, depth, amount }
 }
 
-const TIME: [Part; 4] = [
+const TIME: [Part; 5] = [
     part("compute", Hue::Compute, 0.6, |layout| layout.parts.compute),
     part("tensor-parallel collectives", Hue::Communication, 0.9, |layout| layout.parts.tensor_parallel),
+    part("context-parallel transfers", Hue::Communication, 0.68, |layout| layout.parts.context_parallel),
     part("pipeline bubble and transfers", Hue::Communication, 0.0, |layout| layout.parts.pipeline),
     part("data-parallel collectives", Hue::Communication, 0.45, |layout| layout.parts.data_parallel),
 ];
@@ -53,14 +53,14 @@ const MEMORY: [Part; 5] = [
     part("margin", Hue::Reference, 0.0, |layout| layout.memory.margin),
 ];
 
-/// The fastest layout of each of the best few grids. If none fits, the smallest instead.
+/// The recommended layout, and then the fastest of each of the next grids that have as much room. If none fits, the
+/// smallest instead.
 fn shortlist(report: &Report) -> Vec<&ParallelLayout> {
-    let mut layouts = report.layouts.iter().filter(|layout| layout.fits).collect_vec();
+    let mut layouts = report.layouts.iter().filter(|layout| layout.fits && !layout.tight).collect_vec();
     if layouts.is_empty() {
         layouts = report.layouts.iter().sorted_by(|a, b| a.memory_bytes.total_cmp(&b.memory_bytes)).collect();
     }
-    let of_grids =
-        layouts.iter().copied().unique_by(|layout| (layout.tp, layout.pp)).take(SHORTLIST).collect_vec();
+    let of_grids = layouts.iter().copied().unique_by(|layout| grid(layout)).take(SHORTLIST).collect_vec();
     layouts.truncate(SHORTLIST);
     if of_grids.len() > 1 { of_grids } else { layouts }
 }
@@ -68,7 +68,7 @@ fn shortlist(report: &Report) -> Vec<&ParallelLayout> {
 /// Adds the plan's answer to what every headline has.
 pub fn headline(report: &Report, common: Headline) -> Headline {
     let Some(plan @ TrainingPlan { model, gpus, .. }) = &report.plan else { return common };
-    let (summary, answer) = match report.layouts.iter().find(|layout| layout.fits) {
+    let (summary, answer) = match report.layouts.iter().find(|layout| layout.recommended) {
         Some(best) => (
             format!("train with {}", name(best)),
             format!("Train {model} on {} with {}", plural(*gpus, "GPU"), grid(best)),
@@ -88,10 +88,10 @@ pub fn recommendation(report: &Report) -> Topic {
         digits(model.parameters() / 1e9),
         gibibytes(plan.gpu_memory_bytes as f64)
     );
-    let mut blocks = vec![Block::Lines(vec![job]), facts(plan, &layouts)];
+    let mut blocks = vec![Block::Lines(vec![job]), facts(report, plan, &layouts)];
     if best.fits {
-        blocks.push(Block::Heading("Megatron-LM:".to_owned()));
-        blocks.push(Block::Code(wrapped(megatron_flags(plan, best))));
+        blocks.push(Block::Heading(format!("Megatron-LM, as checked against {}:", megatron::VERSION)));
+        blocks.push(Block::Code(megatron::settings(report, plan, best)));
     }
     blocks.push(Block::Note(CAVEAT.to_owned()));
     if plan.attention == AttentionForm::Unfused {
@@ -104,27 +104,48 @@ pub fn recommendation(report: &Report) -> Topic {
     Topic::new("Recommendation", blocks)
 }
 
-fn facts(plan: &TrainingPlan, shortlist: &[&ParallelLayout]) -> Block {
+fn facts(report: &Report, plan: &TrainingPlan, shortlist: &[&ParallelLayout]) -> Block {
     let best = shortlist[0];
     let beside_best = |other: &ParallelLayout| {
-        let ratio = best.fits.then(|| format!(" ({:.2}x as long)", other.seconds / best.seconds));
-        format!("{}: {}{}", name(other), seconds(other.seconds), ratio.unwrap_or_default())
+        let ratio = other.seconds / best.seconds;
+        format!("{}: {ratio:.2}x as long, {}", name(other), gibibytes(other.memory_bytes))
     };
     let share = |part: &Part| format!("{} {}", percent((part.amount)(best) / best.seconds), part.name);
     let time = TIME.iter().filter(|part| (part.amount)(best) > 0.0).map(share).join(", ");
     let sizes = MEMORY.map(|part| format!("{} {}", part.name, digits((part.amount)(best) / GIB)));
     let memory = format!("{} per GPU: {}", gibibytes(best.memory_bytes), sizes.join(", "));
-    let step = format!(
-        "{}, {:.0} tokens/s, {} MFU",
-        seconds(best.seconds),
-        best.tokens_per_second,
-        percent(best.mfu)
-    );
-    let mut facts =
-        if best.fits { vec![("Step", step), ("Time", time)] } else { vec![("Smallest", name(best))] };
-    facts.push(("Memory", memory));
-    facts.extend(shortlist.get(1).filter(|_| best.fits).map(|other| ("Runner-up", beside_best(other))));
+    let mut facts = Vec::new();
+    if best.fits {
+        let peak =
+            plan.peak_flops_per_second.map(|peak| format!(" of {}", flop_rate(peak))).unwrap_or_default();
+        let rates = format!(
+            "{:.0} tokens/s, {}",
+            best.tokens_per_second_per_gpu,
+            flop_rate(best.flops_per_second_per_gpu)
+        );
+        facts.push(("Step", format!("{}, {:.0} tokens/s", seconds(best.seconds), best.tokens_per_second)));
+        facts.push(("Per GPU", format!("{rates}, {} MFU{peak}", percent(best.mfu))));
+        facts.push(("Time", time));
+        facts.push(("Memory", memory));
+        let free = percent(1.0 - best.memory_bytes / plan.gpu_memory_bytes as f64);
+        let warning = format!(
+            ", so it is tight: no layout leaves {}, and this is the smallest",
+            percent(plan.headroom)
+        );
+        facts.push(("Headroom", if best.tight { free + &warning } else { free }));
+        facts.extend(
+            shortlist.get(1).filter(|other| other.fits).map(|other| ("Runner-up", beside_best(other))),
+        );
+        let faster =
+            report.layouts.iter().find(|layout| layout.fits).filter(|other| other.seconds < best.seconds);
+        facts.extend(faster.map(|other| ("Faster", beside_best(other) + ", which is tight")));
+    } else {
+        facts.extend([("Smallest", name(best)), ("Memory", memory)]);
+    }
     facts.extend(plan.with_sequence_parallel.map(|other| ("With --sequence-parallel", beside_best(&other))));
+    if let (Some(gpus), Some(topology), 2..) = (plan.ranks_per_node, plan.topology, plan.gpus) {
+        facts.push(("Nodes", format!("{} each, connected by a {topology}", plural(gpus, "GPU"))));
+    }
     Block::Facts(facts)
 }
 
@@ -150,18 +171,31 @@ fn with_columns(table: Table<&ParallelLayout>) -> Table<&ParallelLayout> {
         .right("tp", |layout| Some(layout.tp))
         .right("pp", |layout| Some(layout.pp))
         .right("dp", |layout| Some(layout.dp))
+        .right("cp", |layout| (layout.cp > 1).then_some(layout.cp))
+        .right("virtual", |layout| (layout.virtual_stages > 1).then_some(layout.virtual_stages))
         .right("micro-batch", |layout| Some(layout.micro_batch))
         .left("recompute", |layout| Some(layout.recompute))
         .right("ZeRO", |layout| Some(layout.zero))
         .left("SP", |layout| layout.sequence_parallel.then_some("yes"))
+        .left("gradients", |layout| (layout.gradients != Dtype::Fp32).then_some(layout.gradients))
         .right("step", |layout| Some(seconds(layout.seconds)))
         .right("MFU", |layout| Some(percent(layout.mfu)))
         .right("compute", |layout| Some(percent(layout.parts.compute / layout.seconds)))
         .right("tensor", |layout| Some(percent(layout.parts.tensor_parallel / layout.seconds)))
+        .right("context", |layout| {
+            (layout.cp > 1).then(|| percent(layout.parts.context_parallel / layout.seconds))
+        })
         .right("pipeline", |layout| Some(percent(layout.parts.pipeline / layout.seconds)))
         .right("data", |layout| Some(percent(layout.parts.data_parallel / layout.seconds)))
         .right("memory", |layout| Some(gibibytes(layout.memory_bytes)))
-        .left("", |layout| (!layout.fits).then_some("does not fit"))
+        .left("", |layout| {
+            let marks = [
+                (!layout.fits, "does not fit"),
+                (layout.tight, "tight"),
+                (layout.recommended, "recommended"),
+            ];
+            marks.into_iter().find(|(applies, _)| *applies).map(|(_, mark)| mark)
+        })
 }
 
 /// A lone layout has nothing to be compared with, and so no figures.
@@ -206,7 +240,8 @@ fn stacks(layouts: &[&ParallelLayout], parts: &[Part], shortest: f64, format: fn
 }
 
 fn grid(layout: &ParallelLayout) -> String {
-    format!("tp {} × pp {} × dp {}", layout.tp, layout.pp, layout.dp)
+    let cp = if layout.cp > 1 { format!(" × cp {}", layout.cp) } else { String::new() };
+    format!("tp {}{cp} × pp {} × dp {}", layout.tp, layout.pp, layout.dp)
 }
 
 fn shortfall(TrainingPlan { gpus, fits_from_gpus, .. }: &TrainingPlan) -> String {
@@ -218,68 +253,19 @@ fn shortfall(TrainingPlan { gpus, fits_from_gpus, .. }: &TrainingPlan) -> String
 }
 
 fn name(layout: &ParallelLayout) -> String {
-    let ParallelLayout { tp, pp, dp, micro_batch, recompute, zero, sequence_parallel, .. } = *layout;
-    let divided = if sequence_parallel { ", sequence-parallel" } else { "" };
-    format!(
-        "tp {tp}, pp {pp}, dp {dp}, micro-batch {micro_batch}, recompute {recompute}, ZeRO {zero}{divided}"
-    )
+    let ParallelLayout { tp, cp, pp, virtual_stages, dp, micro_batch, recompute, zero, gradients, .. } =
+        *layout;
+    let words = [
+        Some(format!("tp {tp}, pp {pp}, dp {dp}")),
+        (cp > 1).then(|| format!("cp {cp}")),
+        (virtual_stages > 1).then(|| format!("{virtual_stages} virtual stages")),
+        Some(format!("micro-batch {micro_batch}, recompute {recompute}, ZeRO {zero}")),
+        layout.sequence_parallel.then(|| "sequence-parallel".to_owned()),
+        (gradients != Dtype::Fp32).then(|| format!("{gradients} gradients")),
+    ];
+    words.into_iter().flatten().join(", ")
 }
 
 fn gibibytes(bytes: f64) -> String {
     format!("{} GiB", digits(bytes / GIB))
-}
-
-/// The flags that set the layout. The model's own are left to the user's script.
-fn megatron_flags(plan: &TrainingPlan, layout: &ParallelLayout) -> Vec<String> {
-    let mut flags = vec![
-        format!("--tensor-model-parallel-size {}", layout.tp),
-        format!("--pipeline-model-parallel-size {}", layout.pp),
-        format!("--micro-batch-size {}", layout.micro_batch),
-        format!("--global-batch-size {}", plan.global_batch),
-        format!("--seq-length {}", plan.seq_len),
-    ];
-    if let Some(layers) = plan.model.stage_layers(layout.pp).filter(|layers| layers.last != layers.middle) {
-        flags.push(format!("--decoder-first-pipeline-num-layers {}", layers.first));
-        flags.push(format!("--decoder-last-pipeline-num-layers {}", layers.last));
-    }
-    let recompute: &[&str] = match layout.recompute {
-        Recompute::None => &[],
-        Recompute::Selective => {
-            &["--recompute-granularity selective", "--recompute-modules core_attn layernorm"]
-        }
-        Recompute::Full => {
-            &["--recompute-granularity full", "--recompute-method uniform", "--recompute-num-layers 1"]
-        }
-    };
-    let zero: &[&str] = match layout.zero {
-        0 => &[],
-        1 => &["--use-distributed-optimizer"],
-        _ => &[
-            "--use-megatron-fsdp",
-            "--data-parallel-sharding-strategy optim_grads_params",
-            "--ckpt-format fsdp_dtensor",
-        ],
-    };
-    let dtype: &[&str] = match plan.dtype {
-        Dtype::Bf16 => &["--bf16", "--grad-reduce-in-bf16"],
-        Dtype::Fp16 => &["--fp16"],
-        _ => &[],
-    };
-    let overlaps = plan.overlap != Overlap::None && layout.dp > 1;
-    let switches = [
-        layout.sequence_parallel.then_some("--sequence-parallel"),
-        overlaps.then_some("--overlap-grad-reduce"),
-        (overlaps && layout.zero > 0).then_some("--overlap-param-gather"),
-    ];
-    let fixed = [recompute, zero, dtype].concat().into_iter().chain(switches.into_iter().flatten());
-    flags.extend(fixed.map(str::to_owned));
-    flags
-}
-
-/// As lines that a shell reads as one.
-fn wrapped(flags: Vec<String>) -> String {
-    let fits_beside = |line: String, flag: String| {
-        if line.len() + flag.len() < FLAGS_WIDTH { Ok(format!("{line} {flag}")) } else { Err((line, flag)) }
-    };
-    flags.into_iter().coalesce(fits_beside).map(|line| format!("  {line}")).join(" \\\n")
 }

@@ -10,14 +10,15 @@ use crate::{
         chart::{Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, heights},
         words::{Contrast, bracketed, common_labels, other_labels},
     },
-    report::{Advice, BenchmarkName, Heads, Label, Point, Report, Series},
+    report::{BenchmarkName, Heads, Label, Point, Report, Series},
     types::{
         DeviceKind, LayerKind, ScalingMode, format_bytes,
         units::{Quantity, percent, ratio, seconds, seconds_between},
     },
 };
 
-const SEE_PLAN: &str = "`tpbench plan` ranks whole layouts, with data parallelism and ZeRO.";
+const SEE_PLAN: &str =
+    "For the layout to train with, ask `tpbench plan`: it also weighs pipelines, replicas and ZeRO.";
 
 /// The series with at least `fewest_widths`. A page joins a layer's kernels and overlaps in one chart and one table.
 pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
@@ -41,12 +42,7 @@ pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
 /// What a prediction of scaling advises, in a few words.
 pub fn answer(report: &Report) -> Option<String> {
     let series = report.scaling.iter().find(|series| gives_advice(report, series))?;
-    let Some((Advice { width, pipeline_stages }, model)) = series.advice.zip(series.layer.config()) else {
-        return advice(series).into_iter().next();
-    };
-    let stages =
-        if pipeline_stages > 1 { format!(" with {pipeline_stages} pipeline stages") } else { String::new() };
-    Some(format!("Use width {width}{stages} for {model}"))
+    advice(series).into_iter().next()
 }
 
 /// Advice comes from the series that are most like a model: strong before weak, and then a block before a part of one.
@@ -66,29 +62,7 @@ fn advice(series: &Series) -> Vec<String> {
         ),
         None => format!("Scaling still pays at width {width}, the widest usable one here."),
     });
-    let fitting = where_it_fits(series).map(|sentence| [sentence, SEE_PLAN.to_owned()]);
-    paying.into_iter().chain(fitting.into_iter().flatten()).collect()
-}
-
-/// One sentence on where the model fits, which never contradicts the one on what pays.
-fn where_it_fits(Series { points, layer, advice, .. }: &Series) -> Option<String> {
-    let model = layer
-        .config()
-        .filter(|_| points.iter().any(|point| point.fit.is_some_and(|fit| fit.fits.is_some())))?;
-    let state = format!("weights, gradients, Adam state and activations of {model}");
-    let narrowest = points.iter().find(|point| point.is_usable() && point.fits());
-    Some(match (*advice, narrowest) {
-        (Some(Advice { width, pipeline_stages: 1 }), _) => {
-            format!("Use width {width}: with full recomputation, the {state} fit from width {width}.")
-        }
-        (Some(Advice { width, pipeline_stages }), _) => format!(
-            "Use width {width} with {pipeline_stages} pipeline stages: the {state} need at least that many, even with full recomputation."
-        ),
-        (None, Some(point)) => {
-            format!("With full recomputation, the {state} fit from width {}.", point.rank_count)
-        }
-        (None, None) => format!("The {state} fit at none of these widths."),
-    })
+    paying.into_iter().chain(series.layer.config().map(|_| SEE_PLAN.to_owned())).collect()
 }
 
 fn unequal_cores(series: &Series) -> Option<String> {
