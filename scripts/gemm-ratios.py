@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
-"""Measures `best` against `cublas` on the sets of shapes that docs/gemm.md reports."""
+"""Measures `best` against `cublas` or `blas` on the sets of shapes that docs/gemm.md reports."""
 
 import argparse
+import itertools
 import json
 import math
+import os
 import random
 import statistics
 import subprocess
@@ -40,6 +42,20 @@ def drawn_flags(seed: int, count: int) -> Iterator[str]:
         yield f"--dtype bf16 --layout {layout} --shape {','.join(shapes[turn :: len(LAYOUTS)])}"
 
 
+def cpu_flags(seed: int, count: int) -> Iterator[str]:
+    """Shapes with sides log-uniform from 16 to 2048. The types and layouts take turns."""
+    generator = random.Random(seed)
+
+    def side() -> int:
+        return round(math.exp(generator.uniform(math.log(16), math.log(2048))))
+
+    shapes = [f"{side()}x{side()}x{side()}" for _ in range(count)]
+    kinds = list(itertools.product(LAYOUTS, ["fp32", "fp64"]))
+    for turn, (layout, dtype) in enumerate(kinds[:count]):
+        own = ",".join(shapes[turn :: len(kinds)])
+        yield f"--device cpu --dtype {dtype} --layout {layout} --shape {own}"
+
+
 FIXED_SETS = {
     "square": ["--dtype bf16 --size 512:8192"],
     "sustained": ["--dtype bf16,fp8 --size 8192 --regime sustained"],
@@ -54,26 +70,32 @@ FIXED_SETS = {
 @dataclass
 class Comparison:
     ratio: float
-    cublas_seconds: float
+    rival_seconds: float
+    library: str
 
 
-def compare(binary: Path, flags: list[str]) -> Iterator[Comparison]:
-    command = [str(binary.resolve()), "gemm", "--kernel", "best,cublas", *flags]
+def compare(binary: Path, rival: str, flags: list[str]) -> Iterator[Comparison]:
+    command = [str(binary.resolve()), "gemm", "--kernel", f"best,{rival}", *flags]
     command += ["--format", "json", "--output", "/dev/null"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    library = report["results"][-1].get("resolved", {}).get("library", "cuBLAS")
     for result in report["results"]:
         if result["status"] != "passed":
             raise SystemExit(f"{result['case']}: {result['reason']}")
         if result["params"]["kernel"] == "best":
             metrics, seconds = result["metrics"], result["seconds"]["median"]
-            ratio, interval = metrics["ratio_to_cublas"], metrics.get("ratio_to_cublas_interval")
-            line = f"  {result['case']:52} {result['resolved']['tile']:11} {seconds * 1e6:9.2f} us"
-            line += f" {metrics['flops_per_second'] / 1e12:7.1f} TFLOP/s  {ratio:.3f}"
+            ratio, interval = (
+                metrics[f"ratio_to_{rival}"],
+                metrics.get(f"ratio_to_{rival}_interval"),
+            )
+            tile = result["resolved"].get("tile", "")
+            line = f"  {result['case']:52} {tile:11} {seconds * 1e6:9.2f} us"
+            line += f" {metrics['flops_per_second'] / 1e12:8.3f} TFLOP/s  {ratio:.3f}"
             print(
                 line + (f" [{interval['low']:.3f}, {interval['high']:.3f}]" if interval else ""),
                 flush=True,
             )
-            yield Comparison(ratio, seconds * ratio)
+            yield Comparison(ratio, seconds * ratio, library)
 
 
 def summarise(name: str, found: list[Comparison]) -> None:
@@ -85,28 +107,46 @@ def summarise(name: str, found: list[Comparison]) -> None:
         )
 
 
+def compare_on_cpu(binary: Path, flag_sets: list[str], rest: list[str]) -> None:
+    """Runs the shapes on one core, and then on all that this process may use."""
+    allowed = os.sched_getaffinity(0)
+    for name, cpus in [("cpu, one core", {min(allowed)}), ("cpu, all cores", allowed)]:
+        os.sched_setaffinity(0, cpus)
+        found = [
+            one for flags in flag_sets for one in compare(binary, "blas", flags.split() + rest)
+        ]
+        summarise(name, found)
+    print(f"against {found[0].library}")
+
+
 def main() -> None:
     names = ["drawn", *FIXED_SETS]
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to tpbench.", allow_abbrev=False
     )
     parser.add_argument("--binary", type=Path, default=Path("tpbench"))
-    parser.add_argument("--sets", nargs="+", choices=names, default=names)
+    parser.add_argument("--sets", nargs="+", choices=[*names, "cpu"], default=names)
     parser.add_argument(
         "--seed", type=int, default=1225, help="of the drawn shapes; 1 and 2 were used for tuning"
     )
-    parser.add_argument("--count", type=int, default=100, help="how many shapes to draw")
+    parser.add_argument("--count", type=int, help="how many shapes to draw; 100, or 24 for cpu")
     arguments, rest = parser.parse_known_args()
-    sets = {"drawn": list(drawn_flags(arguments.seed, arguments.count)), **FIXED_SETS}
+    sets = {"drawn": list(drawn_flags(arguments.seed, arguments.count or 100)), **FIXED_SETS}
     for name in arguments.sets:
+        if name == "cpu":
+            flag_sets = list(cpu_flags(arguments.seed, arguments.count or 24))
+            compare_on_cpu(arguments.binary, flag_sets, rest)
+            continue
         found = [
-            one for flags in sets[name] for one in compare(arguments.binary, flags.split() + rest)
+            one
+            for flags in sets[name]
+            for one in compare(arguments.binary, "cublas", flags.split() + rest)
         ]
         summarise(name, found)
         if name == "drawn":
             summarise(
                 "drawn, of 10 us or longer",
-                [one for one in found if one.cublas_seconds >= LONG_SECONDS],
+                [one for one in found if one.rival_seconds >= LONG_SECONDS],
             )
 
 

@@ -133,7 +133,7 @@ macro_rules! benchmarks {
 }
 
 benchmarks! {
-    /// GEMMs on each rank's device, beside cuBLAS
+    /// GEMMs on each rank's device, beside cuBLAS or a BLAS
     Gemm: gemm, Study, "gemm --shape 16x14336x4096 --kernel best,cublas --dtype bf16";
     /// Causal attention with grouped KV heads, forward and backward
     Attention: attention, Study, "attention --tokens 8192 --seq-len 2048,8192 --heads 32 --kv-heads 8 --kernel mma,best";

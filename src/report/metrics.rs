@@ -57,6 +57,10 @@ pub struct Metrics {
     pub ratio_to_cublas: Option<f64>,
     /// From the paired samples of the median rank, widened if need be to hold `ratio_to_cublas`.
     pub ratio_to_cublas_interval: Option<RatioInterval>,
+    /// The rate over that of the CPU's BLAS, from samples taken in turn with this case's.
+    pub ratio_to_blas: Option<f64>,
+    /// From the paired samples of the median rank, widened if need be to hold `ratio_to_blas`.
+    pub ratio_to_blas_interval: Option<RatioInterval>,
     pub forward_seconds: Option<f64>,
     pub backward_seconds: Option<f64>,
     /// The rates of attention's passes.
@@ -85,11 +89,17 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// The ratio to cuBLAS with its interval, as tables show it.
     pub(crate) fn ratio_to_cublas_text(&self) -> Option<String> {
-        let interval = self
-            .ratio_to_cublas_interval
-            .map(|found| format!(" [{}, {}]", ratio(found.low), ratio(found.high)));
-        Some(ratio(self.ratio_to_cublas?) + &interval.unwrap_or_default())
+        Some(ratio_text(self.ratio_to_cublas?, self.ratio_to_cublas_interval))
     }
+
+    pub(crate) fn ratio_to_blas_text(&self) -> Option<String> {
+        Some(ratio_text(self.ratio_to_blas?, self.ratio_to_blas_interval))
+    }
+}
+
+/// A ratio with its interval, as tables show it.
+fn ratio_text(value: f64, interval: Option<RatioInterval>) -> String {
+    let interval = interval.map(|found| format!(" [{}, {}]", ratio(found.low), ratio(found.high)));
+    ratio(value) + &interval.unwrap_or_default()
 }

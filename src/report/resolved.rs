@@ -14,6 +14,8 @@ use crate::types::{Cluster, Kernel, Method, Overlap, Shape, Transport};
 pub struct Resolved {
     /// The kernel that ran.
     pub kernel: Option<Kernel>,
+    /// The BLAS that ran: its name and version, and its file.
+    pub library: Option<String>,
     /// What one block computes in one step, as MxNxK.
     #[serde(default, with = "As::<Option<DisplayFromStr>>")]
     #[schemars(with = "Option<String>")]

@@ -11,7 +11,7 @@ use crate::{
         placement::Host,
         world::{World, launcher},
     },
-    device::cuda,
+    device::{cpu::blas, cuda},
     report::Libraries,
     types::HostList,
 };
@@ -135,6 +135,13 @@ fn hardware(world: &World, host: &Host) -> Vec<Item> {
     ]
 }
 
+/// It comes after `hardware`, since an OpenMP runtime may bind the thread that loads it.
+fn cpu_library() -> Item {
+    let found = blas::Blas::get().map(|blas| blas.description.clone());
+    let is_found = found.is_ok();
+    item("BLAS", found.unwrap_or_else(|cause| cause), is_found, blas::FIX)
+}
+
 fn profiling() -> Vec<Item> {
     // As in scripts/profile-nsys and scripts/profile-ncu, a variable such as NSYS comes before PATH.
     let find = |program: &str| {
@@ -180,7 +187,7 @@ fn profiling() -> Vec<Item> {
 pub fn examine(world: &World, host: &Host) -> Option<Vec<Item>> {
     let own = world.node.is_root().then(|| {
         let name = launcher::slurm_node().unwrap_or_else(launcher::host);
-        (name, [software(), hardware(world, host), profiling()].concat())
+        (name, [software(), hardware(world, host), vec![cpu_library()], profiling()].concat())
     });
     let hosts = world.all.gather(&own)?.into_iter().flatten().collect_vec();
     let mut items = Vec::new();

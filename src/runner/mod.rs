@@ -39,6 +39,7 @@ use crate::{
         placement::Host,
         world::{Watchdog, World, launcher},
     },
+    device::cpu::blas,
     error::{Agreed, Exit, say, usage},
     profiling::{self, profiler, progress, span},
     report::{BenchmarkName, PlannedCase, Report},
@@ -49,6 +50,9 @@ use crate::{
 /// ranks then start MPI only to agree on it, so that it is printed once.
 pub fn run(job: Result<Job>, print: Print) -> Result<Exit> {
     comm::set_environment(job.as_ref().is_ok_and(|job| job.binding.share_gpu));
+    for (name, value) in blas::ENVIRONMENT {
+        launcher::set_default(name, value);
+    }
     let host = Host::detect()?;
     // A rank that its launcher has bound sees only its own cores; otherwise it sees the whole job's.
     let job_cpus =

@@ -113,5 +113,7 @@ named_enum! {
         Best = "best",
         /// The fastest of cuBLASLt's timed candidates
         Cublas = "cublas",
+        /// The CPU's BLAS library, or the one that TPBENCH_BLAS names
+        Blas = "blas",
     }
 }

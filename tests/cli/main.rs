@@ -3,6 +3,7 @@
 //! `TPBENCH_BINARY` names another binary to test, and `TPBENCH_TEST_DATA` a folder of other machines' files.
 
 mod attention;
+mod blas;
 mod block;
 mod clock;
 mod collective;

@@ -62,7 +62,8 @@ impl Task {
 
     /// A second result lets a check run beside the next GEMM, which is safe only with tpbench's own kernels.
     fn results(&self) -> usize {
-        if self.case.shape.is_some() && self.case.kernel != Some(Kernel::Cublas) { 2 } else { 1 }
+        let is_library = matches!(self.case.kernel, Some(Kernel::Cublas | Kernel::Blas));
+        if self.case.shape.is_some() && !is_library { 2 } else { 1 }
     }
 
     /// Each seed has two inputs and its results.

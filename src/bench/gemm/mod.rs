@@ -177,15 +177,20 @@ impl Experiment for Comparison {
         }
         drop(setup);
 
+        let rival = if self.device == DeviceKind::Cpu { Kernel::Blas } else { Kernel::Cublas };
+        let baseline = candidates.iter().position(|candidate| kernel_of(&candidate.record) == Some(rival));
+        let mut sampling = session.sampling(self.regime);
+        if rival == Kernel::Blas && baseline.is_some() && self.regime == Regime::Burst {
+            // A rest as long as the sample outlasts the spinning of idle threads, the library's and tpbench's alike.
+            sampling.rest = 1.0;
+        }
         let conditions = Conditions {
             device,
             concurrency: Concurrency::Together,
-            sampling: session.sampling(self.regime),
+            sampling,
             working_set: Some(sets * set_bytes),
         };
-        let cublas =
-            candidates.iter().position(|candidate| kernel_of(&candidate.record) == Some(Kernel::Cublas));
-        records.extend(with_ratios_to_cublas(session.time_against(cublas, &conditions, candidates)?));
+        records.extend(with_ratios_to(rival, session.time_against(baseline, &conditions, candidates)?));
         records
             .sort_by_key(|record| self.kernels.iter().position(|&kernel| kernel_of(record) == Some(kernel)));
         Ok(records)
@@ -196,15 +201,19 @@ fn kernel_of(record: &Record) -> Option<Kernel> {
     record.case.of::<GemmCase>().map(|case| case.kernel)
 }
 
-fn with_ratios_to_cublas(compared: Vec<Compared>) -> Vec<Record> {
-    let is_baseline =
-        |record: &&Record| kernel_of(record) == Some(Kernel::Cublas) && record.status == Status::Passed;
+fn with_ratios_to(rival: Kernel, compared: Vec<Compared>) -> Vec<Record> {
+    let is_baseline = |record: &&Record| kernel_of(record) == Some(rival) && record.status == Status::Passed;
     let baseline = compared.iter().map(|compared| &compared.record).find(is_baseline).and_then(Record::rate);
     let with_ratio = |Compared { mut record, speed_up }| {
         let ratio = record.rate().zip(baseline).map(|(rate, baseline)| rate / baseline);
-        record.metrics.ratio_to_cublas = ratio;
-        record.metrics.ratio_to_cublas_interval =
-            speed_up.zip(ratio).map(|(found, ratio)| found.including(ratio));
+        let interval = speed_up.zip(ratio).map(|(found, ratio)| found.including(ratio));
+        if rival == Kernel::Blas {
+            record.metrics.ratio_to_blas = ratio;
+            record.metrics.ratio_to_blas_interval = interval;
+        } else {
+            record.metrics.ratio_to_cublas = ratio;
+            record.metrics.ratio_to_cublas_interval = interval;
+        }
         record
     };
     compared.into_iter().map(with_ratio).collect()

@@ -2,6 +2,7 @@
 
 mod attention;
 mod background;
+pub mod blas;
 mod fp8;
 mod gemm;
 mod memory;
@@ -158,10 +159,12 @@ impl Launch for Job {
     }
 
     fn resolved(&self) -> Resolved {
-        let kernel = if let Work::Gemm(gemm) = &self.work { Some(gemm.kernel) } else { None };
+        if let Work::Gemm(gemm) = &self.work {
+            return gemm::resolved(&self.pool, gemm);
+        }
         let streaming_stores =
             if let Work::Stream { streaming, .. } = self.work { Some(streaming) } else { None };
-        Resolved { kernel, streaming_stores, threads: Some(self.pool.size()), ..Resolved::default() }
+        Resolved { streaming_stores, threads: Some(self.pool.size()), ..Resolved::default() }
     }
 }
 

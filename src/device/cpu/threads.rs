@@ -19,9 +19,12 @@ pub fn share(length: usize, unit: usize, index: usize, parts: usize) -> Range<us
 }
 
 impl Threads {
+    /// Only the calling thread.
+    pub const CALLER: Self = Self { pool: None, size: 1 };
+
     pub fn new(threads: usize, pin: &(dyn Fn(usize) + Sync)) -> Result<Self> {
         if threads <= 1 {
-            return Ok(Self { pool: None, size: 1 });
+            return Ok(Self::CALLER);
         }
         let name = |index: usize| format!("tpbench-{index}");
         let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(name).build()?;

@@ -129,7 +129,7 @@ impl Pen {
             Kernel::Mma => rung(0.65, Marker::Square),
             Kernel::Wgmma => rung(0.82, Marker::Diamond),
             Kernel::Best => rung(1.0, Marker::Disc),
-            Kernel::Cublas => Self::marked(Hue::Reference.shade(0.45), Marker::Ring),
+            Kernel::Cublas | Kernel::Blas => Self::marked(Hue::Reference.shade(0.45), Marker::Ring),
         }
     }
 }

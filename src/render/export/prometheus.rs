@@ -72,6 +72,7 @@ fn add_cases(gauges: &Gauges, report: &Report) -> Result<()> {
     let bus_bytes = add("case_bus_bytes_per_second", "A collective's load on one rank's link.")?;
     let of_peak = add("case_peak_ratio", "The rate over the device's derived peak.")?;
     let of_cublas = add("case_cublas_ratio", "The rate over that of cuBLAS.")?;
+    let of_blas = add("case_blas_ratio", "The rate over that of the CPU's BLAS.")?;
     let clock = add("case_clock_hertz", "The median GPU's clock.")?;
     let power = add("case_power_watts", "The median GPU's power.")?;
     let temperature = add("case_temperature_celsius", "The median GPU's temperature.")?;
@@ -84,6 +85,7 @@ fn add_cases(gauges: &Gauges, report: &Report) -> Result<()> {
         bus_bytes.set(own, record.metrics.bus_bytes_per_second);
         of_peak.set(own, record.metrics.share_of_peak);
         of_cublas.set(own, record.metrics.ratio_to_cublas);
+        of_blas.set(own, record.metrics.ratio_to_blas);
         if let Some(telemetry) = &record.telemetry {
             clock.set(own, telemetry.clock_hertz);
             power.set(own, telemetry.watts);

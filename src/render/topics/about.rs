@@ -142,6 +142,7 @@ fn software(report: &Report) -> Block {
     for (name, version) in libraries {
         software.extend(version.as_ref().map(|version| format!("{name} {version}")));
     }
+    software.extend(report.results.iter().filter_map(|record| record.resolved.library.clone()).unique());
     let mut facts = vec![("command", report.run.command.join(" "))];
     facts.extend(report.merged.as_ref().map(|merged| ("merged from", plural(merged.runs.len(), "run"))));
     facts.push(("software", software.join(" · ")));

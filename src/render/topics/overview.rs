@@ -58,7 +58,8 @@ pub fn table(report: &Report) -> Topic {
         .left("on", |record| Some(record.device))
         .left("case", |record| Some(describe(record)))
         .right("result", result)
-        .right("/cuBLAS", |record| record.metrics.ratio_to_cublas_text());
+        .right("/cuBLAS", |record| record.metrics.ratio_to_cublas_text())
+        .right("/BLAS", |record| record.metrics.ratio_to_blas_text());
     Topic::new("Results", [with_result_columns(table, &common_labels(report)).block()])
 }
 
@@ -73,6 +74,8 @@ pub fn tiles(report: &Report) -> Topic {
         let against_cublas = record.metrics.ratio_to_cublas.filter(|_| !is_wrong);
         let mut notes = Vec::from_iter(share.map(|share| format!("{} of peak", percent(share))));
         notes.extend(against_cublas.map(|value| format!("{}× cuBLAS", ratio(value))));
+        let against_blas = record.metrics.ratio_to_blas.filter(|_| !is_wrong);
+        notes.extend(against_blas.map(|value| format!("{}× BLAS", ratio(value))));
         notes.extend(other_labels(&record.labels, &common));
         html! {
             div.faulty[is_wrong] title=(record.name) {

@@ -65,6 +65,7 @@ impl Definition for GemmCase {
             figures.time("time"),
             figures.rate("rate"),
             Cell::figure("/cuBLAS", figures.metrics.ratio_to_cublas_text()),
+            Cell::figure("/BLAS", figures.metrics.ratio_to_blas_text()),
         ]
     }
 }

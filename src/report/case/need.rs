@@ -62,7 +62,7 @@ pub fn gemm(kernel: Kernel, dtype: Dtype, layout: Layout, shape: Shape, regime: 
         Kernel::Register => (Dtype::Fp32, 0.15),
         Kernel::Wmma => (dtype, 0.1),
         Kernel::Mma => (dtype, 0.25),
-        Kernel::Wgmma | Kernel::Best | Kernel::Cublas => (dtype, 0.5),
+        Kernel::Wgmma | Kernel::Best | Kernel::Cublas | Kernel::Blas => (dtype, 0.5),
     };
     // Tensor cores read tf32 and fp8 only along K, so other layouts are transposed first.
     let of_type = match (unit, layout) {

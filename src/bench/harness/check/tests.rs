@@ -164,6 +164,8 @@ fn must_run(device: &dyn Device, gemm: &Gemm) -> bool {
         Kernel::Best => on_hopper || dtype != Fp8,
         // cuBLASLt has fp8 only for some sizes.
         Kernel::Cublas => on_gpu && dtype != Fp8,
+        // It needs a library that the machine may lack.
+        Kernel::Blas => false,
     }
 }
 

@@ -10,6 +10,7 @@ use num_traits::Float;
 
 pub use self::tile::Lane;
 use super::{
+    blas::Blas,
     memory::{row, row_mut},
     require_native,
     threads::{Threads, share},
@@ -17,25 +18,47 @@ use super::{
 use crate::{
     device::{Gemm, Raw},
     error::skip,
+    report::Resolved,
     types::{Dtype, Kernel, Shape},
 };
 
 /// Below this many rows or columns of C, packing an operand costs as much as multiplying it.
 const THIN: usize = 16;
+/// Up to this many multiply-adds times the bytes of an element, one core is done before the others have woken.
+const SMALL: f64 = 16e6;
 
 /// Fails with a `Skip` unless the CPU can run this GEMM.
 pub fn require(gemm: &Gemm) -> Result<()> {
-    if !matches!(gemm.kernel, Kernel::Naive | Kernel::Tiled | Kernel::Best) {
-        skip!("{} is a GPU kernel: the CPU has naive, tiled and best", gemm.kernel);
+    if !matches!(gemm.kernel, Kernel::Naive | Kernel::Tiled | Kernel::Best | Kernel::Blas) {
+        skip!("{} is a GPU kernel: the CPU has naive, tiled, best and blas", gemm.kernel);
+    }
+    if gemm.kernel == Kernel::Blas {
+        Blas::for_gemm(gemm)?;
     }
     if gemm.scaling.is_some() { Ok(()) } else { require_native(gemm.dtype()) }
 }
 
 pub fn run(pool: &Threads, gemm: &Gemm) -> Result<()> {
+    if gemm.kernel == Kernel::Blas {
+        Blas::for_gemm(gemm)?.run(pool.size(), gemm);
+        return Ok(());
+    }
+    let pool = if is_small(gemm) { &Threads::CALLER } else { pool };
     match gemm.dtype() {
         Dtype::Fp64 => multiply::<f64>(pool, gemm),
         _ => multiply::<f32>(pool, gemm),
     }
+}
+
+pub fn resolved(pool: &Threads, gemm: &Gemm) -> Resolved {
+    if gemm.kernel == Kernel::Blas {
+        return Blas::get().map(|blas| blas.resolved(pool.size())).unwrap_or_default();
+    }
+    Resolved { kernel: Some(gemm.kernel), threads: Some(pool.size()), ..Resolved::default() }
+}
+
+fn is_small(gemm: &Gemm) -> bool {
+    gemm.kernel == Kernel::Best && gemm.shape().flops() / 2.0 * gemm.dtype().bytes() as f64 <= SMALL
 }
 
 /// The rows and columns of a grid of `threads` blocks that are as nearly square as can be.
@@ -61,6 +84,12 @@ impl<T: Copy> Operand<'_, T> {
         let elements = unsafe { row(Raw { cols: length, ..raw }, 0, 0..length) };
         let (side_step, term_step) = if k_major { (raw.pitch, 1) } else { (1, raw.pitch) };
         Self { elements, side_step, term_step }
+    }
+
+    /// The part from this row or column of C and this term on.
+    #[inline(always)]
+    fn starting_at(self, side: usize, term: usize) -> Self {
+        Self { elements: &self.elements[side * self.side_step + term * self.term_step..], ..self }
     }
 
     fn at(&self, side: usize, term: usize) -> &T {

@@ -127,6 +127,7 @@ fn top_rung(spec: GpuSpec, dtype: Dtype) -> Result<Kernel> {
 pub fn own_variants(spec: GpuSpec, kernel: Kernel, problem: GemmSpec) -> Result<Variants> {
     require_dtype(spec, problem.dtype)?;
     match kernel {
+        Kernel::Blas => skip!("blas is a CPU kernel: pass --device cpu, or use cublas on the GPU"),
         Kernel::Best => own_variants(spec, top_rung(spec, problem.dtype)?, problem),
         Kernel::Wgmma => hopper::wgmma_variants(spec, problem, None),
         _ if problem.scaling.is_some() => {
