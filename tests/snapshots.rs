@@ -1,9 +1,11 @@
 //! Every output format of the reports that releases have saved. `INSTA_UPDATE=always cargo test --test snapshots` rewrites
 //! `tests/snapshots/`, and `git diff` then shows what a change does to each output.
 
+mod simulator;
+
 use std::{fs, process::Command};
 
-use serde_json::{Value, json};
+use simulator::*;
 use tempfile::TempDir;
 
 const FORMATS: [&str; 10] =
@@ -82,25 +84,16 @@ fn a_placement() {
     assert_formats("placement", "report placement.json", &FORMATS);
 }
 
-/// Three nights of a job per host on four hosts, copied from the real H200. On the last night, n2 takes 1.5 times as long.
+/// Three nights of a job per host on four hosts with an H200. On the last night, n2's GEMMs take 1.5 times as long.
 fn nights() -> TempDir {
+    let slow = Planted { since: 3, ..Planted::new(Fault::Slow(Resource::Compute), Reach::Part, 2, 1.5) };
+    let cluster = Cluster::new(H200, 4, 1).with(slow);
     let folder = TempDir::new().unwrap();
     for night in 1..=3 {
         fs::create_dir(folder.path().join(night.to_string())).unwrap();
         for host in 0..4 {
-            let mut report: Value = serde_json::from_str(include_str!("fixtures/report-v1.json")).unwrap();
-            report["run"]["id"] = json!(format!("night-{night}-host-{host}"));
-            report["run"]["started"] = json!(format!("2026-01-0{night}T02:00:0{host}Z"));
-            report["ranks"][0]["host"] = json!(format!("n{host}"));
-            report["ranks"][0]["device"]["uuid"] = json!(format!("GPU-{host}"));
-            for result in report["results"].as_array_mut().unwrap() {
-                for time in ["/per_rank/seconds/0", "/seconds/min", "/seconds/median", "/seconds/p95"] {
-                    if let Some(time) = result.pointer_mut(time).filter(|_| (night, host) == (3, 2)) {
-                        *time = json!(1.5 * time.as_f64().unwrap());
-                    }
-                }
-            }
-            fs::write(folder.path().join(format!("{night}/n{host}.json")), report.to_string()).unwrap();
+            let run = cluster.run(host..host + 1, &suite(&H200, 1), night);
+            fs::write(folder.path().join(format!("{night}/n{host}.json")), run.json.to_string()).unwrap();
         }
     }
     folder

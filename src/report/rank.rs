@@ -50,10 +50,12 @@ pub struct Rank {
 }
 
 impl Rank {
-    /// Whether its GPU is a module on a board whose NVLinks join all GPUs alike.
+    /// Whether its GPU is a module on a board whose NVLinks join all GPUs alike. A MIG slice cannot use them.
     pub(crate) fn has_nvlink_board(&self) -> bool {
         let links = self.health.as_ref().and_then(|health| health.nvlink);
-        !self.device.is_pcie_card() && links.is_none_or(|links| links.present > 0)
+        !self.device.is_pcie_card()
+            && !self.device.is_named("mig")
+            && links.is_none_or(|links| links.present > 0)
     }
 
     /// As in `GPU 0009:01:00.0 (serial 1654922006536)`.

@@ -126,8 +126,10 @@ struct Series {
     name: String,
     sort: &'static str,
     spans_hosts: bool,
-    /// As a logarithm.
+    /// As logarithms: how far its times may differ, and what the scatter of its samples could explain.
     tolerance: f64,
+    noise: f64,
+    /// The oldest first.
     points: Vec<Point>,
 }
 
@@ -196,6 +198,8 @@ impl Collector {
             // A time in the CPU's cache depends on where the threads land.
             let in_cpu_cache = on_cpu && record.labels.contains(&Label::CacheResident);
             for row in case.rows.iter().filter(|row| row.is_evidence) {
+                // With no peers beside it to show the noise, a median may lie anywhere among the samples of another run.
+                let noise = noise::of_samples(record.device, row.times).max(noise::range(row.times));
                 let of_row =
                     self.series.entry(row.ranks.iter().map(|&rank| devices[rank]).collect()).or_default();
                 let series = of_row.entry(index).or_insert_with(|| Series {
@@ -208,12 +212,15 @@ impl Collector {
                     },
                     spans_hosts: row.hosts(&report.ranks) > 1,
                     tolerance: if in_cpu_cache { case.tolerance.max(LN_2) } else { case.tolerance },
+                    noise,
                     points: Vec::new(),
                 });
-                if on_cpu {
-                    series.tolerance = series.tolerance.max(noise::of_samples(record.device, row.times));
-                }
-                series.points.push(Point { started, seconds: noise::level(record.device, row.times) });
+                // A CPU may be disturbed in any run, but a GPU that scatters more than it once did has a fault.
+                series.noise = if on_cpu { series.noise.max(noise) } else { series.noise.min(noise) };
+                let place = series.points.partition_point(|point| point.started <= started);
+                series
+                    .points
+                    .insert(place, Point { started, seconds: noise::level(record.device, row.times) });
             }
         }
     }
@@ -224,6 +231,7 @@ impl Collector {
         let latest = runs.last();
         let cases: HashMap<usize, String> = cases.into_iter().map(|(name, index)| (index, name)).collect();
         let in_place: HashSet<usize> = seats.into_values().map(|(_, device)| device).collect();
+        let noise_of_case = noise_of_cases(series.values().flatten());
         let gravest_first = |a: &Track, b: &Track| {
             let by_name = (&a.hardware, &a.case).cmp(&(&b.hardware, &b.case));
             (b.current.cmp(&a.current))
@@ -235,7 +243,7 @@ impl Collector {
             let is_in_place = devices.iter().all(|device| in_place.contains(device));
             let repeated = by_case.into_iter().filter(|(_, series)| series.points.len() > 1);
             let tracks = repeated.map(|(case, series)| {
-                series.track(&cases[&case], is_in_place, latest.map(|run| run.started))
+                series.track(&cases[&case], noise_of_case[&case], is_in_place, latest.map(|run| run.started))
             });
             tracks.min_by(gravest_first)
         };
@@ -264,6 +272,20 @@ impl Collector {
             hosts: offenders,
         }
     }
+}
+
+/// How much the parts of each case change from run to run. A few runs of one part often agree by chance, and in a large
+/// fleet some always do. A fault can spoil the first changes or the latest, so the smaller figure counts.
+fn noise_of_cases<'a>(all: impl Iterator<Item = (&'a usize, &'a Series)>) -> HashMap<usize, f64> {
+    let repeated =
+        all.filter(|(_, series)| series.points.len() > 1).map(|(&case, series)| (case, &series.points));
+    let change = |pair: &[Point]| (pair[1].seconds / pair[0].seconds).ln();
+    let of_case = |parts: Vec<&Vec<Point>>| {
+        let first = parts.iter().map(|points| change(points)).collect_vec();
+        let latest = parts.iter().map(|points| change(&points[points.len() - 2..])).collect_vec();
+        noise::of_many(&first).min(noise::of_many(&latest))
+    };
+    repeated.into_group_map().into_iter().map(|(case, parts)| (case, of_case(parts))).collect()
 }
 
 /// The hosts that have been in no run since the last time that the fleet was larger.
@@ -313,10 +335,10 @@ fn fleet_changes(tracks: &mut [Track], runs: &[Run]) -> Vec<FleetChange> {
 
 impl Series {
     /// A part across hosts exists only while those hosts are in one job, so it is current only in the `latest` run.
-    fn track(mut self, case: &str, is_in_place: bool, latest: Option<Timestamp>) -> Track {
-        self.points.sort_by_key(|point| point.started);
+    fn track(self, case: &str, noise_of_case: f64, is_in_place: bool, latest: Option<Timestamp>) -> Track {
         let times = self.points.iter().map(|point| point.seconds.ln()).collect_vec();
-        let Trend { pattern, baseline, excess, slow, is_current } = Trend::of(&times, self.tolerance);
+        let Trend { pattern, baseline, excess, slow, is_current } =
+            Trend::of(&times, self.tolerance.max(self.noise), noise_of_case);
         let still_exists =
             is_in_place && (!self.spans_hosts || self.points.last().map(|point| point.started) == latest);
         Track {

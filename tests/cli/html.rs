@@ -1,11 +1,14 @@
 //! The HTML report, in a real browser.
 
-use std::{env, fs};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::{support::*, trace::model::Job};
+use crate::{simulator::*, support::*, trace::model::Job};
 
 const PLANTED: &str = "</script><a id=planted href=\"#planted\">$x$</a>";
 const WIDE: usize = 1280;
@@ -60,19 +63,30 @@ fn figure_in<'a>(seen: &'a Value, section: &str) -> &'a Value {
     found.unwrap_or_else(|| panic!("no figure in {section}: {}", seen["sections"]))
 }
 
-/// Runs `then` on `fleet.json`, which `scripts/synthetic-fleet.py` makes from these arguments.
-fn on_fleet(arguments: &str, then: &str) -> Ran {
-    let command = format!("python3 grow.py real.json {arguments} > fleet.json && {then}");
-    let script = include_str!("../../scripts/synthetic-fleet.py");
-    Launch::of(["sh", "-c", &command])
-        .args([binary()])
-        .file("grow.py", script)
-        .file("real.json", REAL)
-        .exits(0)
+/// GH200 nodes, named as on Alps. Up to 64 of them have all their links measured.
+fn fleet(hosts: usize, faults: &[Planted]) -> Value {
+    let mut cases = suite(&GH200, hosts);
+    for case in &mut cases {
+        if let (Case::P2p { link: "inter-node", pairs, .. }, ..=64) = (case, hosts) {
+            *pairs = "all";
+        }
+    }
+    let cluster = Cluster { faults: faults.to_vec(), ..Cluster::new(GH200, hosts, 1) };
+    cluster
+        .run(0..hosts, &cases, 0)
+        .named(|host| format!("nid{host:06}"))
+        .under_switches(HOSTS_PER_SWITCH)
+        .json
 }
 
-fn fleet(arguments: &str) -> Value {
-    on_fleet(arguments, "cat fleet.json").json()
+/// Rank 42's GPU and the switch `leaf5` are slow. The report stays in `target/tmp/`, for the figures of docs/exports.md.
+fn faulty_fleet(hosts: usize) -> PathBuf {
+    let gpu = Planted::new(Fault::Slow(Resource::Compute), Reach::Part, 42, 1.3);
+    let switch =
+        Planted::new(Fault::Slow(Resource::Nic), Reach::Switch, 5 * HOSTS_PER_SWITCH * GH200.gpus, 1.8);
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("fleet-{hosts}.json"));
+    fs::write(&path, format!("{:#}", fleet(hosts, &[gpu, switch]))).unwrap();
+    path
 }
 
 #[test]
@@ -101,7 +115,7 @@ fn a_trace_opens_with_its_cause_and_shows_kernels_names_as_text() {
 #[test]
 #[ignore = "needs Chromium"]
 fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
-    let report = fleet("64 --faults rank switch");
+    let report = read_json(&faulty_fleet(64));
     let seen = browse(&page_of(std::slice::from_ref(&report)), WIDE);
     let under_switch = (40..48).map(|node| format!("nid{node:06}")).collect_vec();
     let first_screen = strings(&seen["firstScreen"]);
@@ -143,7 +157,7 @@ fn a_fleet_opens_with_its_bad_hosts_and_a_slow_switch_is_a_block() {
 #[test]
 #[ignore = "needs Chromium"]
 fn slow_hosts_are_red_even_where_they_are_the_majority() {
-    let mut report = fleet("4 --faults");
+    let mut report = fleet(4, &[]);
     report["results"].as_array_mut().unwrap().truncate(1);
     let times = report["results"][0]["per_rank"]["seconds"].as_array_mut().unwrap();
     times[4..].iter_mut().for_each(|time| *time = json!(2.0 * number(time)));
@@ -155,7 +169,7 @@ fn slow_hosts_are_red_even_where_they_are_the_majority() {
 #[test]
 #[ignore = "needs Chromium"]
 fn a_healthy_fleet_with_odd_names_has_nothing_red_and_fits_a_narrow_window() {
-    let mut report = fleet("12 --faults");
+    let mut report = fleet(12, &[]);
     for rank in report["ranks"].as_array_mut().unwrap() {
         rank["host"] = json!(match count(&rank["rank"]) / 4 {
             0 => PLANTED.to_owned(),
@@ -173,9 +187,7 @@ fn a_healthy_fleet_with_odd_names_has_nothing_red_and_fits_a_narrow_window() {
 #[test]
 #[ignore = "needs Chromium"]
 fn ten_thousand_ranks_fit_5_mb_and_the_slow_one_is_on_the_first_screen() {
-    let ran =
-        on_fleet("2688 --faults rank switch", "exec $0 report fleet.json --format html --output page.html");
-    let page = fs::read_to_string(ran.folder().join("page.html")).unwrap();
+    let page = tpbench("report --format html").args([faulty_fleet(2688)]).exits(0).stdout;
     assert!(page.len() < 5_000_000, "{}", page.len());
     let seen = browse(&page, WIDE);
     assert_eq!((&seen["hosts"], &seen["panel"]["name"]), (&json!(2688), &json!("nid000010")));

@@ -38,6 +38,8 @@ mod roofline;
 mod saved;
 mod scores;
 mod shared_gpu;
+#[path = "../simulator/mod.rs"]
+mod simulator;
 mod slurm;
 mod stand_ins;
 mod start_up;

@@ -3,20 +3,14 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::support::*;
+use crate::{
+    simulator::{Run, solitary_cases},
+    support::*,
+};
 
-/// The real report as if from another node, where everything takes `slower` times as long.
+/// A node with one GPU, on which everything takes `slower` times as long as it should.
 fn of_node(node: usize, slower: f64) -> Value {
-    let mut report = real_report();
-    report["ranks"][0]["host"] = json!(format!("n{node}"));
-    report["ranks"][0]["device"]["uuid"] = json!(format!("GPU-{node}"));
-    for result in report["results"].as_array_mut().unwrap() {
-        for key in ["/seconds/median", "/seconds/mean", "/seconds/min", "/seconds/p95", "/per_rank/seconds/0"]
-        {
-            result.pointer_mut(key).into_iter().for_each(|time| *time = json!(slower * number(time)));
-        }
-    }
-    report
+    solitary_cases().into_iter().fold(Run::on([node], 1), |run, case| run.case(case, |_| slower)).json
 }
 
 #[test]

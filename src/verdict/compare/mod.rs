@@ -16,16 +16,13 @@ use super::{
     identity::{Identity, identities, name},
     speed::{
         Row, Table,
-        noise::{DEVIATIONS, robust_deviation},
+        noise::{DEVIATIONS, of_many},
     },
 };
 use crate::{
     report::{Finding, FindingCode, HostStatus, Label, Record, Report, Severity, Spread, Status},
     types::named_enum,
 };
-
-/// With fewer GPUs or links, their changes do not show the noise between runs.
-const CROWD: usize = 8;
 
 named_enum! {
     /// What became of a case.
@@ -36,7 +33,7 @@ named_enum! {
         /// It passed, and is now skipped or absent from a run that did not finish
         Lost = "lost",
         Faster = "faster",
-        /// It differs, but by no more than this CPU's times vary from run to run
+        /// It differs, but by no more than this CPU's times vary from run to run, or under a profiler or on shared cores
         Noisy = "noisy",
         Same = "same",
         /// Only one report has a time for it
@@ -189,8 +186,7 @@ fn hardware(old: &Report, new: &Report, noise: &CpuNoise, cases: &[Case]) -> Vec
             .filter_map(|row| Some((medians.of_part(*old_times.get(&row.ranks)?, row.times), row)))
             .collect_vec();
         let changes = parts.iter().map(|(timing, _)| timing.ratio().ln()).collect_vec();
-        let scatter =
-            if changes.len() >= CROWD { (DEVIATIONS * robust_deviation(&changes)).exp_m1() } else { 0.0 };
+        let scatter = (DEVIATIONS * of_many(&changes)).exp_m1();
         for (timing, row) in parts {
             let timing = Timing { margin: timing.margin.max(scatter), ..timing };
             let is_reported = slower.contains(&after.record.name)

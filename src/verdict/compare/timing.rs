@@ -11,7 +11,7 @@ use crate::{
     report::{Label, Record, Report, Spread, case::Judged},
     statistics::lower_median,
     types::DeviceKind,
-    verdict::speed::noise::{DEVIATIONS, NOISY_CPU, of_samples, robust_deviation},
+    verdict::speed::noise::{DEVIATIONS, NOISY_CPU, needs_cores, of_samples, robust_deviation},
 };
 
 /// With this much noise in a typical case, the machine is busy and can stall any one case for all its samples.
@@ -31,6 +31,8 @@ pub struct Timing<'a> {
     /// The tolerance or, if that is more, the two runs' own spread, as a fraction.
     pub margin: f64,
     pub tolerance: f64,
+    /// Whether a profiler slowed either run, or ranks waited for cores in both.
+    pub is_disturbed: bool,
 }
 
 /// Half of the range that the samples span, as a fraction.
@@ -40,9 +42,13 @@ fn half_range(times: Spread) -> f64 {
 
 impl<'a> Timing<'a> {
     pub fn of_medians(old: &Record, record: &'a Record, tolerance: f64) -> Option<Self> {
+        let runs_with = |label| [old, record].iter().filter(|run| run.labels.contains(&label)).count();
+        let is_disturbed =
+            runs_with(Label::Profiled) > 0 || (runs_with(Label::Oversubscribed) == 2 && needs_cores(record));
         let old = old.seconds?.into();
         let new = record.seconds?.into();
-        Some(Self { record, old, new, margin: tolerance.max(half_range(old) + half_range(new)), tolerance })
+        let margin = tolerance.max(half_range(old) + half_range(new));
+        Some(Self { record, old, new, margin, tolerance, is_disturbed })
     }
 
     /// One GPU or link of this case. Where its own spread is unknown, the median's stands in.
@@ -74,7 +80,10 @@ impl<'a> Timing<'a> {
     }
 
     fn is_cpu_alone(&self) -> bool {
-        self.on_cpu() && self.record.judged() == Judged::Ranks && !self.record.is_reused()
+        self.on_cpu()
+            && self.record.judged() == Judged::Ranks
+            && !self.record.is_reused()
+            && !self.is_disturbed
     }
 }
 
@@ -127,7 +136,8 @@ impl CpuNoise {
         let reversed = Timing { old: timing.new, new: timing.old, ..*timing };
         for (timing, change) in [(timing, Change::Slower), (&reversed, Change::Faster)] {
             if timing.ratio() > 1.0 + timing.margin {
-                return if !timing.on_cpu() || self.stands_alone(timing) { change } else { Change::Noisy };
+                let is_sure = !timing.is_disturbed && (!timing.on_cpu() || self.stands_alone(timing));
+                return if is_sure { change } else { Change::Noisy };
             }
         }
         Change::Same

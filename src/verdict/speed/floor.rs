@@ -134,7 +134,6 @@ pub fn compare<'a>(table: &mut Table<'a>, expected: &'a Expected) {
         let listed = listed.collect_vec();
         let set_clocks = set_clocks(record);
         let rechecks = repeats::by_row(record);
-        let has_own_cores = !record.labels.contains(&Label::Oversubscribed);
         for row in &mut case.rows {
             let rank = &ranks[row.ranks[0]];
             let hosts = row.hosts(ranks);
@@ -148,8 +147,7 @@ pub fn compare<'a>(table: &mut Table<'a>, expected: &'a Expected) {
                 Some(amount / (share * peak * allowed_share(rank, set_clock, resource)))
             };
             let uses_gpu_or_nic = record.device == DeviceKind::Cuda || main == Some(Resource::Network);
-            let is_derivable =
-                row.is_evidence && is_whole_gpu && uses_gpu_or_nic && (has_own_cores || row.ranks.len() == 1);
+            let is_derivable = row.is_evidence && is_whole_gpu && uses_gpu_or_nic;
             let derived =
                 needs.iter().map(seconds).sum::<Option<f64>>().filter(|&sum| is_derivable && sum > 0.0);
 

@@ -25,6 +25,8 @@ const BULK_COLLECTIVE_BYTES: usize = 16 * BULK_BYTES;
 /// A time this many standard deviations from the usual one is no noise.
 pub const DEVIATIONS: f64 = 6.0;
 
+/// With fewer parts, their own scatter does not show a case's noise.
+const FEWEST_PARTS: usize = 8;
 /// The least share of the values that can be the reference for the rest.
 const LEAST_REFERENCE: usize = 16;
 /// Among up to this many values, one alone can be the reference.
@@ -50,6 +52,12 @@ pub fn tolerance(record: &Record, usual: f64) -> Option<f64> {
         Judged::Group => GROUP,
     };
     Some(usual.ln_1p().max(least))
+}
+
+/// Whether a rank that waits for a core takes longer. A GPU works on by itself, but ranks that communicate wait for each
+/// other's CPUs.
+pub fn needs_cores(record: &Record) -> bool {
+    record.device == DeviceKind::Cpu || matches!(record.judged(), Judged::Links | Judged::Group)
 }
 
 /// The time that stands for a set of samples. Other programs disturb a CPU for whole cases, and noise only adds time.
@@ -80,6 +88,16 @@ pub fn robust_deviation(values: &[f64]) -> f64 {
     let centre = lower_median(values.iter().copied());
     // Of an even number of deviations, take the upper middle one: the lower may be the centre's own zero.
     -1.4826 * lower_median(values.iter().map(|value| -(value - centre).abs()))
+}
+
+/// The standard deviation of a figure of all parts in one case. It is zero if they are too few to show it.
+pub fn of_many(values: &[f64]) -> f64 {
+    if values.len() >= FEWEST_PARTS { robust_deviation(values) } else { 0.0 }
+}
+
+/// How far a set of samples spreads.
+pub fn range(times: Spread) -> f64 {
+    (times.p95 / times.min).ln()
 }
 
 /// How far beyond the noise a value must lie.

@@ -78,13 +78,13 @@ fn baselines(times: &[f64], limit: f64) -> Vec<f64> {
 }
 
 impl Trend {
-    /// There must be at least two times, the oldest first.
-    pub fn of(times: &[f64], tolerance: f64) -> Self {
+    /// There must be at least two times, the oldest first. `least_noise` is the standard deviation that other parts show.
+    pub fn of(times: &[f64], tolerance: f64, least_noise: f64) -> Self {
         let count = times.len();
         // A trend widens the scatter of the times, and single bad runs that of the steps, so the smaller is the noise.
         let steps = times.iter().tuple_windows().map(|(before, after)| after - before).collect_vec();
         let scatter = (robust_deviation(&steps) / SQRT_2).min(robust_deviation(times));
-        let noise = if count < FEWEST_FOR_NOISE { 0.0 } else { scatter };
+        let noise = if count < FEWEST_FOR_NOISE { least_noise } else { scatter.max(least_noise) };
         let limit = tolerance.max(DEVIATIONS * noise);
         let baselines = baselines(times, limit);
         let baseline = baselines[count - 1];
@@ -161,7 +161,7 @@ pub fn compare(table: &mut Table) {
                 continue;
             };
             let times = before.iter().chain([&row.times.median]).map(|time| time.ln()).collect_vec();
-            let trend = Trend::of(&times, limit);
+            let trend = Trend::of(&times, limit, 0.0);
             let mut check = Check::normal(trend.baseline.exp(), times[before.len()] - trend.baseline, limit);
             if trend.pattern == Pattern::Step || (trend.pattern == Pattern::Drift && !trend.slow.is_empty()) {
                 check = Check { grade: Grade::FAULT, repeats: Repeats::Confirmed, ..check };
@@ -198,7 +198,7 @@ mod tests {
     /// Each pair is a number of runs and their time.
     fn trend(stretches: &[(usize, f64)]) -> (Pattern, bool) {
         let times = stretches.iter().flat_map(|&(runs, time)| vec![f64::ln(time); runs]).collect_vec();
-        let trend = Trend::of(&times, 1.1_f64.ln());
+        let trend = Trend::of(&times, 1.1_f64.ln(), 0.0);
         (trend.pattern, trend.is_current)
     }
 

@@ -118,6 +118,10 @@ pub fn compare(table: &mut Table) {
     for case in &mut table.cases {
         let kinds = Kinds::new(table.ranks, case.record, &case.rows);
         let rows = &case.rows;
+        // A few peers may agree by chance. Where all rows scatter, and their samples as much, the case is noisy.
+        let medians = rows.iter().map(|row| row.times.median.ln()).collect_vec();
+        let range = lower_median(rows.iter().map(|row| noise::range(row.times)));
+        let least_noise = range.min(noise::DEVIATIONS * noise::of_many(&medians));
         let alike =
             (0..rows.len()).into_group_map_by(|&index| (rows[index].is_evidence, kinds.of(&rows[index])));
         for ((_, kind), indices) in alike.into_iter().filter(|(_, indices)| indices.len() > 1) {
@@ -125,7 +129,8 @@ pub fn compare(table: &mut Table) {
             let spans_hosts = kind.part == Part::Group && kind.place != Place::Across(1);
             let tolerance = if spans_hosts { case.tolerance.max(LN_2) } else { case.tolerance };
             let times = indices.iter().map(|&index| case.rows[index].times).collect_vec();
-            let peers = Peers::of(case.record, tolerance, &times);
+            let mut peers = Peers::of(case.record, tolerance, &times);
+            peers.noise = peers.noise.max(least_noise);
             case.noise = case.noise.max(peers.noise);
             for index in indices {
                 let row = &mut case.rows[index];
@@ -279,7 +284,9 @@ fn add_up_related_cases(cases: &mut [Case]) {
         let tolerance = related[0].tolerance;
         let split = split(typical.values().copied(), tolerance, Threshold::Accuse);
         let noise = lower_median(related.iter().map(|case| case.noise)) / (related.len() as f64).sqrt();
-        let limit = if work.is_none() && split.healthy == 1 { tolerance.max(NOISY_CPU) } else { tolerance };
+        // One peer cannot show how much healthy CPUs differ, nor can one case.
+        let is_thin = work.is_none() && (split.healthy == 1 || related.len() == 1);
+        let limit = if is_thin { tolerance.max(NOISY_CPU) } else { tolerance };
         let is_slow = |excess: f64| split.is_slow(excess) && excess - split.reference > limit.max(noise);
         let rows = related.iter_mut().flat_map(|case| &mut case.rows).filter(|row| row.is_evidence);
         for row in rows.filter(|row| typical.get(&row.ranks[0]).is_some_and(|&excess| is_slow(excess))) {

@@ -163,15 +163,14 @@ impl<'a> Table<'a> {
             let tolerance = noise::tolerance(record, report.tolerance());
             let users =
                 record.members.iter().counts_by(|&rank| (ranks[rank].node(), &ranks[rank].device.uuid));
-            let has_own_device = |rank: &Rank| {
-                if on_gpu {
-                    let is_shared =
-                        rank.device.uuid.is_some() && users.get(&(rank.node(), &rank.device.uuid)) > Some(&1);
-                    !is_shared && !rank.health.as_ref().is_some_and(Health::is_busy)
-                } else {
-                    !rank.shares_cores
-                }
+            let has_own_gpu = |rank: &Rank| {
+                let is_shared =
+                    rank.device.uuid.is_some() && users.get(&(rank.node(), &rank.device.uuid)) > Some(&1);
+                !is_shared && !rank.health.as_ref().is_some_and(Health::is_busy)
             };
+            let needs_cores = noise::needs_cores(record);
+            let is_undisturbed =
+                |rank: &Rank| (!on_gpu || has_own_gpu(rank)) && !(needs_cores && rank.shares_cores);
             let mut rows = rows(ranks, record);
             for row in
                 rows.iter_mut().filter(|_| tolerance.is_some() && !record.labels.contains(&Label::Profiled))
@@ -180,7 +179,7 @@ impl<'a> Table<'a> {
                 let is_cut_off = on_gpu
                     && matches!(row.part, Part::PeerLink | Part::Group)
                     && row.ranks.iter().any(|rank| hidden.contains(rank));
-                row.is_evidence = !is_cut_off && row.ranks.iter().all(|&rank| has_own_device(&ranks[rank]));
+                row.is_evidence = !is_cut_off && row.ranks.iter().all(|&rank| is_undisturbed(&ranks[rank]));
             }
             let tolerance = tolerance.unwrap_or(report.tolerance().ln_1p());
             cases.push(Case { index, record, tolerance, noise: 0.0, rows });

@@ -27,14 +27,14 @@ fn the_headline_the_outcome_and_the_status_agree() {
 #[test]
 fn a_host_that_did_less_than_the_others_is_unchecked() {
     let skipped = |run: Run, reason: &str| {
-        let mut result = real_result(TO_HOST);
+        let mut result = Run::on([0], 1).case(TO_HOST, |_| 1.0).json["results"][0].take();
         ["seconds", "check", "telemetry"]
             .iter()
             .for_each(|&key| _ = result.as_object_mut().unwrap().remove(key));
         let fields =
             json!({"status": "skipped", "reason": reason, "members": "", "per_rank": {}, "metrics": {}});
         result.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-        let results = list(&run.0["results"]).iter().cloned().chain([result]).collect();
+        let results = list(&run.json["results"]).iter().cloned().chain([result]).collect();
         run.set("/results", results)
     };
     let node = |host| Run::on([host], 1).healthy();
@@ -48,9 +48,14 @@ fn a_host_that_did_less_than_the_others_is_unchecked() {
 
     let one_job = Run::on(0..2, 1).healthy();
     let culprit = ["n0 suspect not_measured", "n1 unchecked not_measured"];
-    assert_eq!(verdicts(&judged(&[skipped(one_job.clone(), "rank 1 on n1: cannot allocate")])), culprit);
+    let refused = skipped(one_job.clone(), "cannot allocate").set("/results/2/refused_by", json!(["n1"]));
+    assert_eq!(verdicts(&judged(&[refused])), culprit);
+    // A report from before `kind` names the hosts only in the reason.
+    let mut old_job = one_job.clone();
+    old_job.json.as_object_mut().unwrap().remove("kind");
+    assert_eq!(verdicts(&judged(&[skipped(old_job.clone(), "rank 1 on n1: cannot allocate")])), culprit);
     assert_eq!(
-        verdicts(&judged(&[skipped(one_job.clone(), "rank 0 on n0: 1 is free\nrank 1 on n1: 2 is free")])),
+        verdicts(&judged(&[skipped(old_job, "rank 0 on n0: 1 is free\nrank 1 on n1: 2 is free")])),
         NOBODY
     );
     let hung = (one_job.set("/run/complete", json!(false)).set("/run/outcome", json!("timed_out")))
@@ -62,7 +67,7 @@ fn a_host_that_did_less_than_the_others_is_unchecked() {
 fn a_folder_is_held_to_its_roster_and_an_unreadable_file_in_it_is_named() {
     let folder = |arguments: &str| {
         let reports =
-            (0..2).map(|host| (format!("n{host}.json"), Run::on([host], 1).healthy().0.to_string()));
+            (0..2).map(|host| (format!("n{host}.json"), Run::on([host], 1).healthy().json.to_string()));
         reports
             .fold(tpbench(arguments), |launch, (name, report)| launch.file(&name, &report))
             .file("roster", "n0\nn1\nn2\nn3\n")
@@ -110,7 +115,7 @@ fn four_jobs_on_one_host_are_four_gpus_and_the_finding_is_a_diagnosis() {
     let [message] = warnings(&report)[..] else { panic!("{report:#}") };
     let (slow, normal) = message.split_once("normal in").unwrap();
     assert!(
-        slow.starts_with("rank 2 (n0): GPU 0002:01:00.0 takes 4.00x")
+        slow.starts_with("rank 2 (n0): GPU 0002:01:00.0 (serial 1654900000000) takes 4.00x")
             && slow.contains("d2h")
             && normal.contains("h2d"),
         "{message}"
@@ -187,7 +192,7 @@ fn direct_copies_between_gpus_are_links() {
     assert_eq!(verdicts(&with_slow(|_| false)), NOBODY);
     let one_gpu = with_slow(|ends| ends.contains(&6));
     assert!(
-        matches!(warnings(&one_gpu)[..], [only] if only.starts_with("rank 6 (n1): GPU 0002:01:00.0: 3 of its 3")),
+        matches!(warnings(&one_gpu)[..], [only] if only.starts_with("rank 6 (n1): GPU 0002:01:00.0 (serial 1654900000012): 3 of its 3")),
         "{:#}",
         one_gpu["findings"]
     );
@@ -214,11 +219,8 @@ fn a_link_that_is_slow_in_three_sweeps_of_ten_is_unsteady() {
 #[test]
 fn a_lone_gh200_node_is_held_to_the_published_rates_of_its_links() {
     let node = |host_rate: f64, nvlink_rate: f64| {
-        let usual = number(&real_result(TO_GPU)["metrics"]["bytes_per_second"]);
-        let named = (0..4).fold(Run::on([0], 4), |run, rank| {
-            run.set(&format!("/ranks/{rank}/device/name"), json!("NVIDIA GH200 120GB"))
-        });
-        verdicts(&judged(&[named.case(TO_GPU, |_| usual / host_rate).peer_copies(|_| nvlink_rate)]))
+        let run = Run::new(GH200, [0]).case(TO_GPU, |_| GH200.to_gpu / host_rate);
+        verdicts(&judged(&[run.peer_copies(|_| nvlink_rate)]))
     };
     assert_eq!(node(360e9, 125e9), NOBODY);
     assert_eq!(node(90e9, 125e9), ["n0 faulty below_expectation"]);

@@ -1,7 +1,5 @@
 //! Following a fleet's GPUs and links: comparisons, histories, a site's table and the exports.
 
-use std::collections::HashMap;
-
 use super::*;
 
 #[test]
@@ -52,7 +50,7 @@ fn a_history_tells_a_drift_a_step_a_bad_night_and_a_repeat_offender_apart() {
         "drift once repeated step steady steady steady steady"
     );
     let in_folder = (nights.iter().enumerate()).fold(tpbench("compare ."), |launch, (index, run)| {
-        launch.file(&format!("{index}.json"), &run.0.to_string())
+        launch.file(&format!("{index}.json"), &run.json.to_string())
     });
     let printed = in_folder.exits(1).stdout;
     for words in ["drift over 28 runs", "slow once, on 2026-02-12", "4 of 28 runs", "slower since 2026-02-21"]
@@ -100,8 +98,8 @@ fn the_exports_have_each_gpu_and_nic_with_its_own_rate_and_status() {
         .map(|row| format!("{} {} {}", row["host"], row["id"], row["status"]));
     assert_eq!(bad.collect_vec(), ["n0 GPU-0-0 faulty", "n2 hsn1 faulty", "n9  unchecked"]);
     let figure = |row: usize, column: &str| rows[row][column].parse::<f64>().unwrap();
-    assert_close(&real_result(GEMM)["metrics"]["flops_per_second"], 2.0 * figure(0, GEMM));
-    assert_close(&real_result(GEMM)["telemetry"]["watts"], figure(0, "watts"));
+    assert_close(&json!(2.0 * figure(0, &GEMM.name())), H200.sustained * H200.peak("bf16"));
+    assert_close(&json!(figure(0, "watts")), H200.watts);
     let gauges = command("report --format prometheus", &fleet).exits(0).stdout;
     let series = |name: &str| {
         gauges.lines().filter(|line| line.starts_with(&format!("tpbench_{name}{{"))).collect_vec()
@@ -119,4 +117,21 @@ fn the_exports_have_each_gpu_and_nic_with_its_own_rate_and_status() {
         series("nic_status").contains(&"tpbench_nic_status{host=\"n2\",nic=\"hsn1\",status=\"faulty\"} 1"),
         "{gauges}"
     );
+}
+
+#[test]
+fn a_history_rings_only_for_what_is_wrong_in_its_latest_run() {
+    let healthy = Cluster::new(GH200, 4, 1);
+    let slow = healthy.clone().with(Planted::new(Fault::Slow(Resource::Compute), Reach::Part, 5, 1.4));
+    let night = |cluster: &Cluster, hosts, night| cluster.run(0..hosts, &[GEMM, TO_GPU], night);
+    let history = |last: &[Run]| {
+        let first = [night(&healthy, 4, 0), night(&healthy, 4, 1), night(&slow, 4, 2), night(&slow, 4, 3)];
+        command("compare", &[&first, last].concat())
+    };
+    history(&[]).exits(1);
+    assert!(history(&[night(&healthy, 4, 4)]).exits(0).stdout.contains("(past)"));
+    history(&[night(&healthy, 4, 4), night(&slow, 4, 3)]).exits(0);
+    history(&[night(&healthy, 4, 4), night(&slow, 4, 5)]).exits(1);
+    history(&[night(&healthy, 4, 4).set("/ranks/5/device/uuid", json!("GPU-new"))]).exits(0);
+    assert!(history(&[night(&healthy, 3, 4)]).exits(1).stdout.contains("n3"));
 }
