@@ -19,7 +19,7 @@ fn fix_for<'a>(items: &'a Value, name: &str, found: &str) -> &'a str {
 #[test]
 fn doctor_lists_what_a_gpu_node_has() {
     let node = GpuNode::new();
-    let launch = tpbench("doctor --format json").file("nsys", "").under("env PATH=.");
+    let launch = tpbench("doctor --format json").file("nsys", "").under("env -u NSYS -u NCU PATH=.");
     let items = node.with_state("", launch).on_ranks(2).exits(0).json();
     for (name, found) in [
         ("MPI", "MPI"),
