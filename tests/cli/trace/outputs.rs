@@ -20,10 +20,8 @@ fn a_saved_report_fits_the_schema_and_prints_as_the_trace_did() {
     {
         let saved =
             with_files(&format!("report --format {format}"), std::slice::from_ref(&report)).exits(0).stdout;
-        assert!(
-            !saved.contains('\u{1b}') && !(["markdown", "html"].contains(&format) && saved.contains("<b>|")),
-            "{saved}"
-        );
+        let has_markup = ["markdown", "html"].contains(&format) && saved.contains("<b>|");
+        assert!(!has_markup && !saved.contains('\u{1b}'), "{saved}");
         if ["text", "tables", "csv"].contains(&format) {
             assert_eq!(job.launch(&format!("trace . --format {format}")).exits(0).stdout, saved);
         }
