@@ -13,16 +13,25 @@ pub struct Mode {
     pub capture: bool,
 }
 
+/// Nsight Compute and compute-sanitizer set these for the program that they start.
+const NCU_VARIABLE: &str = "NV_COMPUTE_PROFILER_PERFWORKS_DIR";
+const SANITIZER_VARIABLE: &str = "NV_SANITIZER_INJECTION_PORT_BASE";
+
 /// The mode, and whether the profiler is Nsight Compute.
 static MODE: OnceLock<(Mode, bool)> = OnceLock::new();
 static SWITCH: OnceLock<fn(bool)> = OnceLock::new();
 
 pub fn set(mode: Mode) {
-    MODE.get_or_init(|| (mode, env::var_os("NV_COMPUTE_PROFILER_PERFWORKS_DIR").is_some()));
+    MODE.get_or_init(|| (mode, env::var_os(NCU_VARIABLE).is_some()));
 }
 
 pub fn mode() -> Mode {
     MODE.get().map(|(mode, _)| *mode).unwrap_or_default()
+}
+
+/// Whether a tool slows the work, so that its times say nothing about the hardware.
+pub fn disturbs_times() -> bool {
+    mode().profile || [NCU_VARIABLE, SANITIZER_VARIABLE].iter().any(|name| env::var_os(name).is_some())
 }
 
 /// Whether Nsight Compute runs each profiled kernel several times over.

@@ -43,7 +43,7 @@ named_enum! {
         Oversubscribed = "oversubscribed",
         /// A fault was injected
         Injected = "drill",
-        /// It ran under --profile, so a profiler may have slowed it
+        /// A profiler or compute-sanitizer may have slowed it
         Profiled = "profiled",
         /// The data fits the last-level cache
         CacheResident = "cache_resident",

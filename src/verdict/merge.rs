@@ -321,7 +321,7 @@ fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
     }
     let before_latest = |(ranks, mut seconds): (Vec<usize>, Vec<f64>)| {
         seconds.pop();
-        (!seconds.is_empty()).then(|| Earlier { ranks, seconds })
+        (!seconds.is_empty()).then_some(Earlier { ranks, seconds })
     };
     record.earlier = history.into_iter().filter_map(before_latest).collect();
 

@@ -84,7 +84,7 @@ impl<'a> Session<'a> {
             (on_gpu && sharers.gpu > 1).then_some(Label::SharedGpu),
             rank.shares_cores.then_some(Label::Oversubscribed),
             settings.inject.map(|_| Label::Injected),
-            profiler::mode().profile.then_some(Label::Profiled),
+            profiler::disturbs_times().then_some(Label::Profiled),
             clock::is_scripted().then_some(Label::ScriptedClock),
         ];
         let lacks_cuda_awareness = !on_gpu || !settings.cuda_aware.unwrap_or_else(comm::mpi_is_cuda_aware);
