@@ -5,8 +5,7 @@ use itertools::{Itertools, iproduct};
 
 use crate::{
     error::usage,
-    flags::layer::or_sizes,
-    types::{AttentionShape, Block, DeviceKind, Layer, ModelConfig, Norm, Sizes, or_default},
+    types::{AttentionShape, Block, DeviceKind, Layer, ModelConfig, Norm, Sizes, or_default, or_sizes},
 };
 
 const BLOCK: &str = "Block";

@@ -11,7 +11,7 @@ use crate::{
     layer::{JobInfo, LayerRun, NCCL_SMS, OverlapChoice},
     types::{
         Activation, Block, DeviceKind, Dtype, Kernel, Layer, LayerKind, Model, ModelConfig, Overlap, Regime,
-        SizeClass, Sizes, Transport, or_default,
+        SizeClass, Sizes, Transport, or_default, or_sizes,
     },
 };
 
@@ -110,10 +110,6 @@ fn built_in(mlp: MlpShape, block: Option<Block>) -> Option<ModelConfig> {
     models.find(|model| {
         MlpShape::of(*model) == mlp && block.is_none_or(|own| Block::of(model, own.seq_len) == own)
     })
-}
-
-pub(super) fn or_sizes(given: &Option<Sizes>, default: &[usize]) -> Vec<usize> {
-    given.as_ref().map_or(default, |sizes| &sizes.0).to_vec()
 }
 
 impl LayerOptions {

@@ -17,6 +17,7 @@ mod block;
 mod config;
 mod data;
 mod emulation;
+mod expectation;
 mod fp8;
 mod graph;
 mod list;

@@ -1,6 +1,6 @@
 //! Phrases that several topics and exports share.
 
-use std::fmt::Display;
+use std::{cmp::Reverse, fmt::Display};
 
 use itertools::Itertools;
 
@@ -8,6 +8,16 @@ use crate::{
     report::{Label, Record, Report, case::CollectiveCase},
     types::units::{Quantity, percent, seconds},
 };
+
+/// As in `4 x NVIDIA GH200`. Ranks that share a GPU or a host's CPU count it once.
+pub fn devices(report: &Report) -> Option<String> {
+    let distinct = report.ranks.iter().unique_by(|rank| (rank.node(), &rank.device.uuid, &rank.device.name));
+    let models = distinct.counts_by(|rank| &rank.device.name);
+    let by_count = models.into_iter().sorted_by_key(|&(name, count)| (Reverse(count), name));
+    let describe =
+        |(name, count): (&String, usize)| if count > 1 { format!("{count} x {name}") } else { name.clone() };
+    (!report.ranks.is_empty()).then(|| by_count.map(describe).join(", "))
+}
 
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -36,9 +36,9 @@ pub use memory::*;
 pub use model::{Model, ModelConfig, ModelName, Norm, Positions};
 pub(crate) use named_enum::named_enum;
 pub(crate) use parse::{
-    MOST_COMBINATIONS, SLOWEST_BARE_RATE, Sizes, format_bytes, or_default, parse_count, parse_count_up_to,
-    parse_flop_rate, parse_latency, parse_memory, parse_percent, parse_rate, parse_seconds, parse_tag,
-    rate_in, split_unit,
+    MOST_COMBINATIONS, SLOWEST_BARE_RATE, Sizes, format_bytes, or_default, or_sizes, parse_count,
+    parse_count_up_to, parse_flop_rate, parse_latency, parse_memory, parse_percent, parse_rate,
+    parse_seconds, parse_tag, rate_in, split_unit,
 };
 pub use roofline::*;
 pub(crate) use run::{DeviceChoice, JobSize, SizeClass};

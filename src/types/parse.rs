@@ -275,6 +275,10 @@ pub fn or_default<T: Clone + Eq + Hash>(given: &[T], default: &[T]) -> Vec<T> {
     values.iter().unique().cloned().collect()
 }
 
+pub fn or_sizes(given: &Option<Sizes>, default: &[usize]) -> Vec<usize> {
+    given.as_ref().map_or(default, |sizes| &sizes.0).to_vec()
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, sample::select, test_runner::RngSeed};

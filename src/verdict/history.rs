@@ -14,7 +14,7 @@ use serde::Serialize;
 pub use super::speed::past::Pattern;
 use super::{
     compare::{Difference, Settings, differences, software},
-    identity::{self, Identity, Seat, identities},
+    identity::{self, Identity, Seat, absent_hosts, identities},
     speed::{Table, noise, past::Trend},
 };
 use crate::{
@@ -131,13 +131,6 @@ struct Series {
     noise: f64,
     /// The oldest first.
     points: Vec<Point>,
-}
-
-/// The hosts that a fleet has lost. If it has not shrunk, or most of its hosts are new, it is another allocation.
-/// A roster says by itself who should be there.
-pub fn absent_hosts(before: &BTreeSet<String>, now: &BTreeSet<String>, roster: &Roster) -> BTreeSet<String> {
-    let has_shrunk = now.len() < before.len() && 2 * now.intersection(before).count() > now.len();
-    if has_shrunk && roster.hosts.is_empty() { before - now } else { BTreeSet::new() }
 }
 
 fn number<Key: Eq + Hash>(numbers: &mut HashMap<Key, usize>, key: Key) -> usize {

@@ -2,13 +2,13 @@
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
 };
 
 use itertools::Itertools;
 
 use crate::{
-    report::{MergedRun, Part, Rank, Report},
+    report::{MergedRun, Part, Rank, Report, Roster},
     types::HostList,
 };
 
@@ -112,4 +112,11 @@ fn repeats(report: &Report, other: &Report) -> bool {
         && report.results.iter().zip(&other.results).all(|(own, others)| {
             own.name == others.name && own.status == others.status && own.per_rank == others.per_rank
         })
+}
+
+/// The hosts that a fleet has lost. If it has not shrunk, or most of its hosts are new, it is another allocation.
+/// A roster says by itself who should be there.
+pub fn absent_hosts(before: &BTreeSet<String>, now: &BTreeSet<String>, roster: &Roster) -> BTreeSet<String> {
+    let has_shrunk = now.len() < before.len() && 2 * now.intersection(before).count() > now.len();
+    if has_shrunk && roster.hosts.is_empty() { before - now } else { BTreeSet::new() }
 }

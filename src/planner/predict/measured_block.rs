@@ -2,11 +2,10 @@
 
 use itertools::Itertools;
 
-use super::simulate::speed_beside_casts;
 use crate::{
     layer::{Action, Compute, GroupPosition, OverlapChoice, StepConfig},
     report::{Interval, Record, case::LayerCase},
-    types::{AttentionShape, Phase},
+    types::{AttentionShape, DeviceKind, Phase},
 };
 
 struct TimedKernel {
@@ -65,4 +64,9 @@ impl<'a> MeasuredBlock<'a> {
             _ => None,
         })
     }
+}
+
+/// The share of its speed that a kernel keeps when it leaves a share of a GPU's SMs to casts.
+pub(super) fn speed_beside_casts(device: DeviceKind, compute: &Compute) -> f64 {
+    if device == DeviceKind::Cuda { 1.0 / (1.0 + compute.share_for_casts()) } else { 1.0 }
 }

@@ -8,6 +8,7 @@ use itertools::Itertools;
 use super::{
     estimate::{Estimate, Evidence},
     links::{Call, Group, Links},
+    measured_block::speed_beside_casts,
     rates::{Load, Rates},
 };
 use crate::{
@@ -208,11 +209,6 @@ impl Simulator<'_> {
             Communication::ClearToSend { .. } | Communication::Wait { .. } => Ok(Estimate::default()),
         }
     }
-}
-
-/// The share of its speed that a kernel keeps when it leaves a share of a GPU's SMs to casts.
-pub(super) fn speed_beside_casts(device: DeviceKind, compute: &Compute) -> f64 {
-    if device == DeviceKind::Cuda { 1.0 / (1.0 + compute.share_for_casts()) } else { 1.0 }
 }
 
 /// Each action, with the number of blocks in its launch.

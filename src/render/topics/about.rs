@@ -5,13 +5,13 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 use maud::html;
 
-use super::{findings, grouped, headline};
+use super::{findings, grouped};
 use crate::{
     render::{
         View,
         block::{Block, Table, Topic, first_rows},
         chart::{Hue, stretch},
-        words::{cut, first_few, plural, shorten},
+        words::{cut, devices, first_few, plural, shorten},
     },
     report::{Kind, Libraries, Rank, Record, Report, Status, Unjudged, case::LayerCase},
     types::{IdSet, LayerKind},
@@ -114,9 +114,7 @@ pub fn basis(report: &Report) -> Topic {
 /// What the run used, and what it left out.
 pub fn run(report: &Report, view: View) -> Topic {
     let mut blocks = vec![match view {
-        View::Text | View::Tables => {
-            Block::lines(headline::devices(report).map(|devices| format!("on {devices}")))
-        }
+        View::Text | View::Tables => Block::lines(devices(report).map(|devices| format!("on {devices}"))),
         View::Markdown | View::Html => software(report),
     }];
     blocks.extend(findings::list(report, view, findings::is_footnote));

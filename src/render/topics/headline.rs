@@ -1,14 +1,12 @@
 //! The outcome and the answer that a report opens with.
 
-use std::cmp::Reverse;
-
 use itertools::Itertools;
 
 use super::{fleet::short_names, plan, roofline, scaling, trace};
 use crate::{
     render::{
         block::Headline,
-        words::{common_labels, plural, shorten},
+        words::{common_labels, devices, plural, shorten},
     },
     report::{HostStatus, Kind, Outcome, Rank, Report, Status},
     types::units::seconds,
@@ -88,16 +86,6 @@ fn counts(report: &Report) -> String {
     let warnings = report.warnings().count();
     counts.push((warnings, if warnings == 1 { "warning" } else { "warnings" }.to_owned()));
     counts.iter().filter(|(count, _)| *count > 0).map(|(count, word)| format!("{count} {word}")).join(", ")
-}
-
-/// As in `4 x NVIDIA GH200`. Ranks that share a GPU or a host's CPU count it once.
-pub fn devices(report: &Report) -> Option<String> {
-    let distinct = report.ranks.iter().unique_by(|rank| (rank.node(), &rank.device.uuid, &rank.device.name));
-    let models = distinct.counts_by(|rank| &rank.device.name);
-    let by_count = models.into_iter().sorted_by_key(|&(name, count)| (Reverse(count), name));
-    let describe =
-        |(name, count): (&String, usize)| if count > 1 { format!("{count} x {name}") } else { name.clone() };
-    (!report.ranks.is_empty()).then(|| by_count.map(describe).join(", "))
 }
 
 /// The worst status of any host.

@@ -12,8 +12,7 @@ pub use self::settings::{Difference, Settings, differences, software};
 use self::timing::{CpuNoise, Timing};
 use super::{
     Criteria,
-    history::absent_hosts,
-    identity::{Identity, identities, name},
+    identity::{Identity, absent_hosts, identities, name},
     speed::{
         Row, Table,
         noise::{DEVIATIONS, of_many},

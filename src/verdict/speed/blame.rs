@@ -4,43 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::{Case, Check, Repeats, Row, Table, links};
-use crate::report::{Finding, Grade, HostStatus, Part, Reference, Slowness, Speed, Unjudged};
-
-/// A row that one of its references has found slow, if only at first.
-#[derive(Clone, Copy)]
-pub struct Slow<'a> {
-    pub case: &'a Case<'a>,
-    pub row: &'a Row<'a>,
-    pub reference: Reference,
-    pub check: Check,
-}
-
-impl Slow<'_> {
-    /// Greater for stronger evidence.
-    pub fn strength(&self) -> impl Ord + use<> {
-        (self.check.grade, self.check.unsteady.is_none(), self.check.repeats)
-    }
-
-    pub fn slowness(&self) -> Slowness {
-        let Self { case, row, reference, check } = *self;
-        Slowness {
-            case: case.record.name.clone(),
-            work: case.record.topic(),
-            device: case.record.device,
-            ratio: check.ratio(),
-            reference,
-            unsteady: check.unsteady.is_some(),
-            repeated: match check.repeats {
-                Repeats::Confirmed => Some(true),
-                Repeats::Cleared => Some(false),
-                Repeats::NotNeeded | Repeats::Wanted => None,
-            },
-            grade: check.grade,
-            part: row.part,
-        }
-    }
-}
+use super::{Check, Row, Table, links, table::Slow};
+use crate::report::{Finding, Grade, HostStatus, Part, Reference, Speed, Unjudged};
 
 /// Why a host is faulty. The references are asked in turn, and a rank that one of them accuses needs no further finding:
 /// it also explains why its links and its groups are slow.

@@ -10,7 +10,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::{Case, Repeats, Row, Table, blame::Slow};
+use super::{Case, Repeats, Row, Table, table::Slow};
 use crate::{
     report::{Finding, FindingCode, Grade, HostStatus, LinkCause, Part, Rank, Speed},
     statistics::lower_median,

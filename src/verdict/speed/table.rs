@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::noise;
 use crate::{
     report::{
-        Grade, Health, Label, Part, Rank, Record, Report, Spread,
+        Grade, Health, Label, Part, Rank, Record, Reference, Report, Slowness, Spread,
         case::{Judged, need::Resource},
     },
     types::DeviceKind,
@@ -115,6 +115,41 @@ impl Case<'_> {
     /// Whether a row has peers in this case, and kept up with them.
     pub fn is_normal(&self, row: &Row) -> bool {
         row.is_evidence && row.peers.is_some_and(|check| check.excess <= self.tolerance && !check.is_slow())
+    }
+}
+
+/// A row that one of its references has found slow, if only at first.
+#[derive(Clone, Copy)]
+pub struct Slow<'a> {
+    pub case: &'a Case<'a>,
+    pub row: &'a Row<'a>,
+    pub reference: Reference,
+    pub check: Check,
+}
+
+impl Slow<'_> {
+    /// Greater for stronger evidence.
+    pub fn strength(&self) -> impl Ord + use<> {
+        (self.check.grade, self.check.unsteady.is_none(), self.check.repeats)
+    }
+
+    pub fn slowness(&self) -> Slowness {
+        let Self { case, row, reference, check } = *self;
+        Slowness {
+            case: case.record.name.clone(),
+            work: case.record.topic(),
+            device: case.record.device,
+            ratio: check.ratio(),
+            reference,
+            unsteady: check.unsteady.is_some(),
+            repeated: match check.repeats {
+                Repeats::Confirmed => Some(true),
+                Repeats::Cleared => Some(false),
+                Repeats::NotNeeded | Repeats::Wanted => None,
+            },
+            grade: check.grade,
+            part: row.part,
+        }
     }
 }
 
