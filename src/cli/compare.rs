@@ -130,7 +130,7 @@ fn history(paths: &[PathBuf], is_folder: bool, criteria: &Criteria, format: Form
     let history = collector.finish(unreadable_latest(starts));
     if history.hardware.is_empty() && history.hosts.is_empty() {
         usage!(
-            "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts"
+            "no GPU, CPU rank or link has the same case in two of these reports: give runs of one command on the same hosts, made without a profiler"
         );
     }
     format.print(&history, render::history).map(|()| history.regressed)
