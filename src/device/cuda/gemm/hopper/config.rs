@@ -10,7 +10,7 @@ use crate::{
         compiler::Source,
         gemm::{EpilogueKind, GemmSpec},
     },
-    types::{Cluster, Dtype, Shape},
+    types::{Activation, Cluster, Dtype, Shape},
 };
 
 /// Handing a tile's sums to another block takes about as long as this many stages.
@@ -234,10 +234,17 @@ impl Config {
         Plan { schedule, clusters, waves, stages }
     }
 
+    /// With tf32's stores beside the handover, the compiler no longer keeps wgmma asynchronous. With GELU's gradient
+    /// on the largest tile that promotes, it runs out of registers.
+    fn can_hand_over(&self) -> bool {
+        let is_gelu_gradient =
+            self.epilogue == Some(EpilogueKind { activation: Activation::Gelu, gradient: true });
+        self.problem.dtype != Dtype::Tf32 && !(is_gelu_gradient && self.promotes() && self.tile.m == 256)
+    }
+
     /// The helpers for each of the last wave's `tiles` and the stages that each takes, if that saves time.
     fn tail(&self, tiles: usize, clusters: usize) -> Option<(usize, usize)> {
-        // With tf32's stores beside the handover, the compiler no longer keeps wgmma asynchronous.
-        if !self.shared_tail || self.splits > 1 || tiles == 0 || self.problem.dtype == Dtype::Tf32 {
+        if !self.shared_tail || self.splits > 1 || tiles == 0 || !self.can_hand_over() {
             return None;
         }
         let options = (1..=MOST_HELPERS).map(|parts| {
