@@ -343,15 +343,3 @@ mod gpu {
         assert!(names.contains(&"NV_COMPUTE_PROFILER_PERFWORKS_DIR"), "{names:?}\n{}", ran.stderr);
     }
 }
-
-#[test]
-fn a_rank_that_a_tool_slows_is_not_accused() {
-    let slowed = || quick_cpu("gemm --size 64 --kernel best --inject slow:1").on_ranks(3);
-    let is_accused =
-        |report: &Value| list(&report["findings"]).iter().any(|found| found["code"] == "slow_rank");
-    assert!(is_accused(&slowed().exits(0).report()));
-    for variable in ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_SANITIZER_INJECTION_PORT_BASE"] {
-        let report = slowed().env(variable, "1").exits(0).report();
-        assert!(has_label(&report["results"][0], "profiled") && !is_accused(&report), "{report:#}");
-    }
-}

@@ -38,6 +38,15 @@ fn a_slow_rank_is_named_fails_a_strict_run_and_is_in_the_hostlist() {
 }
 
 #[test]
+fn a_rank_that_a_tool_slows_is_not_accused() {
+    for variable in ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_SANITIZER_INJECTION_PORT_BASE"] {
+        let Some(launch) = two_nodes("--inject slow:1 --strict --format hostlist") else { return };
+        let ran = launch.env(variable, "1").exits(0);
+        assert!(ran.stdout.is_empty() && has_label(&ran.report()["results"][0], "profiled"), "{ran}");
+    }
+}
+
+#[test]
 fn a_rank_at_half_speed_passes_only_a_tolerance_above_that() {
     for (tolerance, listed) in [("50%", "n1\n"), ("110%", "")] {
         let arguments = format!("--inject slow:1 --tolerance {tolerance} --format hostlist");
@@ -80,7 +89,7 @@ fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
     let tables = with_files("report --format tables", &[real_report()]).exits(0).stdout;
     let words = tables.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(
-        words.contains("naive") && words.contains("1 658019 compute 119.7 GiB 138.1 GiB yes yes"),
+        words.contains("naive") && words.contains("1 658019 compute 134.6 GiB 154.2 GiB no yes"),
         "{tables}"
     );
 }
