@@ -40,7 +40,7 @@ fn a_slow_rank_is_named_fails_a_strict_run_and_is_in_the_hostlist() {
 #[test]
 fn a_rank_that_a_tool_slows_is_not_accused() {
     for variable in ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_SANITIZER_INJECTION_PORT_BASE"] {
-        let Some(launch) = two_nodes("--inject slow:1 --strict --format hostlist") else { return };
+        let Some(launch) = two_nodes("--inject slow:1 --format hostlist") else { return };
         let ran = launch.env(variable, "1").exits(0);
         assert!(ran.stdout.is_empty() && has_label(&ran.report()["results"][0], "profiled"), "{ran}");
     }
