@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 /// The process's exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter)]
 pub enum Exit {
     Fine = 0,
     WrongResult = 1,
@@ -18,6 +18,19 @@ pub enum Exit {
 }
 
 impl Exit {
+    /// As the help and the manual word it.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Fine => "success, which without --strict includes a run that finds a slow or faulty host",
+            Self::WrongResult => {
+                "a wrong result, a regression, a failed health check or, with --strict, a warning"
+            }
+            Self::Usage => "bad usage or input",
+            Self::Broken => "a broken launch or environment, an unfinished run, or nothing could run",
+            Self::Timeout => "a timeout",
+        }
+    }
+
     /// The status that `error` ends the job with.
     pub fn of(error: &anyhow::Error) -> Self {
         if let Some(agreed) = error.downcast_ref::<Agreed>() {

@@ -21,6 +21,8 @@
 
 // Shared by both halves.
 mod cli;
+#[cfg(test)]
+mod doc_tables;
 mod error;
 mod files;
 mod flags;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use strum::IntoEnumIterator;
 use textwrap::{Options, WordSplitter};
 
-use crate::flags::Purpose;
+use crate::{error::Exit, flags::Purpose};
 
 const FIRST_PAGE: &str = "{about}\n\n{usage-heading} {usage}\n\n{before-help}{all-args}{after-help}";
 
@@ -14,20 +14,18 @@ Examples:
   srun -n4 tpbench                              the suite, one rank per GPU
   mpirun -n 2 --bind-to none tpbench --quick    a short run
   tpbench gemm --size 4096 --layout nt,nn,tn    one benchmark
-  tpbench run -h                                a command's flags; --help explains them all
-
-Exit status: 0 fine, 1 a wrong result, a regression, a failed health check or, with --strict,
-a warning, 2 bad usage or input, 3 a broken launch or nothing could run, 4 a timeout.";
+  tpbench run -h                                a command's flags; --help explains them all";
 
 /// The command line, laid out for people.
 pub fn program() -> Command {
     let program = super::Command::command();
     let commands = Purpose::iter().map(|purpose| list_commands(&program, purpose)).join("\n\n");
+    let statuses = Exit::iter().map(|exit| format!("  {}  {}", exit as u8, exit.meaning())).join("\n");
     program
         .help_template(FIRST_PAGE)
         .override_usage("tpbench [COMMAND] [OPTIONS]")
         .before_help(commands)
-        .after_help(EXAMPLES)
+        .after_help(format!("{EXAMPLES}\n\nExit status:\n{statuses}"))
         .mut_subcommands(|command| with_summary(command).hide(true))
 }
 

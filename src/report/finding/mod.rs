@@ -3,6 +3,7 @@
 //! A rule that finds something states its [`Evidence`] as data: a variant of [`Speed`], [`Hardware`], [`Setup`] or
 //! [`Traced`]. That enum's one `match` gives the variant its code, its grade and its words. Nothing reads those words again.
 
+mod code;
 mod hardware;
 pub(crate) mod meanings;
 mod setup;
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::code::FindingCode;
 pub(crate) use self::{hardware::*, setup::*, speed::*, trace::*};
 use super::{
     HostStatus,
@@ -32,68 +34,6 @@ named_enum! {
         Info = "info",
         Warning = "warning",
         Error = "error",
-    }
-}
-
-named_enum! {
-    /// The kind of a finding.
-    FindingCode {
-        WrongResult = "wrong_result",
-        SlowRank = "slow_rank",
-        SlowLink = "slow_link",
-        SlowGroup = "slow_group",
-        Unsteady = "unsteady",
-        FleetSlower = "fleet_slower",
-        NotMeasured = "not_measured",
-        UnlikeHardware = "unlike_hardware",
-        BelowExpectation = "below_expectation",
-        Throttled = "throttled",
-        PowerCap = "power_cap",
-        EccErrors = "ecc_errors",
-        PcieDegraded = "pcie_degraded",
-        GpuLost = "gpu_lost",
-        RowRemap = "row_remap",
-        RecoveryAction = "recovery_action",
-        SramErrors = "sram_errors",
-        Xid = "xid",
-        HotMemory = "hot_memory",
-        GpuBusy = "gpu_busy",
-        LinkDown = "link_down",
-        LinkErrors = "link_errors",
-        FabricUnregistered = "fabric_unregistered",
-        NicDown = "nic_down",
-        NicDegraded = "nic_degraded",
-        NicErrors = "nic_errors",
-        HostEccErrors = "host_ecc_errors",
-        ChecksumMismatch = "checksum_mismatch",
-        NcclSockets = "nccl_sockets",
-        PeersAtNicSpeed = "peers_at_nic_speed",
-        BandwidthCliff = "bandwidth_cliff",
-        NodeExcluded = "node_excluded",
-        MoreRanksThanCores = "more_ranks_than_cores",
-        SharedCores = "shared_cores",
-        FarCores = "far_cores",
-        OneCore = "one_core",
-        BindingRefused = "binding_refused",
-        HiddenPeers = "hidden_peers",
-        FarNic = "far_nic",
-        CommSmsIgnored = "comm_sms_ignored",
-        TensorEstimate = "tensor_estimate",
-        InterruptedProfile = "interrupted_profile",
-        RoundedProfile = "rounded_profile",
-        MixedProfiles = "mixed_profiles",
-        UncountedWork = "uncounted_work",
-        UnusedExpectation = "unused_expectation",
-        RoughPrediction = "rough_prediction",
-        LateRank = "late_rank",
-        UnevenWork = "uneven_work",
-        ExposedCommunication = "exposed_communication",
-        LaunchBound = "launch_bound",
-        CopyBound = "copy_bound",
-        ComputeBound = "compute_bound",
-        BelowMachine = "below_machine",
-        MissingRanks = "missing_ranks",
-        NoSteps = "no_steps",
     }
 }
 
