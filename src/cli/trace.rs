@@ -9,7 +9,7 @@ use crate::{
     error::Exit,
     flags::{Output, Strictness, Tags},
     report::{Kind, Libraries, Report, Run},
-    trace::{self, against::Machine},
+    trace::{self, Names, against::Machine},
     verdict::analyse,
 };
 
@@ -28,6 +28,9 @@ pub struct Options {
     /// Part of the name of the range around each step; * is any text [default: ProfilerStep, or a repeated range]
     #[arg(long, value_name = "PATTERN", value_parser = part_of_name)]
     step: Option<Pattern>,
+    /// Part of the name of the only ranges to read; the time between them is left out [default: those named measured, or all]
+    #[arg(long, value_name = "PATTERN", value_parser = part_of_name)]
+    within: Option<Pattern>,
     /// Part of the name of kernels that communicate, besides NCCL's; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = part_of_name)]
     communication: Vec<Pattern>,
@@ -51,7 +54,12 @@ fn part_of_name(text: &str) -> Result<Pattern, String> {
 pub fn run(options: &Options) -> Result<Exit> {
     let machine = options.against.as_deref().map(Machine::load).transpose()?;
     let begun = options.tags.begin_run(Libraries::default());
-    let (mut trace, mut notes) = trace::study(&options.paths, options.step.as_ref(), &options.communication)?;
+    let names = Names {
+        within: options.within.as_ref(),
+        step: options.step.as_ref(),
+        communication: &options.communication,
+    };
+    let (mut trace, mut notes) = trace::study(&options.paths, names)?;
     if let Some(machine) = machine {
         notes.extend(machine.compare(&mut trace));
     }

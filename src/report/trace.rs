@@ -11,9 +11,11 @@ use crate::types::{Dtype, Shape, named_enum};
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Trace {
-    /// From the first GPU event of any rank to the last.
+    /// From the first GPU event of any rank to the last, without the time between the ranges of `within`.
     pub seconds: f64,
-    /// Over the whole trace.
+    /// If only what some ranges launch was read, the name of the first.
+    pub within: Option<String>,
+    /// Over all of `seconds`.
     pub pop: DevicePop,
     /// The job's ranks, with or without a trace, where the traces say.
     pub world_size: Option<usize>,

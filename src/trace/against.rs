@@ -84,7 +84,8 @@ impl Machine {
         nearest(cases.filter_map(|(record, case)| {
             let sides = [(shape.m, case.shape.m), (shape.n, case.shape.n), (shape.k, case.shape.k)];
             let factor = sides.into_iter().map(|(own, other)| factor(own, other)).fold(1.0, f64::max);
-            Some((record, factor, case.dtype == *dtype, record.metrics.flops_per_second?))
+            let rate = record.metrics.flops_per_second?;
+            Some(Candidate { record, factor, is_otherwise_same: case.dtype == *dtype, rate })
         }))
     }
 
@@ -94,7 +95,8 @@ impl Machine {
             self.0.measured_cases::<CollectiveCase>().filter(|(_, case)| case.op.to_string() == row.op);
         nearest(cases.filter_map(|(record, case)| {
             let factor = factor(bytes, case.bytes) * factor(ranks, record.rank_count);
-            Some((record, factor, ranks == record.rank_count, record.metrics.bus_bytes_per_second?))
+            let rate = record.metrics.bus_bytes_per_second?;
+            Some(Candidate { record, factor, is_otherwise_same: ranks == record.rank_count, rate })
         }))
     }
 }
@@ -104,10 +106,18 @@ fn factor(one: usize, other: usize) -> f64 {
     one.max(other) as f64 / one.min(other).max(1) as f64
 }
 
-/// Each case comes with the factor by which its size differs, whether it is otherwise the same, and its rate. Of equally
-/// near ones, the fastest shows what the machine can do.
-fn nearest<'a>(cases: impl Iterator<Item = (&'a Record, f64, bool, f64)>) -> Option<MachineRate> {
-    let (record, factor, is_same, rate) =
-        cases.min_by(|a, b| a.1.total_cmp(&b.1).then(b.3.total_cmp(&a.3)))?;
-    Some(MachineRate { case: record.name.clone(), rate, is_alike: is_same && factor <= ALIKE })
+/// A measured case that may stand for some of the job's work.
+struct Candidate<'a> {
+    record: &'a Record,
+    /// By which its size differs.
+    factor: f64,
+    is_otherwise_same: bool,
+    rate: f64,
+}
+
+/// Of equally near cases, the fastest shows what the machine can do.
+fn nearest<'a>(cases: impl Iterator<Item = Candidate<'a>>) -> Option<MachineRate> {
+    let Candidate { record, factor, is_otherwise_same, rate } =
+        cases.min_by(|a, b| a.factor.total_cmp(&b.factor).then(b.rate.total_cmp(&a.rate)))?;
+    Some(MachineRate { case: record.name.clone(), rate, is_alike: is_otherwise_same && factor <= ALIKE })
 }

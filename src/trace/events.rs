@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops,
     sync::{
         PoisonError, RwLock,
         atomic::{AtomicUsize, Ordering},
@@ -82,6 +83,12 @@ pub struct Range {
     pub end: f64,
 }
 
+/// One call of a GEMM, which may have several kernels.
+pub struct GemmCall {
+    pub launched: f64,
+    pub seconds: f64,
+}
+
 /// All that one process ran on one GPU.
 #[derive(Default)]
 pub struct Process {
@@ -94,8 +101,10 @@ pub struct Process {
     pub origin: f64,
     pub events: Vec<Event>,
     pub ranges: Vec<Range>,
-    /// The calls and the seconds of each GEMM whose shape was recorded.
-    pub gemms: HashMap<(Shape, Dtype), (usize, f64)>,
+    /// The GEMMs whose shapes were recorded.
+    pub gemms: HashMap<(Shape, Dtype), Vec<GemmCall>>,
+    /// The times that are left out, in order. No event runs in them.
+    pub pauses: Vec<ops::Range<f64>>,
 }
 
 /// The activities of all files, each stored once.

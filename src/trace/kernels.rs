@@ -114,10 +114,11 @@ pub fn summarise(job: &Job) -> Vec<TracedKernel> {
 
 pub fn gemms(job: &Job) -> Vec<TracedGemm> {
     let mut sums: BTreeMap<_, Sum> = BTreeMap::new();
-    for (&gemm, &(calls, seconds)) in job.ranks.iter().flat_map(|rank| &rank.process.gemms) {
+    for (&gemm, calls) in job.ranks.iter().flat_map(|rank| &rank.process.gemms) {
         let sum = sums.entry(gemm).or_default();
-        sum.launches += calls;
-        sum.seconds += seconds;
+        for call in calls {
+            sum.add(call.seconds);
+        }
     }
     let timed = sums.into_iter().filter(|(_, sum)| sum.seconds > 0.0);
     let gemms = timed.map(|((shape, dtype), Sum { launches, seconds })| {

@@ -12,7 +12,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
-    events::{Call, Catalogue, Event, Group, Process, Range, label},
+    events::{Call, Catalogue, Event, GemmCall, Group, Process, Range, label},
     json::Stream,
 };
 use crate::types::{Dtype, Shape};
@@ -212,7 +212,7 @@ impl Reading {
             events: Vec::with_capacity(linked.len()),
             ..Process::default()
         };
-        let mut gemm_seconds: BTreeMap<i64, f64> = BTreeMap::new();
+        let mut calls: BTreeMap<i64, GemmCall> = BTreeMap::new();
         for &(mut event, correlation, operator) in linked {
             if let Ok(place) = self.launches.binary_search_by_key(&correlation, |&(number, _)| Some(number)) {
                 event.launched = self.launches[place].1;
@@ -221,14 +221,14 @@ impl Reading {
                 operator.and_then(|number| self.gemms.get_key_value(&number))
             {
                 event.flop = shape.flops() as f32;
-                *gemm_seconds.entry(operator).or_default() += event.seconds();
+                let call =
+                    calls.entry(operator).or_insert(GemmCall { launched: event.launched, seconds: 0.0 });
+                call.seconds += event.seconds();
             }
             process.events.push(event);
         }
-        for (operator, seconds) in gemm_seconds {
-            let (calls, total) = process.gemms.entry(self.gemms[&operator]).or_default();
-            *calls += 1;
-            *total += seconds;
+        for (operator, call) in calls {
+            process.gemms.entry(self.gemms[&operator]).or_default().push(call);
         }
         process
     }

@@ -1,9 +1,10 @@
 //! Why is my job slow? Other programs' traces.
 //!
-//! `read` streams each file through `kineto` or `nsys` into the few `events` that matter. `steps` finds the training
-//! steps, and `rank` cuts each rank's time up by them. `collectives` matches calls across ranks and aligns the clocks,
-//! `kernels` sums up the rest, and `causes` says what holds the steps back, with `slowdown` as its test of a slow GPU.
-//! `against` and `compare` set the result beside a report of the machine, and beside another trace.
+//! `read` streams each file through `kineto` or `nsys` into the few `events` that matter, and `within` keeps the part
+//! that counts. `steps` finds the training steps, and `rank` cuts each rank's time up by them. `collectives` matches
+//! calls across ranks and aligns the clocks, `kernels` sums up the rest, and `causes` says what holds the steps back,
+//! with `slowdown` as its test of a slow GPU. `against` and `compare` set the result beside a report of the machine, and
+//! beside another trace.
 
 pub mod against;
 mod causes;
@@ -19,6 +20,7 @@ mod rank;
 mod read;
 mod slowdown;
 mod steps;
+mod within;
 
 use std::path::PathBuf;
 
@@ -44,16 +46,25 @@ use crate::{
 /// From this share of the compute time, CUDA graphs without their kernels hide too much for a cause to be named.
 const OPAQUE: f64 = 0.1;
 
-/// Reads a job's traces. `step` matches the ranges that are its steps, and `communication` the kernels that communicate,
-/// besides NCCL's. The findings begin with the costliest cause.
+/// What the user says of the names in a job's traces.
+pub struct Names<'a> {
+    /// The ranges to read.
+    pub within: Option<&'a Pattern>,
+    /// The ranges that are its steps.
+    pub step: Option<&'a Pattern>,
+    /// The kernels that communicate, besides NCCL's.
+    pub communication: &'a [Pattern],
+}
+
+/// Reads a job's traces. The findings begin with the costliest cause.
 pub fn study(
     paths: &[PathBuf],
-    step: Option<&Pattern>,
-    communication: &[Pattern],
+    Names { within, step, communication }: Names,
 ) -> Result<(Trace, Vec<Finding>)> {
     let catalogue = Catalogue::new(communication);
-    let (processes, unreadable) = read::all(paths, &catalogue)?;
+    let (mut processes, unreadable) = read::all(paths, &catalogue)?;
     let activities = catalogue.finish();
+    let within = narrow(&mut processes, within)?;
     let mut ranges: Vec<_> = processes.par_iter().map(|process| steps::find(process, step)).collect();
     // The whole of one rank's trace cannot be compared with a step of another's.
     let unmarked = ranges.iter().position(Vec::is_empty);
@@ -75,7 +86,7 @@ pub fn study(
         );
     }
 
-    let mut trace = summarise(&job);
+    let mut trace = Trace { within, ..summarise(&job) };
     let is_opaque = trace.kernels.iter().any(|kernel| kernel.name == GRAPH && kernel.share >= OPAQUE);
     let causes = if is_opaque { Vec::new() } else { causes::find(&job, &trace) };
     trace.timelines = timelines(&job, &trace, causes.first());
@@ -86,6 +97,19 @@ pub fn study(
     findings.extend(unmarked.map(|_| Finding::new(Traced::NoSteps)));
     findings.extend(unreadable.into_iter().map(|error| Finding::new(Traced::UnreadableTrace { error })));
     Ok((trace, findings))
+}
+
+/// Keeps only what some ranges launch, if all ranks have them, and returns the first one's name.
+fn narrow(processes: &mut [Process], pattern: Option<&Pattern>) -> Result<Option<String>> {
+    let ranges: Vec<_> = processes.par_iter().map(|process| within::find(process, pattern)).collect();
+    if let Some(place) = ranges.iter().position(Vec::is_empty) {
+        if pattern.is_some() {
+            usage!("--within matches no range that launches GPU work in {}", ranges_of(&processes[place]));
+        }
+        return Ok(None);
+    }
+    processes.par_iter_mut().zip(&ranges).for_each(|(process, ranges)| within::keep(process, ranges));
+    Ok(Some(ranges[0][0].name.clone()))
 }
 
 fn ranges_of(Process { file, ranges, .. }: &Process) -> String {
@@ -120,8 +144,9 @@ fn summarise(job: &Job) -> Trace {
         aligned.iter().map(|&(rank, offset)| rank.start + shift(job, rank, offset)).fold(f64::MAX, f64::min);
     let end =
         aligned.iter().map(|&(rank, offset)| rank.end + shift(job, rank, offset)).fold(f64::MIN, f64::max);
+    let seconds = end - start - job.ranks.iter().map(|rank| rank.paused).fold(f64::MAX, f64::min);
     let traced = |&(Rank { process, time, .. }, clock_offset_seconds): &(&Rank, f64)| TracedRank {
-        time: RankTime { idle_seconds: (end - start - time.busy_seconds).max(0.0), ..*time },
+        time: RankTime { idle_seconds: (seconds - time.busy_seconds).max(0.0), ..*time },
         file: process.file.clone(),
         host: process.host.clone(),
         device: process.device.clone(),
@@ -134,7 +159,8 @@ fn summarise(job: &Job) -> Trace {
         TracedStep { name: members[0].name.clone(), seconds, pop: tree(ranks.iter().copied()), ranks }
     };
     Trace {
-        seconds: end - start,
+        seconds,
+        within: None,
         pop: tree(ranks.iter().map(|rank| rank.time)),
         world_size: job.ranks.iter().filter_map(|rank| rank.process.world_size).max(),
         ranks,

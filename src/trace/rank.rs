@@ -1,6 +1,6 @@
 //! One rank's events, cut into steps, and where its time went.
 
-use std::mem;
+use std::{mem, ops};
 
 use itertools::Itertools;
 
@@ -16,6 +16,8 @@ pub struct Rank {
     /// From its first event's start to its last one's end.
     pub start: f64,
     pub end: f64,
+    /// The part of that in its process's pauses, which `time` leaves out.
+    pub paused: f64,
     pub time: RankTime,
     pub steps: Vec<Step>,
     /// The events that were launched before the first step or after the last.
@@ -41,8 +43,12 @@ struct Cover {
 impl Cover {
     /// The events are in the order of their starts.
     fn of<'a>(events: impl Iterator<Item = &'a Event>) -> Self {
+        Self::new(events.map(|event| event.start..event.end))
+    }
+
+    fn new(times: impl Iterator<Item = ops::Range<f64>>) -> Self {
         let mut stretches: Vec<(f64, f64, f64)> = Vec::new();
-        for event in events {
+        for event in times {
             match stretches.last_mut() {
                 Some((_, end, _)) if event.start <= *end => *end = end.max(event.end),
                 Some(&mut (start, end, before)) => {
@@ -74,6 +80,7 @@ impl Rank {
         let communication = cover(&[Work::Communication]);
         let kernels = cover(&[Work::Compute, Work::Communication]);
         let all = Cover::of(events.iter());
+        let pauses = Cover::new(process.pauses.iter().cloned());
         let time = |start: f64, end: f64| {
             let [compute, communication, kernels, all] =
                 [&compute, &communication, &kernels, &all].map(|cover| cover.between(start, end));
@@ -84,7 +91,7 @@ impl Rank {
                 exposed_communication_seconds: (kernels - compute).max(0.0),
                 copy_seconds: (all - kernels).max(0.0),
                 busy_seconds: all,
-                idle_seconds: (end - start - all).max(0.0),
+                idle_seconds: (end - start - pauses.between(start, end) - all).max(0.0),
             }
         };
         let start = events[0].start;
@@ -110,14 +117,22 @@ impl Rank {
                 steps.push(Step {
                     number,
                     name: range.name.clone(),
-                    start: reached,
+                    start: reached + pauses.between(reached, events[0].start),
                     time: time(reached, end),
                     events,
                 });
                 reached = end;
             }
         }
-        Self { start, end, time: time(start, end), steps, outside, process }
+        Self {
+            start,
+            end,
+            paused: pauses.between(start, end),
+            time: time(start, end),
+            steps,
+            outside,
+            process,
+        }
     }
 
     pub fn events(&self) -> impl Iterator<Item = &Event> {

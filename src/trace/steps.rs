@@ -36,7 +36,7 @@ pub fn family(name: &str) -> String {
 }
 
 /// The ranges in order, without those that begin inside another.
-fn outermost<'a>(ranges: impl IntoIterator<Item = &'a Range>) -> Vec<Range> {
+pub fn outermost<'a>(ranges: impl IntoIterator<Item = &'a Range>) -> Vec<Range> {
     let mut kept: Vec<Range> = Vec::new();
     for range in
         ranges.into_iter().sorted_by(|a, b| a.start.total_cmp(&b.start).then(b.end.total_cmp(&a.end)))

@@ -13,10 +13,13 @@ use crate::{
     support::*,
 };
 
-pub fn quick_gpu(arguments: &str) -> Launch {
+pub fn on_first_gpu(arguments: &str) -> Launch {
     let visible = env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0".to_owned());
-    tpbench(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 0 --timeout 30"))
-        .env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())
+    tpbench(arguments).env("CUDA_VISIBLE_DEVICES", visible.split(',').next().unwrap())
+}
+
+pub fn quick_gpu(arguments: &str) -> Launch {
+    on_first_gpu(&format!("{arguments} --device cuda --quick --iterations 1 --warmup 0 --timeout 30"))
 }
 
 /// The suite's layers, all of which must have passed.

@@ -16,10 +16,10 @@ use crate::support::*;
 static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/kernels");
 
 /// The files that the wrappers need, since these tests also run away from the checkout.
-struct Kit(TempDir);
+pub struct Kit(TempDir);
 
 impl Kit {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let kit = Self(TempDir::new().unwrap());
         ["scripts", "kernels"].iter().for_each(|name| fs::create_dir(kit.0.path().join(name)).unwrap());
         KERNELS.extract(kit.0.path().join("kernels")).unwrap();
@@ -44,6 +44,24 @@ impl Kit {
 
     fn which(&self, tool: &str) -> String {
         Launch::of(self.wrapper(tool, "--which").split(' ')).exits(0).stdout.trim().to_owned()
+    }
+
+    /// Runs a block under nsys, and asserts that `trace` gives its POP tree within 2 points.
+    #[track_caller]
+    pub fn assert_trace_agrees(&self, ranks: usize, launch: impl FnOnce(&str) -> Launch) {
+        let block = "tp --layer block --device cuda --tokens 8192 --seq-len 4096 --hidden 2048 --ffn 8192 --heads 16 \
+            --kv-heads 4 --overlap none --regime burst --iterations 9 --profile";
+        let ran = launch(block).under(&self.wrapper("nsys", "--trace=cuda,nvtx")).on_ranks(ranks).exits(0);
+        let report = ran.passed_report();
+        let traced = tpbench("trace --format json").env("NSYS", self.which("nsys"));
+        let traced = traced.args([ran.folder().join("profiles")]).exits(0).json();
+        let own = &report["results"][0]["pop"]["device"];
+        let seen = &traced["trace"]["pop"];
+        println!("tp {own}\ntrace {seen}");
+        assert_eq!(list(&traced["trace"]["steps"]).len(), 9);
+        for factor in ["parallel", "load_balance", "communication", "orchestration"] {
+            assert!((number(&own[factor]) - number(&seen[factor])).abs() <= 0.02, "{factor}");
+        }
     }
 
     /// The traces that a run left, which must be `expected` in number, in the order of their names.
@@ -192,16 +210,27 @@ mod nsight {
         assert_eq!(profiles(&ran), ["rank0.nsys-rep", "rank1.nsys-rep"]);
         for trace in kit.traces(&ran, 2) {
             let ranges = trace.ranges();
-            let nest = ["tpbench", text(&report["results"][0]["case"]), "timed", "step", "all-reduce dX"]
-                .map(|name| *named(&ranges, name).last().unwrap_or_else(|| panic!("no {name}: {ranges:#?}")));
+            let nest = [
+                "tpbench",
+                text(&report["results"][0]["case"]),
+                "timed",
+                "measured",
+                "step",
+                "all-reduce dX",
+            ]
+            .map(|name| *named(&ranges, name).last().unwrap_or_else(|| panic!("no {name}: {ranges:#?}")));
             assert!(nest.is_sorted_by(|outer, inner| outer.holds(inner)), "{nest:#?}");
-            assert_eq!(nest[4].payload, Some(128 * 256 * 4));
+            assert_eq!(nest[5].payload, Some(128 * 256 * 4));
+            // The warm-up and the baseline have steps too.
+            let samples = count(&report["results"][0]["seconds"]["samples"]);
+            assert_eq!(named(&ranges, "measured").len(), samples);
+            assert!(named(&ranges, "step").len() > samples);
             assert_eq!(named(&ranges, "Y")[0].payload, Some(2 * 128 * 256 * 512 / 2));
 
             let calls = trace.events(
                 "SELECT value, start, end, size FROM MPI_COLLECTIVES_EVENTS JOIN StringIds ON id = textId",
             );
-            let call = calls.iter().find(|call| nest[4].holds(call)).unwrap_or_else(|| panic!("{calls:#?}"));
+            let call = calls.iter().find(|call| nest[5].holds(call)).unwrap_or_else(|| panic!("{calls:#?}"));
             assert!(call.name.to_lowercase().ends_with("allreduce"), "{call:?}");
         }
     }
@@ -234,7 +263,7 @@ mod nsight {
 
 mod gpu {
     use super::*;
-    use crate::gpu::quick_gpu;
+    use crate::gpu::{on_first_gpu, quick_gpu};
 
     fn traced_layer(kit: &Kit, options: &str, flags: &str) -> Ran {
         quick_gpu(&format!("{LAYER} --kernel mma {flags}"))
@@ -287,6 +316,12 @@ mod gpu {
         let ran = traced_layer(&kit, "", "");
         ran.passed_report();
         assert_kernels_in_their_ranges(&kit.traces(&ran, 1)[0]);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn trace_agrees_with_tp_on_one_rank() {
+        Kit::new().assert_trace_agrees(1, on_first_gpu);
     }
 
     #[test]

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use crate::{
     block::{BOTH_WAYS, ON_GPU, check_blocks},
-    gpu::quick_gpu,
+    gpu::{on_first_gpu, quick_gpu},
+    profiling::Kit,
     suite::check_suite,
     support::*,
 };
@@ -118,6 +119,15 @@ fn the_fp8_block_is_right_on_two_and_four_ranks_under_mps() {
         let launch = quick_gpu(&format!("{block} --overlap none,backward,chunked,fused --chunks 3"));
         check_blocks(&mps.client(launch).on_ranks(ranks).passes(), ranks, 8);
     }
+    mps.assert_has_served();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn trace_agrees_with_tp_on_two_ranks_under_mps() {
+    let Some(mps) = Mps::start() else { return };
+    let launch = |block: &str| mps.client(on_first_gpu(&format!("{block} --share-gpu --comm nccl")));
+    Kit::new().assert_trace_agrees(2, launch);
     mps.assert_has_served();
 }
 

@@ -184,6 +184,7 @@ impl<'a> LayerTimer<'a> {
         let mut compute_only = (run.width > 1).then(|| prepare(&compute_only)).transpose()?;
         let mut serial = (choice.overlap != Overlap::None).then(|| prepare(&serial)).transpose()?;
         let mut case = prepare(&rank_step.schedule)?;
+        case.is_reported = true;
         buffers.load()?;
         drop(setup);
 

@@ -5,6 +5,7 @@ mod files;
 pub mod model;
 mod outputs;
 mod real;
+mod within;
 
 use serde_json::Value;
 

@@ -70,6 +70,10 @@ pub struct Step<'a> {
     connections: Connections<'a>,
     launches: Vec<Prepared>,
     span: Span,
+    /// Whether the record's figures come from this step, and not from a baseline or a trial.
+    pub is_reported: bool,
+    /// Around each sample's last step, if it is reported and the warm-up is over. `tpbench trace` reads only these.
+    measured: Span,
     /// For even steps and for odd ones, since two are in flight.
     events: [StepEvents; 2],
     /// Around all steps of a sample but the last.
@@ -94,6 +98,8 @@ impl<'a> Step<'a> {
             buffers,
             connections,
             span: prepared_span!(Kind::Timed, "step"),
+            is_reported: false,
+            measured: Span::none(),
             events: [StepEvents::new(device)?, StepEvents::new(device)?],
             run_up_start: device.event()?,
             run_up_end: device.event()?,
@@ -233,7 +239,7 @@ impl Measurable for Step<'_> {
         let refreshing = clock::now();
         self.buffers.refresh()?;
         let paused = clock::since(refreshing);
-        self.enqueue(last, true)?;
+        self.measured.clone().in_scope(|| self.enqueue(last, true))?;
         self.await_step(last)?;
 
         let host = (clock::since(began) - paused).as_secs_f64();
@@ -262,6 +268,9 @@ impl Measurable for Step<'_> {
 
     fn reset_outputs(&mut self) -> Result<()> {
         self.samples.clear();
+        if self.is_reported {
+            self.measured = prepared_span!(Kind::Timed, "measured");
+        }
         self.buffers.poison()?;
         self.buffers.context.device.synchronize()
     }

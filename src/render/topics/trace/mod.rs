@@ -42,12 +42,14 @@ pub fn headline(report: &Report, common: Headline) -> Headline {
         Some(all) => format!("{} of {all} ranks", trace.ranks.len()),
         None => plural(trace.ranks.len(), "rank"),
     };
+    let within = trace.within.as_ref().map(|name| format!(", within '{}'", shorten(name, 40)));
     Headline {
         outcome: "TRACED",
         summary: format!(
-            "{} of {} on {ranks}",
+            "{} of {} on {ranks}{}",
             plural(trace.steps.len(), "step"),
-            seconds(trace.step_seconds())
+            seconds(trace.step_seconds()),
+            within.unwrap_or_default()
         ),
         answer: cause.unwrap_or_else(|| "No cause can be named".to_owned()),
         context: trace
