@@ -69,7 +69,7 @@ impl Options {
             sizes
         );
         let predict = |(op, comm, dtype, &ranks, &bytes)| {
-            predictor.collective(CollectiveCase { op, comm, dtype, bytes }, ranks)
+            predictor.collective(CollectiveCase { op, comm, dtype, bytes, stride: None }, ranks)
         };
         cases.map(predict).collect()
     }

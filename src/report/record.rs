@@ -1,6 +1,6 @@
 //! The result of one case.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use itertools::Itertools;
 use schemars::JsonSchema;
@@ -10,12 +10,12 @@ use serde_with::skip_serializing_none;
 use super::{
     BenchmarkName, Burn, Case, Counts, DeviceInfo, Earlier, Energy, Metrics, PairTime, Pop, Rank, Recheck,
     Resolved, Seconds, Spread, Telemetry, Timeline, Times,
-    case::{Amount, Figures, Judged, Scope, TestedMemory, need::Need, schema::CaseSchema},
+    case::{Amount, CollectiveCase, Figures, Judged, Scope, TestedMemory, need::Need, schema::CaseSchema},
 };
 use crate::{
     error::Skipped,
     types::{
-        DeviceKind, IdSet, named_enum,
+        DeviceKind, Grouping, IdSet, named_enum,
         units::{byte_rate, flop_rate},
     },
 };
@@ -246,14 +246,24 @@ impl Record {
         })
     }
 
-    /// Its members in the groups that ran it side by side. A group takes up one node before the next.
+    /// How its members were divided into groups.
+    pub(crate) fn grouping(&self) -> Grouping {
+        Grouping { width: self.rank_count, stride: self.case.of().map_or(1, CollectiveCase::stride) }
+    }
+
+    /// Its members in the groups that ran it side by side. Groups take up one node before the next.
     pub(crate) fn groups(&self, ranks: &[Rank]) -> Vec<Vec<usize>> {
         let mut first_on_node = HashMap::new();
         for &rank in self.members.iter() {
             first_on_node.entry(ranks[rank].node()).or_insert(rank);
         }
         let by_node = self.members.iter().copied().sorted_by_key(|&rank| first_on_node[ranks[rank].node()]);
-        by_node.collect_vec().chunks(self.rank_count.max(1)).map(<[usize]>::to_vec).collect()
+        let grouping = self.grouping();
+        let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for (position, rank) in by_node.enumerate() {
+            groups.entry(grouping.group_at(position)).or_default().push(rank);
+        }
+        groups.into_values().collect()
     }
 
     /// The rate, in the unit of [`Self::rate`], of a rank or link that took `seconds`.

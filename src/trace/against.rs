@@ -91,8 +91,8 @@ impl Machine {
 
     fn collective(&self, row: &TracedCollective) -> Option<MachineRate> {
         let (bytes, ranks) = row.bytes.zip(row.group_size)?;
-        let cases =
-            self.0.measured_cases::<CollectiveCase>().filter(|(_, case)| case.op.to_string() == row.op);
+        let cases = self.0.measured_cases::<CollectiveCase>();
+        let cases = cases.filter(|(_, case)| case.op.to_string() == row.op && case.stride.is_none());
         nearest(cases.filter_map(|(record, case)| {
             let factor = factor(bytes, case.bytes) * factor(ranks, record.rank_count);
             let rate = record.metrics.bus_bytes_per_second?;

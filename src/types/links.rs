@@ -77,6 +77,10 @@ named_enum! {
         AllToAll = "all-to-all",
         /// The first rank's buffer goes to every rank
         Broadcast = "broadcast",
+        /// The first rank gets the sum over the ranks
+        Reduce = "reduce",
+        /// Each rank's buffer goes to the next rank, in a ring
+        SendRecv = "send-recv",
     }
 }
 
@@ -87,12 +91,12 @@ impl Collective {
     }
 
     pub fn sums(self) -> bool {
-        matches!(self, Self::AllReduce | Self::ReduceScatter)
+        matches!(self, Self::AllReduce | Self::ReduceScatter | Self::Reduce)
     }
 
     /// Whether `library` defines its result when the input and the output are one buffer.
     pub(crate) fn works_in_place(self, library: Transport) -> bool {
-        self != Self::AllToAll || library != Transport::Nccl
+        !matches!(self, Self::AllToAll | Self::SendRecv) || library != Transport::Nccl
     }
 
     /// Bus bandwidth over algorithm bandwidth, as nccl-tests defines it. One rank has no bus.
@@ -101,7 +105,7 @@ impl Collective {
         (ranks > 1).then_some(match self {
             Self::AllReduce => 2.0 * others,
             Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
-            Self::Broadcast => 1.0,
+            Self::Broadcast | Self::Reduce | Self::SendRecv => 1.0,
         })
     }
 

@@ -28,6 +28,7 @@ pub use block::Block;
 pub(crate) use block::HeadColumns;
 pub(crate) use fault::{Fault, FaultInjection};
 pub use gemm::*;
+pub(crate) use group_sizes::Grouping;
 pub use group_sizes::group_sizes;
 pub(crate) use host_list::HostList;
 pub use id_set::IdSet;

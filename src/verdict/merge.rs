@@ -254,7 +254,11 @@ fn without(ranks: &[Rank], mut record: Record, gone: usize) -> Option<Record> {
         return Some(record);
     }
     let affected = match record.judged() {
-        Judged::Group => record.groups(ranks).into_iter().find(|group| group.contains(&gone))?,
+        // Groups that interleave go together, since the rest could not be told apart.
+        Judged::Group => {
+            let groups = record.groups(ranks);
+            groups.chunks(record.grouping().stride).map(<[_]>::concat).find(|span| span.contains(&gone))?
+        }
         _ => vec![gone],
     };
     let partners = record.pairs.iter().filter(|pair| pair.ranks.contains(&gone)).flat_map(|pair| pair.ranks);

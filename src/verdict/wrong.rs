@@ -5,7 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use itertools::Itertools;
 
 use super::inventory::majority;
-use crate::report::{Finding, Hardware, Rank, Record, Report, case::Judged, name_ranks};
+use crate::{
+    report::{
+        Finding, Hardware, Rank, Record, Report,
+        case::{CollectiveCase, Judged},
+        name_ranks,
+    },
+    types::Collective,
+};
 
 /// The ranks that may have caused the wrong results of one record.
 #[derive(Default)]
@@ -34,7 +41,12 @@ fn failed_checks(report: &Report) -> Vec<Finding> {
         match record.judged() {
             Judged::Ranks | Judged::FarMemory => (0, 0),
             Judged::Links | Judged::PeerCopies { .. } => (1, -wrong),
-            Judged::Group => (record.rank_count, wrong),
+            Judged::Group => {
+                let failed = failed_ranks(record).iter().copied().collect();
+                let groups = record.groups(ranks);
+                let involved = groups.iter().map(|group| involved(record, group, &failed).len());
+                (record.rank_count, involved.sum::<usize>() as isize)
+            }
         }
     };
     let mut known = BTreeSet::new();
@@ -86,6 +98,21 @@ fn odd_checksums(ranks: &[Rank], record: &Record) -> Vec<Finding> {
     findings
 }
 
+fn operation(record: &Record) -> Option<Collective> {
+    record.case.of().map(|case: &CollectiveCase| case.op)
+}
+
+/// The ranks of a group that got a wrong result, with those whose fault only they could show.
+fn involved(record: &Record, group: &[usize], failed: &BTreeSet<usize>) -> Vec<usize> {
+    let witness = |index: usize| match operation(record) {
+        Some(Collective::Reduce) => group[0],
+        Some(Collective::SendRecv) => group[(index + 1) % group.len()],
+        _ => group[index],
+    };
+    let is_involved = |&index: &usize| failed.contains(&group[index]) || failed.contains(&witness(index));
+    (0..group.len()).filter(is_involved).map(|index| group[index]).collect()
+}
+
 fn blame(ranks: &[Rank], record: &Record, known: &BTreeSet<usize>) -> Blame {
     let failed: BTreeSet<usize> = failed_ranks(record).iter().copied().collect();
     let mut blame = Blame::default();
@@ -115,12 +142,14 @@ fn blame(ranks: &[Rank], record: &Record, known: &BTreeSet<usize>) -> Blame {
         }
         Judged::Group => {
             for group in record.groups(ranks) {
-                let wrong = group.iter().copied().filter(|rank| failed.contains(rank)).collect_vec();
+                let wrong = involved(record, &group, &failed);
                 let culprits = group.iter().copied().filter(|rank| known.contains(rank)).collect_vec();
                 if !wrong.is_empty() && !culprits.is_empty() {
                     blame.culprits.extend(culprits);
                 } else if wrong.iter().map(|&rank| ranks[rank].node()).all_equal() {
                     blame.culprits.extend(wrong);
+                } else if operation(record) == Some(Collective::SendRecv) {
+                    blame.suspects.extend(wrong);
                 } else {
                     blame.suspects.extend(group);
                 }

@@ -7,6 +7,9 @@ use crate::support::*;
 
 pub const FAULTS: [&str; 5] = ["corrupt", "nan", "swap", "drop", "stale"];
 
+/// The collectives in which every rank's result depends on the first rank.
+pub const TO_ALL: &str = "all-reduce,all-gather,reduce-scatter,all-to-all,broadcast";
+
 const LAYER: &str = "--layer column --tokens 24 --hidden 40 --ffn 100";
 
 /// Runs a drill in which every case must fail, on the ranks that `wrong` gives for it. Gives the results.
@@ -98,10 +101,27 @@ fn every_collective_fails_at_every_size() {
     for (fault, rank) in
         FAULTS.into_iter().cartesian_product([0, 2]).filter(|&injected| injected != ("stale", 0))
     {
-        let launch = quick_cpu("collective --bytes 8,100K --dtype fp32").on_ranks(3);
+        let launch = quick_cpu(&format!("collective --bytes 8,100K --dtype fp32 --op {TO_ALL}")).on_ranks(3);
         let results =
             drill(launch, &format!("{fault}:{rank}"), |result| wrong_in_collective(fault, rank, result));
         assert_eq!((values_of(&results, "op").len(), results.len()), (5, 10));
+    }
+}
+
+/// Only a receiver can see that something is wrong, so its senders are accused with it.
+#[test]
+fn reduce_and_send_recv_fail_on_the_receiver() {
+    for (op, sender, receiver, accused) in [("reduce", 2, 0, vec![0, 1, 2]), ("send-recv", 1, 2, vec![1, 2])]
+    {
+        for fault in FAULTS {
+            let rank = if fault == "drop" { sender } else { receiver };
+            let launch = quick_cpu(&format!("collective --op {op} --bytes 8,100K --inject {fault}:{rank}"));
+            let report = launch.on_ranks(3).exits(1).report();
+            let wrong =
+                list(&report["results"]).iter().map(|result| counts(&result["check"]["failed_ranks"]));
+            assert_eq!(wrong.collect_vec(), [[receiver]; 2], "{op} {fault}");
+            assert_eq!(counts(&report["findings"][0]["ranks"]), accused, "{op} {fault}");
+        }
     }
 }
 

@@ -15,6 +15,7 @@ mod flags;
 mod fleet;
 mod fp8;
 mod gpu;
+mod groups_on_shared_gpu;
 mod health;
 mod help;
 mod html;

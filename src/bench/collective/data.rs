@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     bench::harness::check::{Checked, Expectation},
+    cluster::comm::ring_neighbours,
     device::{Device, Matrix, Work},
     reference::{Formula, Pointwise, Random, Span},
     types::{Collective, Dtype, Transport},
@@ -104,7 +105,13 @@ impl Problem {
                 (0..self.ranks).map(|sender| (block(sender), [sender, own_block])).collect()
             }
             Collective::ReduceScatter => vec![(output.clone(), [0, own_block])],
-            Collective::AllReduce | Collective::AllGather | Collective::Broadcast => {
+            Collective::SendRecv => {
+                let [_, previous] = ring_neighbours(rank, self.ranks);
+                vec![(output.clone(), [previous, 0])]
+            }
+            // This rank has no output. The first rank's check covers its term.
+            Collective::Reduce if rank > 0 => return Ok(Checked::new(0.0, self.limit(), name.to_owned())),
+            Collective::AllReduce | Collective::AllGather | Collective::Broadcast | Collective::Reduce => {
                 vec![(output.clone(), [0, 0])]
             }
         };

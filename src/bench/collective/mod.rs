@@ -1,15 +1,17 @@
 //! Collectives over MPI and NCCL, timed in turn, with sizes and bandwidths as nccl-tests defines them.
 
 mod data;
+mod suite;
 mod timed;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroUsize};
 
 use anyhow::Result;
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
 use serde::{Deserialize, Serialize};
 
+pub use self::suite::suite;
 use self::{
     data::{Placement, Problem, SCRATCH_BYTES},
     timed::{Timed, Variant, is_staged},
@@ -28,13 +30,14 @@ use crate::{
         case::{CollectiveCase, Scope},
         summarise,
     },
-    types::{Collective, DeviceKind, Dtype, Method, Regime, SizeClass, Sizes, Transport, or_default},
+    types::{
+        Collective, DeviceKind, Dtype, Grouping, Method, Regime, SizeClass, Sizes, Transport, or_default,
+        or_sizes, parse_count,
+    },
 };
 
 /// nccl-tests rounds a rank's block down to a multiple of this many bytes.
 const BLOCK_GRAIN: usize = 16;
-/// The suite runs groups of at most this many ranks, side by side.
-const SUITE_WIDTH: usize = 16;
 /// How long to sample a library at one size, unless `--duration` says.
 const SECONDS: f64 = 0.1;
 
@@ -53,9 +56,12 @@ pub struct Options {
     /// Element types: fp64 or fp32, and on a GPU fp16 or bf16 [default: fp32]
     #[arg(long, value_delimiter = ',')]
     dtype: Vec<Dtype>,
-    /// The ranks of a group, where that is not all of them.
-    #[arg(skip)]
-    width: Option<usize>,
+    /// Ranks in each group. All groups of one size run at once [default: as many as the job has]
+    #[arg(long, value_name = "LIST", value_parser = Sizes::counts)]
+    ranks: Option<Sizes>,
+    /// A group takes every Nth rank. With N ranks per node, that is the same GPU of each node [default: 1]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    stride: Option<usize>,
 }
 
 impl Options {
@@ -79,17 +85,21 @@ impl Options {
         };
         self.bytes.clone().map_or_else(|| powers.map(|power| 1 << power).collect(), |sizes| sizes.0)
     }
-}
 
-impl Benchmark for Options {
-    fn experiments(&self, session: &Session) -> Result<Experiments> {
-        if let Some(dtype) = self.dtype.iter().find(|dtype| matches!(dtype, Dtype::Tf32 | Dtype::Fp8)) {
-            usage!("collectives do not run in {dtype}: give --dtype fp64, fp32, fp16 or bf16");
-        }
-        let ranks = self.width.unwrap_or(session.nodes.ranks());
+    fn stride(&self) -> usize {
+        self.stride.unwrap_or(1)
+    }
+
+    /// By default, one set of interleaved groups fills the job.
+    fn widths(&self, session: &Session) -> Vec<usize> {
+        or_sizes(&self.ranks, &[(session.nodes.ranks() / self.stride()).max(1)])
+    }
+
+    /// All ranks must call it.
+    fn comparisons(&self, session: &Session) -> Vec<Comparison> {
         let libraries = self.libraries(session);
         let method = session.settings.method.unwrap_or(Method::NcclTests);
-        let problem = |(op, dtype, bytes): (Collective, Dtype, usize)| match method {
+        let problem = |(ranks, op, dtype, bytes): (usize, Collective, Dtype, usize)| match method {
             Method::NcclTests => Problem::within(op, dtype, ranks, bytes, BLOCK_GRAIN),
             Method::Osu => {
                 // The cap is far above any memory, and keeps sums of sizes from overflowing.
@@ -98,6 +108,7 @@ impl Benchmark for Options {
             }
         };
         let asked = iproduct!(
+            self.widths(session),
             or_default(&self.op, Collective::value_variants()),
             or_default(&self.dtype, &[Dtype::Fp32]),
             self.sizes(session, method)
@@ -105,54 +116,46 @@ impl Benchmark for Options {
         let comparison = |problem| Comparison {
             device: session.kind(),
             problem,
+            stride: self.stride(),
             libraries: libraries.clone(),
             method,
             also_in_place: session.settings.method == Some(Method::NcclTests),
         };
-        Ok(asked.map(problem).unique().map(|problem| Box::new(comparison(problem)) as _).collect())
+        asked.map(problem).unique().map(comparison).collect()
+    }
+
+    /// A dry run may list groups that are wider than the job.
+    fn require_ranks(&self, session: &Session) -> Result<()> {
+        let started = session.nodes.ranks();
+        let width = self.widths(session).into_iter().max().unwrap_or(1);
+        let needed = Grouping { width, stride: self.stride() }.span();
+        if needed > started && session.settings.dry_run.is_none() {
+            let ranks = self.ranks.as_ref().map(|_| format!("--ranks {width}"));
+            let stride = self.stride.map(|stride| format!("--stride {stride}"));
+            usage!(
+                "{} needs {needed} ranks, and {started} were started: lower it, or start more with srun -n{needed}",
+                ranks.into_iter().chain(stride).join(" with ")
+            );
+        }
+        Ok(())
     }
 }
 
-/// The latency of a small all-reduce and the bandwidth of every collective, then a few sizes at each width for `predict`
-/// to interpolate between. A job of one rank skips them.
-pub fn suite(session: &Session) -> Result<Experiments> {
-    let all = &session.world.all;
-    let large = match session.size_class {
-        SizeClass::QuickCpu | SizeClass::QuickGpu => 256 << 10,
-        SizeClass::Gpu if !all.any(session.labels.contains(&Label::SharedGpu)) => 64 << 20,
-        _ => 4 << 20,
-    };
-    let ranks = session.nodes.ranks();
-    let widest = ranks.clamp(2, SUITE_WIDTH);
-    let at = |op: &[Collective], bytes: usize| Options {
-        op: op.to_vec(),
-        bytes: Some(Sizes(vec![bytes])),
-        width: Some(widest),
-        ..Options::default()
-    };
-    let mut cases = vec![at(&[Collective::AllReduce], 8), at(&[], large)];
-    if ranks > 1 && !session.settings.quick {
-        // A layer uses the last library: NCCL where it is found.
-        let comm = Options::default().libraries(session).pop().into_iter().collect_vec();
-        let node = session.nodes.widest();
-        let widths = [2, node, 2 * node, 4 * node].map(|width| width.clamp(2, ranks.min(2 * SUITE_WIDTH)));
-        let is_gpu = session.size_class == SizeClass::Gpu;
-        let sizes = [large / 64, large, 4 * large].into_iter().chain(is_gpu.then_some(large / 8));
-        let sweep = iproduct!([Collective::AllReduce, Collective::AllGather], sizes)
-            .chain([(Collective::AllReduce, 8)]);
-        for (width, (op, bytes)) in iproduct!(widths.into_iter().chain([widest]).unique(), sweep) {
-            if width != widest || ![8, large].contains(&bytes) {
-                cases.push(Options { comm: comm.clone(), width: Some(width), ..at(&[op], bytes) });
-            }
+impl Benchmark for Options {
+    fn experiments(&self, session: &Session) -> Result<Experiments> {
+        if let Some(dtype) = self.dtype.iter().find(|dtype| matches!(dtype, Dtype::Tf32 | Dtype::Fp8)) {
+            usage!("collectives do not run in {dtype}: give --dtype fp64, fp32, fp16 or bf16");
         }
+        self.require_ranks(session)?;
+        Ok(self.comparisons(session).into_iter().map(|comparison| Box::new(comparison) as _).collect())
     }
-    cases.iter().map(|options| options.experiments(session)).flatten_ok().collect()
 }
 
 /// Several libraries on one problem.
 struct Comparison {
     device: DeviceKind,
     problem: Problem,
+    stride: usize,
     libraries: Vec<Transport>,
     method: Method,
     /// Whether to time the call in place too, for the columns of nccl-tests.
@@ -178,7 +181,8 @@ type OrSkipped<T> = Result<T, Skipped>;
 impl Comparison {
     fn record(&self, library: Transport) -> Record {
         let Problem { op, dtype, ranks, .. } = self.problem;
-        let case = CollectiveCase { op, comm: library, dtype, bytes: self.problem.bytes() };
+        let stride = NonZeroUsize::new(self.stride).filter(|stride| stride.get() > 1);
+        let case = CollectiveCase { op, comm: library, dtype, bytes: self.problem.bytes(), stride };
         Record::planned(
             Case::Collective(case),
             Scope { device: self.device, ranks, method: Some(self.method) },
@@ -276,7 +280,7 @@ impl Experiment for Comparison {
         if self.problem.ranks > session.world.all.size() {
             return Err(Skipped::from(NEEDS_TWO_RANKS.to_owned()).into());
         }
-        let groups = session.groups(self.problem.ranks);
+        let groups = session.groups_of(Grouping { width: self.problem.ranks, stride: self.stride });
         let entries = session.rejoin(groups.as_deref().map(|groups| self.measure(session, groups)))?;
         let mut entries = entries.into_iter().flatten();
         let mut records = Vec::new();

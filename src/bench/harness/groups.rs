@@ -12,7 +12,7 @@ use crate::{
         world::{Group, World},
     },
     device::{Device, cache::fingerprint},
-    types::{JobSize, Transport},
+    types::{Grouping, JobSize, Transport},
 };
 
 /// The groups of one width that run side by side, as one of their ranks sees them.
@@ -41,16 +41,22 @@ impl RankGroups {
         all: &Group,
         nodes: &NodeOrder,
         device: &Rc<dyn Device>,
-        width: usize,
+        grouping: Grouping,
     ) -> Option<Self> {
-        Self::by_position(all, nodes.position_of(all.rank())?, device, width)
+        Self::by_position(all, nodes.position_of(all.rank())?, device, grouping)
     }
 
-    fn by_position(all: &Group, position: usize, device: &Rc<dyn Device>, width: usize) -> Option<Self> {
-        let active = all.split((position < all.size() / width * width).then_some(0), position)?;
+    fn by_position(
+        all: &Group,
+        position: usize,
+        device: &Rc<dyn Device>,
+        grouping: Grouping,
+    ) -> Option<Self> {
+        let span = grouping.span();
+        let active = all.split((position < all.size() / span * span).then_some(0), position)?;
         let model = fingerprint([format!("{} {:?}", device.info().name, device.info().multiprocessors)]);
         let same_model = active.split(usize::from_str_radix(&model[..7], 16).ok(), position)?;
-        let own = Rc::new(active.split(Some(position / width), position)?);
+        let own = Rc::new(active.split(Some(grouping.group_at(position)), position)?);
         let device = Rc::clone(device);
         Some(Self {
             active,
@@ -64,7 +70,8 @@ impl RankGroups {
 
     /// Each group cut into parts of `width` neighbours, which must divide it. All active ranks must call it.
     pub fn parts(&self, width: usize) -> Rc<Self> {
-        let divide = || Self::by_position(&self.active, self.active.rank(), &self.device, width);
+        let grouping = Grouping { width, stride: 1 };
+        let divide = || Self::by_position(&self.active, self.active.rank(), &self.device, grouping);
         let mut parts = self.parts.borrow_mut();
         Rc::clone(parts.entry(width).or_insert_with(|| Rc::new(divide().expect("no rank is left over"))))
     }

@@ -16,7 +16,7 @@ use crate::{
     error::catch_skipped,
     profiling::profiler,
     report::{Label, Rank},
-    types::{DeviceKind, Fault, FaultInjection, IdSet, JobSize, Method, Regime, SizeClass},
+    types::{DeviceKind, Fault, FaultInjection, Grouping, IdSet, JobSize, Method, Regime, SizeClass},
 };
 
 /// What the watchdog takes to end a job.
@@ -70,7 +70,7 @@ pub struct Session<'a> {
     /// Whether GEMMs take their likeliest variant, and time no others.
     pub skip_tuning: bool,
     pub(super) sharers: MemorySharers,
-    groups_by_width: RefCell<BTreeMap<usize, Option<Rc<RankGroups>>>>,
+    groups: RefCell<BTreeMap<Grouping, Option<Rc<RankGroups>>>>,
     tuned: Choices,
 }
 
@@ -100,7 +100,7 @@ impl<'a> Session<'a> {
             case_timeout: Cell::new(0.0),
             labels: labels.into_iter().flatten().collect(),
             sharers,
-            groups_by_width: RefCell::default(),
+            groups: RefCell::default(),
             tuned: Choices::default(),
         }
     }
@@ -166,11 +166,17 @@ impl<'a> Session<'a> {
         &self.sharers.numa_nodes
     }
 
-    /// The groups of `width` ranks. All ranks must call it, and those that are left over get `None`.
+    /// The groups of `width` neighbours. All ranks must call it, and those that are left over get `None`.
     pub fn groups(&self, width: usize) -> Option<Rc<RankGroups>> {
-        let divide =
-            || RankGroups::divide(&self.world.all, &self.nodes, &self.devices.measured, width).map(Rc::new);
-        self.groups_by_width.borrow_mut().entry(width).or_insert_with(divide).clone()
+        self.groups_of(Grouping { width, stride: 1 })
+    }
+
+    /// As [`Self::groups`], with any stride.
+    pub fn groups_of(&self, grouping: Grouping) -> Option<Rc<RankGroups>> {
+        let divide = || {
+            RankGroups::divide(&self.world.all, &self.nodes, &self.devices.measured, grouping).map(Rc::new)
+        };
+        self.groups.borrow_mut().entry(grouping).or_insert_with(divide).clone()
     }
 
     pub fn tuner<'b>(&'b self, groups: &'b RankGroups, regime: Regime) -> Tuner<'b> {
@@ -197,6 +203,6 @@ impl<'a> Session<'a> {
 
     /// Closes the communicators, on all ranks.
     pub fn close(self) -> Result<()> {
-        self.groups_by_width.take().values().flatten().try_for_each(|groups| groups.close())
+        self.groups.take().values().flatten().try_for_each(|groups| groups.close())
     }
 }

@@ -38,7 +38,7 @@ pub trait Communicator {
     /// Work that all ranks must run, in the same order, from one matrix of whole rows to another.
     /// The two lie apart, or as [`in_place`] gives them. If both are single rows, blocks are runs of columns.
     ///
-    /// MPI's broadcast writes nothing on the first rank.
+    /// MPI's broadcast writes nothing on the first rank, and a reduce writes only there.
     fn prepare(&self, collective: Collective, ends: [&Matrix; 2]) -> Result<Rc<dyn Launch>>;
 
     /// One iteration of an exchange, which the peer must run too. MPI finishes it; NCCL only queues it.
@@ -60,9 +60,16 @@ pub fn in_place(collective: Collective, data: &Matrix, [rank, ranks]: [usize; 2]
     match collective {
         Collective::AllGather => [data.block(rank, ranks), data.clone()],
         Collective::ReduceScatter => [data.clone(), data.block(rank, ranks)],
-        Collective::AllReduce | Collective::Broadcast => [data.clone(), data.clone()],
-        Collective::AllToAll => unreachable!("no schedule holds an all-to-all, which cannot work in place"),
+        Collective::AllReduce | Collective::Broadcast | Collective::Reduce => [data.clone(), data.clone()],
+        Collective::AllToAll | Collective::SendRecv => {
+            unreachable!("no schedule holds {collective}, which cannot work in place")
+        }
     }
+}
+
+/// The ranks that `rank` sends to and receives from in a send-recv.
+pub fn ring_neighbours(rank: usize, ranks: usize) -> [usize; 2] {
+    [(rank + 1) % ranks, (rank + ranks - 1) % ranks]
 }
 
 /// The elements that a collective reads and writes. The padding of rows goes along, unless both are single rows.

@@ -22,6 +22,7 @@ use super::{
     bytes::{Bytes, PIECE},
     elements,
     pair::Pair,
+    ring_neighbours,
     shared_memory::note_given_to_mpi,
 };
 use crate::{
@@ -106,7 +107,7 @@ struct Exchange {
     in_place: bool,
     /// What a rank receives.
     elements: usize,
-    /// One rank's block, or in a broadcast the whole buffer.
+    /// One rank's block, or the whole buffer where it has no blocks.
     block: Bytes,
     element: ffi::MPI_Datatype,
     own_sum: Option<UnsafeUserOperation>,
@@ -148,7 +149,7 @@ impl Exchange {
         })
     }
 
-    /// Runs the collective, or with `requests` only begins it.
+    /// Runs the collective, or with `requests` only begins it. A send-recv always runs to its end.
     fn start(&self, mut requests: Option<&mut Vec<ffi::MPI_Request>>) {
         let comm = self.group.raw();
         let element = self.element;
@@ -212,6 +213,19 @@ impl Exchange {
                         );
                     }
                 }
+                Collective::Reduce => {
+                    for first in (0..elements).step_by(PIECE) {
+                        let count = PIECE.min(elements - first) as Count;
+                        // Only the root may pass `MPI_IN_PLACE`, and only its target is used.
+                        let (source, target) = if self.group.is_root() {
+                            (source(first), at(&self.to, first))
+                        } else {
+                            (at(&self.from, first).cast_const(), ptr::null_mut())
+                        };
+                        call!(MPI_Reduce, MPI_Ireduce, source, target, count, element, sum, 0);
+                    }
+                }
+                Collective::SendRecv => self.send_recv(),
                 Collective::ReduceScatter => {
                     let target = at(if self.in_place { &self.from } else { &self.to }, 0);
                     call!(
@@ -224,6 +238,25 @@ impl Exchange {
                         sum
                     );
                 }
+            }
+        }
+    }
+
+    fn send_recv(&self) {
+        let Bytes { count, datatype, .. } = self.block;
+        let [next, previous] =
+            ring_neighbours(self.group.rank(), self.group.size()).map(|rank| rank as c_int);
+        let [from, to] = [&self.from, &self.to].map(|matrix| matrix.raw().address as *mut c_void);
+        let comm = self.group.raw();
+        // SAFETY: MPI can reach the matrices, which cover the counts.
+        unsafe {
+            let status = ffi::RSMPI_STATUS_IGNORE;
+            if self.in_place {
+                ffi::MPI_Sendrecv_replace(to, count, datatype, next, 0, previous, 0, comm, status);
+            } else {
+                ffi::MPI_Sendrecv(
+                    from, count, datatype, next, 0, to, count, datatype, previous, 0, comm, status,
+                );
             }
         }
     }

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, bail};
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t as DataType, ncclRedOp_t as Reduction, ncclUniqueId};
 
-use super::{Communicator, Route, elements};
+use super::{Communicator, Route, elements, ring_neighbours};
 use crate::{
     cluster::world::{Group, launcher, waiting},
     device::{
@@ -34,6 +34,7 @@ bind! {
     fn ncclAllGather(usize, usize, usize, DataType, ncclComm_t, *mut c_void) -> c_int;
     fn ncclReduceScatter(usize, usize, usize, DataType, Reduction, ncclComm_t, *mut c_void) -> c_int;
     fn ncclBroadcast(usize, usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
+    fn ncclReduce(usize, usize, usize, DataType, Reduction, c_int, ncclComm_t, *mut c_void) -> c_int;
     fn ncclSend(usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
     fn ncclRecv(usize, usize, DataType, c_int, ncclComm_t, *mut c_void) -> c_int;
     fn ncclGroupStart() -> c_int;
@@ -119,6 +120,7 @@ struct Connection {
     api: &'static Api,
     comm: ncclComm_t,
     gpu: Rc<Cuda>,
+    rank: usize,
     ranks: usize,
 }
 
@@ -174,7 +176,7 @@ impl Nccl {
         let config = Config::new(sms);
         // SAFETY: the pointers are to live values, and the GPU's context is current.
         api.checked("connect", unsafe { (api.ncclCommInitRankConfig)(&mut comm, ranks, id, rank, &config) })?;
-        Ok(Self(Rc::new(Connection { api, comm, gpu, ranks: group.size() })))
+        Ok(Self(Rc::new(Connection { api, comm, gpu, rank: group.rank(), ranks: group.size() })))
     }
 }
 
@@ -208,9 +210,10 @@ impl Communicator for Nccl {
         let [read, written] = elements([&from, &to]);
         let elements = read.min(written);
         let sum = Reduction::ncclSum;
-        let block = elements / connection.ranks * to.dtype().bytes();
+        let blocks = if collective.has_blocks() { connection.ranks } else { 1 };
+        let bytes = elements / blocks * to.dtype().bytes();
         Ok(unprofiled(move |queue: Queue| {
-            let Connection { api, comm, gpu, ranks } = &*connection;
+            let Connection { api, comm, gpu, rank, ranks } = &*connection;
             let [from, to] = [&from, &to].map(|matrix| matrix.raw().address);
             let stream = gpu.stream(queue);
             // SAFETY: the matrices are on this GPU, are kept alive here, and cover the counts.
@@ -225,11 +228,20 @@ impl Communicator for Nccl {
                             [(true, from), (false, to)].map(|(outgoing, first)| Message {
                                 outgoing,
                                 peer,
-                                address: first + peer * block,
-                                bytes: block,
+                                address: first + peer * bytes,
+                                bytes,
                             })
                         };
                         return connection.transfer((0..*ranks).flat_map(both_ways), queue);
+                    }
+                    Collective::SendRecv => {
+                        let [next, previous] = ring_neighbours(*rank, *ranks);
+                        let send = Message { outgoing: true, peer: next, address: from, bytes };
+                        let receive = Message { outgoing: false, peer: previous, address: to, bytes };
+                        return connection.transfer([send, receive], queue);
+                    }
+                    Collective::Reduce => {
+                        (api.ncclReduce)(from, to, elements, datatype, sum, 0, *comm, stream)
                     }
                     Collective::AllReduce => {
                         (api.ncclAllReduce)(from, to, elements, datatype, sum, *comm, stream)

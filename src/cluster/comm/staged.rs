@@ -33,7 +33,8 @@ impl Communicator for Staged {
         let broadcasts = collective == Collective::Broadcast;
         let is_root = self.mpi.group.is_root();
         let down = (!broadcasts || is_root).then_some(down);
-        let up = (!broadcasts || !is_root).then_some(up);
+        let receives = if is_root { !broadcasts } else { collective != Collective::Reduce };
+        let up = receives.then_some(up);
         Ok(Rc::new(move |queue: Queue| {
             down.iter().try_for_each(|down| down.run(queue))?;
             copied.record(queue)?;

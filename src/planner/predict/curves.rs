@@ -77,6 +77,7 @@ impl<'a> Curve<'a> {
         let usable = report.results.iter().filter(|record| {
             record.status == Status::Passed
                 && record.device == device
+                && record.grouping().stride == 1
                 && (2..=report.ranks.len()).contains(&record.rank_count)
         });
         let samples = usable.filter_map(samples_of).flatten();
@@ -154,7 +155,8 @@ impl<'a> Curve<'a> {
         const PER_DOUBLING_OF_WIDTH: PerLink<f64> = PerLink { intra_node: 0.14, inter_node: 0.07 };
         const RING_TO_RING: f64 = 0.1;
         const OTHER_PATTERN: f64 = 0.5;
-        let is_ring = |op: Collective| op.sums() || op == Collective::AllGather;
+        let is_ring =
+            |op| matches!(op, Collective::AllReduce | Collective::AllGather | Collective::ReduceScatter);
         let by_op = match (self.traffic.op, traffic.op) {
             (measured, asked) if measured == asked => 0.0,
             (measured, asked) if is_ring(measured) && is_ring(asked) => RING_TO_RING,

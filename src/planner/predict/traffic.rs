@@ -63,7 +63,7 @@ impl Traffic {
     }
 
     /// The hops that a small message takes, one after another. An all-reduce crosses nodes on a tree, and an
-    /// all-to-all goes straight to every peer. The others follow a ring.
+    /// all-to-all goes straight to every peer. A send-recv is one hop, and the others follow a ring.
     pub fn hops(self) -> PerLink<f64> {
         let nodes = self.nodes() as f64;
         let local_hops = self.local_ranks() as f64 - 1.0;
@@ -72,6 +72,7 @@ impl Traffic {
                 PerLink { intra_node: 2.0 * local_hops, inter_node: 2.0 * nodes.log2().ceil() }
             }
             Collective::AllToAll => PerLink { intra_node: local_hops, inter_node: nodes.log2().ceil() },
+            Collective::SendRecv => PerLink::from_fn(|link| f64::from(link == self.link())),
             _ => PerLink { intra_node: self.ranks as f64 - nodes, inter_node: nodes - 1.0 },
         }
     }
@@ -96,6 +97,9 @@ impl Traffic {
         let local_ranks = self.local_ranks() as f64;
         match (self.link(), self.op) {
             (Link::IntraNode, Collective::AllReduce) => self.bus_factor() / self.usable_share(topology),
+            // A send has only the links to one peer, or its own rank's NIC.
+            (Link::IntraNode, Collective::SendRecv) => 1.0 / Self { ranks: 2, ..self }.usable_share(topology),
+            (Link::InterNode, Collective::SendRecv) => 1.0,
             (Link::IntraNode, _) => self.bus_factor() / self.usable_share(topology) / ONE_PASS_EFFICIENCY,
             (Link::InterNode, Collective::AllToAll) => 1.0 - local_ranks / self.ranks as f64,
             // A ring leaves each node once, and all of the node's NICs share that traffic.

@@ -25,7 +25,7 @@ pub use self::{
 };
 use crate::{
     error::say,
-    report::{Label, Record, Report},
+    report::{BenchmarkName, Label, Record, Report},
     types::HostList,
 };
 
@@ -54,6 +54,23 @@ fn labels(report: &Report, records: &[&Record]) -> BTreeSet<Label> {
 fn label_comment(report: &Report, records: &[&Record]) -> String {
     let labels = labels(report, records).iter().join(", ");
     if labels.is_empty() { labels } else { format!("# Labels: {labels}\n") }
+}
+
+/// The records of each table of sizes. Each size of group of a collective has its own.
+fn sweeps<'a>(records: &[&'a Record]) -> Vec<Vec<&'a Record>> {
+    Record::grouped(records.iter().copied(), |record| (record.sweep(), group_size(record)))
+}
+
+fn group_size(record: &Record) -> Option<usize> {
+    (record.benchmark() == BenchmarkName::Collective).then_some(record.rank_count)
+}
+
+/// A comment line for a collective that ran in groups smaller than the job, or nothing.
+fn group_comment(report: &Report, record: &Record) -> String {
+    let smaller = group_size(record).filter(|&ranks| ranks < report.ranks.len());
+    smaller
+        .map(|ranks| format!("# Groups: {ranks} ranks, stride {}\n", record.grouping().stride))
+        .unwrap_or_default()
 }
 
 /// For a format that has no comments of its own: a comment line only if the figures are not the machine's.

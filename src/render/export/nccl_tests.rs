@@ -1,6 +1,6 @@
 //! The tables of nccl-tests: means over calls and ranks, and GB of 10^9 bytes.
 
-use super::label_comment;
+use super::{group_comment, label_comment, sweeps};
 use crate::{
     report::{BenchmarkName, Record, Report, case::CollectiveCase},
     types::{Collective, Dtype},
@@ -18,7 +18,7 @@ const NOT_MEASURED: &str = "      N/A     N/A     N/A    N/A";
 /// One table for each series of sizes.
 pub fn nccl_tests(report: &Report) -> String {
     let records = report.measured(BenchmarkName::Collective);
-    let series = Record::grouped(records.iter().copied(), Record::sweep);
+    let series = sweeps(&records);
     series.iter().filter_map(|series| table(report, series)).collect()
 }
 
@@ -39,8 +39,11 @@ fn table(report: &Report, series: &[&Record]) -> Option<String> {
         Collective::ReduceScatter => "reduce_scatter_perf",
         Collective::AllToAll => "alltoall_perf",
         Collective::Broadcast => "broadcast_perf",
+        Collective::Reduce => "reduce_perf",
+        Collective::SendRecv => "sendrecv_perf",
     };
     let mut text = format!("# Collective test starting: {program}\n# Library: {}\n", case.comm);
+    text += &group_comment(report, series[0]);
     text += &format!("{}#\n# Using devices\n", label_comment(report, series));
     for rank in &report.ranks {
         let pci = rank.device.pci.as_ref().map(|pci| format!("[{pci}] ")).unwrap_or_default();
@@ -58,7 +61,7 @@ fn table(report: &Report, series: &[&Record]) -> Option<String> {
 }
 
 fn row(record: &Record) -> Option<Row> {
-    let CollectiveCase { op, comm, dtype, bytes } = *record.case.of()?;
+    let CollectiveCase { op, comm, dtype, bytes, .. } = *record.case.of()?;
     let ranks = record.rank_count;
     let seconds = record.metrics.rank_mean_seconds?;
     let count = bytes / dtype.bytes() / if op.has_blocks() { ranks } else { 1 };
@@ -71,7 +74,7 @@ fn row(record: &Record) -> Option<Row> {
         Dtype::E5m2 => "f8e5m2",
     };
     let reduction = if op.sums() { "sum" } else { "none" };
-    let root = if op == Collective::Broadcast { 0 } else { -1 };
+    let root = if matches!(op, Collective::Broadcast | Collective::Reduce) { 0 } else { -1 };
     let bandwidth =
         |seconds: f64| record.metrics.bytes_per_second.map_or(0.0, |_| bytes as f64 / seconds / 1e9);
     let bus_bandwidth = |seconds: f64| bandwidth(seconds) * op.bus_factor(ranks).unwrap_or(0.0);

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::label_comment;
+use super::{group_comment, label_comment, sweeps};
 use crate::{
     report::{
         BenchmarkName, Record, Report, Status,
@@ -17,7 +17,7 @@ const BANDWIDTH: &[&str] = &["Bandwidth (MB/s)"];
 /// One table for each series of sizes.
 pub fn osu(report: &Report) -> String {
     let records = [BenchmarkName::P2p, BenchmarkName::Collective].map(|name| report.measured(name)).concat();
-    let series = Record::grouped(records.iter().copied(), Record::sweep);
+    let series = sweeps(&records);
     let several_links =
         !records.iter().map(|record| record.case.of().map(|case: &P2pCase| case.link)).all_equal();
     series.iter().filter_map(|series| table(report, series, several_links)).collect()
@@ -40,6 +40,9 @@ fn headings(record: &Record) -> Option<(&'static str, &'static [&'static str])> 
             Collective::ReduceScatter => ("Reduce_scatter Latency", LATENCY),
             Collective::AllToAll => ("All-to-All Personalized Exchange Latency", LATENCY),
             Collective::Broadcast => ("Broadcast Latency", LATENCY),
+            Collective::Reduce => ("Reduce Latency", LATENCY),
+            // OSU has no such test.
+            Collective::SendRecv => ("Sendrecv Latency", LATENCY),
         },
     })
 }
@@ -65,6 +68,7 @@ fn table(report: &Report, series: &[&Record], name_link: bool) -> Option<String>
     if let Some(link) = p2p.map(|case| case.link).filter(|_| name_link) {
         text += &format!("# Link: {link}\n");
     }
+    text += &group_comment(report, first);
     let datatype = match collective.map(|case| case.dtype) {
         None => "MPI_CHAR".to_owned(),
         Some(Dtype::Fp32) => "MPI_FLOAT".to_owned(),

@@ -1,7 +1,10 @@
 //! A case of `collective`.
 
+use std::num::NonZeroUsize;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::definition::{Amount, Cell, Definition, Figures, Headline, HeadlineKind, Judged, Scope, words};
 use super::need::{self, Need, Resource};
@@ -11,6 +14,7 @@ use crate::types::{
 };
 
 /// One collective of one size, over one library.
+#[skip_serializing_none]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct CollectiveCase {
     pub op: Collective,
@@ -18,9 +22,15 @@ pub struct CollectiveCase {
     pub dtype: Dtype,
     /// The larger of a rank's two buffers, as nccl-tests counts it.
     pub bytes: usize,
+    /// The distance between a group's ranks, counted node by node. Left out where they are neighbours.
+    pub stride: Option<NonZeroUsize>,
 }
 
 impl CollectiveCase {
+    pub(crate) fn stride(&self) -> usize {
+        self.stride.map_or(1, NonZeroUsize::get)
+    }
+
     /// Whether it is so small that its time is the library's and the link's latency, and its rate means nothing.
     pub(crate) fn is_latency(&self) -> bool {
         self.bytes <= 1 << 10
@@ -30,11 +40,14 @@ impl CollectiveCase {
 impl Definition for CollectiveCase {
     fn name(&self, scope: Scope) -> Vec<String> {
         let method = scope.method.filter(|&method| method == Method::Osu);
-        words![self.op, self.comm, self.dtype, self.bytes, format!("ranks{}", scope.ranks); method]
+        let stride = self.stride.map(|stride| format!("stride{stride}"));
+        words![self.op, self.comm, self.dtype, self.bytes, format!("ranks{}", scope.ranks); stride, method]
     }
 
     fn summary(&self, scope: Scope) -> Vec<String> {
-        words![self.op, self.comm, format_bytes(self.bytes); (scope.ranks > 1).then(|| format!("on {} ranks", scope.ranks))]
+        let ranks = (scope.ranks > 1).then(|| format!("on {} ranks", scope.ranks));
+        let stride = self.stride.map(|stride| format!("{stride} apart"));
+        words![self.op, self.comm, format_bytes(self.bytes); ranks, stride]
     }
 
     /// MPI broadcasts in place, so on one rank it moves nothing.
@@ -44,9 +57,11 @@ impl Definition for CollectiveCase {
     }
 
     fn needs(&self, scope: Scope) -> Vec<Need> {
+        // A send uses the links to one peer, as in `p2p`.
+        let share = if self.op == Collective::SendRecv { 0.25 } else { 0.35 };
         // An MPI may reduce a GPU's buffers on the host.
         match self.op.bus_factor(scope.ranks).filter(|_| self.comm == Transport::Nccl && scope.ranks > 1) {
-            Some(factor) => vec![Resource::PeerLink.at(0.35, factor * self.bytes as f64), need::launches(6)],
+            Some(factor) => vec![Resource::PeerLink.at(share, factor * self.bytes as f64), need::launches(6)],
             None => Vec::new(),
         }
     }
@@ -72,6 +87,7 @@ impl Definition for CollectiveCase {
             Cell::words("collective", self.op),
             Cell::words("type", self.dtype),
             Cell::figure("ranks", Some(figures.scope.ranks)),
+            Cell::figure("stride", self.stride),
             Cell::figure("size", Some(format_bytes(self.bytes))),
             Cell::words("library", self.comm),
             figures.time("time"),
