@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `best` against `cublas` or `blas` on the sets of shapes that docs/gemm.md reports."""
+"""Measures `best` against `cublas` or `blas` on the sets of shapes that docs/figures.md reports."""
 
 import argparse
 import itertools

@@ -79,7 +79,7 @@ fn fleet(hosts: usize, faults: &[Planted]) -> Value {
         .json
 }
 
-/// Rank 42's GPU and the switch `leaf5` are slow. The report stays in `target/tmp/`, for the figures of docs/exports.md.
+/// Rank 42's GPU and the switch `leaf5` are slow. The report stays in `target/tmp/`, for the figures of docs/figures.md.
 fn faulty_fleet(hosts: usize) -> PathBuf {
     let gpu = Planted::new(Fault::Slow(Resource::Compute), Reach::Part, 42, 1.3);
     let switch =

@@ -8,6 +8,7 @@ mod block;
 mod clock;
 mod collective;
 mod daemons;
+mod docs;
 mod exports;
 mod failures;
 mod files;

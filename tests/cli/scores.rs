@@ -63,12 +63,8 @@ fn published_measurements_are_predicted_within_the_targets_but_for_known_misses(
             io::stderr().write_all(note.as_bytes()).unwrap();
         }
     }
-    for (page, table) in
-        [("docs/predict.md", collectives), ("docs/plan.md", steps), ("docs/plan.md", recipes)]
-    {
-        assert!(
-            fs::read_to_string(project.join(page)).unwrap().contains(table),
-            "{page} is out of date: {ran}"
-        );
+    let page = fs::read_to_string(project.join("docs/figures.md")).unwrap();
+    for table in [collectives, steps, recipes] {
+        assert!(page.contains(table), "docs/figures.md is out of date: {ran}");
     }
 }

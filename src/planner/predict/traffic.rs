@@ -1,6 +1,6 @@
 //! What a collective asks of a machine's links, by NCCL's algorithms. Nothing here reads a report.
 //!
-//! The constants were fitted to the machines that `docs/predict.md` names.
+//! The constants were fitted to the machines that `docs/figures.md` names.
 
 use crate::types::{Collective, Link, Topology};
 

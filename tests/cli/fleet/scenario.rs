@@ -110,7 +110,7 @@ impl Scenario {
         (0..hosts * machine.gpus).filter(has_fault).map(|gpu| gpu / machine.gpus).collect()
     }
 
-    /// The rule of docs/findings.md for what must be found, applied to the times without their noise.
+    /// The rule of docs/figures.md for what must be found, applied to the times without their noise.
     pub fn visibility(&self, fault: &Planted) -> Visibility {
         let machine = &self.cluster.machine;
         if !matches!(fault.fault, Fault::Slow(_) | Fault::SlowPair | Fault::NarrowPcie) {
