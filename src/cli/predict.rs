@@ -1,17 +1,17 @@
 //! `tpbench predict`: the cases of `scale` or of `collective`, simulated rather than run.
 
 use anyhow::Result;
-use itertools::{Itertools, iproduct};
+use itertools::iproduct;
 
 use super::machine::{MOST_RANKS, MachineOptions};
 use crate::{
     error::{Exit, usage},
-    flags::{LayerOptions, also_prints, flags_but},
+    flags::{SeriesOptions, also_prints, flags_but},
     layer::JobInfo,
     planner::predict::{LaunchOverhead, Predictor},
     render::Format,
     report::{Record, Report, Status, case::CollectiveCase},
-    types::{Collective, Dtype, Overlap, ScalingMode, Sizes, or_default},
+    types::{Collective, Dtype, ScalingMode, Sizes, or_default},
 };
 
 const USUAL_WIDTHS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
@@ -23,7 +23,7 @@ const USUAL_BYTES: [usize; 3] = [1 << 20, 64 << 20, 1 << 30];
   tpbench predict suite.json --ranks 64 --op all-reduce,all-gather --bytes 1M:1G")]
 #[command(mut_arg("format", also_prints(&[Format::Perfetto])))]
 pub struct Options {
-    /// Group widths [default: 1:64, or 2:64 for collectives]
+    /// Ranks in each group [default: 1:64, times W with --tp, or 2:64 for collectives]
     #[arg(long, value_name = "N", value_parser = Sizes::counts_up_to::<MOST_RANKS>)]
     ranks: Option<Sizes>,
     /// Predict these collectives alone, in place of a layer [default with --bytes: all-reduce]
@@ -32,28 +32,26 @@ pub struct Options {
     /// Sizes of a collective's larger buffer [default with --op: 1M,64M,1G]
     #[arg(long, value_name = "SIZES", conflicts_with_all = layer_flags())]
     bytes: Option<Sizes>,
-    /// What stays fixed. In weak scaling, --ffn is each rank's shard
+    /// What stays fixed. In weak scaling without --tp, --ffn is each rank's shard
     #[arg(long, value_delimiter = ',', default_value = "strong")]
     mode: Vec<ScalingMode>,
     #[command(flatten)]
     machine: MachineOptions,
     #[command(flatten)]
-    layer: LayerOptions,
+    series: SeriesOptions,
 }
 
 /// The flags that mean nothing to a collective alone.
 fn layer_flags() -> Vec<clap::Id> {
-    let of_layer = flags_but::<LayerOptions>(&[vec!["comm".into(), "dtype".into()]]);
+    let of_layer = flags_but::<SeriesOptions>(&[vec!["comm".into(), "dtype".into()]]);
     [of_layer, vec!["mode".into(), "launch_overhead".into()]].concat()
 }
 
 impl Options {
     fn layers(&self, job: &JobInfo, predictor: &mut Predictor) -> Result<Vec<Record>> {
-        let series = self.layer.runs(job, Overlap::Backward, &self.ranks, &USUAL_WIDTHS)?;
-        let modes = self.mode.iter().copied().unique();
-        let runs =
-            iproduct!(&series, modes).flat_map(|(runs, mode)| runs.iter().map(move |run| run.scaled(mode)));
-        runs.map(|run| predictor.layer(&run)).collect()
+        let usual = |tp: Option<usize>| USUAL_WIDTHS.map(|factor| factor * tp.unwrap_or(1)).to_vec();
+        let points = self.series.points(job, &or_default(&self.mode, &[]), &self.ranks, usual)?;
+        points.iter().map(|run| predictor.layer(run)).collect()
     }
 
     fn collectives(&self, job: &JobInfo, predictor: &mut Predictor) -> Result<Vec<Record>> {
@@ -63,8 +61,8 @@ impl Options {
         }
         let cases = iproduct!(
             or_default(&self.op, &[Collective::AllReduce]),
-            or_default(&self.layer.comm, &[job.library]),
-            or_default(&self.layer.dtype, &[Dtype::Fp32]),
+            or_default(&self.series.layer.comm, &[job.library]),
+            or_default(&self.series.layer.dtype, &[Dtype::Fp32]),
             self.ranks.as_ref().map_or(&USUAL_WIDTHS[1..], |ranks| &ranks.0),
             sizes
         );

@@ -1,7 +1,7 @@
 //! What keeps a step from being shorter.
 
 use crate::{
-    report::{DeviceInfo, Interval, Limit, Record, case::LayerCase},
+    report::{DeviceInfo, Interval, Limit, Record, Timeline, case::LayerCase},
     types::DeviceKind,
 };
 
@@ -28,10 +28,7 @@ impl ComputeParts {
         let alone =
             metrics.compute_seconds.zip(metrics.gemm_slowdown).map(|(seconds, slowdown)| seconds / slowdown);
         let in_kernels = alone.map_or(all, |seconds| seconds.min(all));
-        let intervals = record
-            .timeline
-            .first()
-            .map(|own| if own.serial.is_empty() { &own.overlapped } else { &own.serial });
+        let intervals = record.timeline.first().map(Timeline::without_overlap);
         let kernels = || {
             intervals.into_iter().flatten().filter(|interval| interval.queue == 0 && !interval.communicates)
         };
@@ -61,9 +58,11 @@ pub fn limit(record: &Record, base: &Record, work: f64, device: Option<&DeviceIn
     let own = ComputeParts::of(record, device)?;
     let ideal = work * ComputeParts::of(base, device)?.arithmetic;
     let balance = record.pop.as_ref().map_or(1.0, |pop| pop.working().load_balance);
+    let data_parallel = record.metrics.exposed_data_parallel_seconds.unwrap_or(0.0);
     let losses = [
         (Limit::Compute, NOTABLE * step),
-        (Limit::Communication, step - compute_only),
+        (Limit::Communication, step - compute_only - data_parallel),
+        (Limit::DataParallel, data_parallel),
         (Limit::Imbalance, compute_only * (1.0 - balance)),
         (Limit::SmallGemms, own.arithmetic * balance - ideal),
         (Limit::Memory, own.memory * balance),
@@ -76,7 +75,7 @@ pub fn limit(record: &Record, base: &Record, work: f64, device: Option<&DeviceIn
 mod tests {
     use super::*;
     use crate::{
-        report::{Case, Report, Timeline, case::Scope, summarise},
+        report::{Case, Report, case::Scope, summarise},
         types::Phase,
     };
 
@@ -88,6 +87,8 @@ mod tests {
             phase: Phase::Forward,
             queue: 0,
             communicates: false,
+            across_replicas: false,
+            wait: None,
             start: 0.0,
             end: seconds,
             flops,

@@ -1,4 +1,4 @@
-//! Speed-up and efficiency from the results of one layer at several widths.
+//! Speed-up and efficiency from the results of one layer on groups of several sizes.
 
 use super::{advice, limit::limit, pop};
 use crate::{
@@ -9,8 +9,8 @@ use crate::{
 /// What the results of one series have in common.
 fn common_layer(record: &Record) -> Option<LayerCase> {
     let case: &LayerCase = record.case.of()?;
-    let shards = if case.mode? == ScalingMode::Weak { record.rank_count.max(1) } else { 1 };
-    Some(LayerCase { mode: None, emulate_ranks: None, ..case.shard(shards) })
+    let fixed = if case.mode? == ScalingMode::Weak { case.weak_unit(record.rank_count) } else { *case };
+    Some(LayerCase { mode: None, emulate_ranks: None, ..fixed })
 }
 
 fn mode(record: &Record) -> Option<ScalingMode> {
@@ -58,11 +58,18 @@ fn point(
     memory: Option<usize>,
 ) -> Option<Point> {
     let growth = record.rank_count as f64 / base.rank_count as f64;
-    let work = if mode == ScalingMode::Weak { growth } else { 1.0 };
+    let case: &LayerCase = record.case.of()?;
+    let replicas = case.tp.map(|_| case.replicas(record.rank_count));
+    let work = match (mode, replicas) {
+        (ScalingMode::Strong, _) => 1.0,
+        (ScalingMode::Weak, None) => growth,
+        (ScalingMode::Weak, Some(replicas)) => replicas as f64 / case.replicas(base.rank_count) as f64,
+    };
     let speedup = record.per_second(work * base.seconds?.median)?;
     let predicted = record.seconds.filter(|_| record.status == Status::Predicted);
     Some(Point {
         rank_count: record.rank_count,
+        replicas,
         cores_per_rank: record.resolved.threads.filter(|_| record.device == DeviceKind::Cpu),
         case: record.name.clone(),
         seconds: record.seconds?.median,
@@ -73,14 +80,17 @@ fn point(
         communication_to_compute: record.metrics.communication_to_compute,
         tokens_per_second: record.metrics.tokens_per_second,
         exposed_communication_seconds: record.metrics.exposed_communication_seconds,
+        exposed_tensor_parallel_seconds: record.metrics.exposed_tensor_parallel_seconds,
+        exposed_data_parallel_seconds: record.metrics.exposed_data_parallel_seconds,
+        gradient_bus_bytes_per_second: record.metrics.gradient_bus_bytes_per_second,
         pop: record
             .pop
             .clone()
             .zip(base.pop.as_ref())
             .map(|(own, base)| pop::scaled(*own, base, work / growth)),
         limit: limit(record, base, work / growth, device),
-        fit: advice::fit(record.case.of()?, record.rank_count.max(1), memory)
-            .filter(|_| mode == ScalingMode::Strong),
+        fit: advice::fit(case, record.rank_count.max(1), memory)
+            .filter(|_| mode == ScalingMode::Strong && case.tp.is_none()),
         labels: record.labels.iter().copied().collect(),
     })
 }

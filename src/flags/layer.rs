@@ -118,6 +118,10 @@ impl LayerOptions {
         Self { layer: vec![LayerKind::Block], ..Self::default() }
     }
 
+    pub fn are_tokens_given(&self) -> bool {
+        self.tokens.is_some()
+    }
+
     fn validate(&self, job: &JobInfo) -> Result<()> {
         let half_of_sms = job.sms.map_or(usize::MAX, |all| all / 2);
         if let Some(value) = or_sizes(&self.comm_sms, &[]).into_iter().find(|&value| value > half_of_sms) {
@@ -157,7 +161,7 @@ impl LayerOptions {
             let plain =
                 Layer { kind, tokens, hidden, ffn, dtype, activation, sequence_parallel, block: None };
             let variants = match kind {
-                LayerKind::Block => self.block.layers(plain, given, self.tokens.is_some(), job.device)?,
+                LayerKind::Block => self.block.layers(plain, given, self.are_tokens_given(), job.device)?,
                 _ => vec![plain],
             };
             layers.extend(
@@ -167,7 +171,7 @@ impl LayerOptions {
         Ok(layers.into_iter().unique_by(|(layer, _)| *layer).collect())
     }
 
-    /// The ways to run an overlap. For `best` they are its candidates.
+    /// The ways to run an overlap. For `best` they are its candidates, with those that split nothing first.
     fn choices(&self, overlap: Overlap, comm: Transport, for_best: bool) -> Vec<OverlapChoice> {
         let chunks = match (overlap, for_best) {
             (Overlap::Best, _) => {
@@ -196,12 +200,7 @@ impl LayerOptions {
     ) -> Result<Vec<Vec<LayerRun>>> {
         self.validate(job)?;
         let widths = or_sizes(ranks, default);
-        let started = job.ranks;
-        if let Some(width) = widths.iter().find(|&&width| width > started) {
-            usage!(
-                "--ranks {width} is more than the {started} that were started: lower it, or start more with srun -n{width}"
-            );
-        }
+        widths.iter().try_for_each(|&width| job.require_ranks("--ranks", width))?;
         let usual = if self.emulate_ranks.is_some() { Transport::Pinned } else { job.library };
         let mut runs = Vec::new();
         for ((layer, model), regime, comm, overlap, kernel) in iproduct!(
@@ -226,6 +225,8 @@ impl LayerOptions {
                     overlap,
                     choices: choices.to_vec(),
                     width: 1,
+                    replicas: 1,
+                    tp: None,
                     mode: None,
                 };
                 runs.push(

@@ -2,6 +2,7 @@
 //!
 //! `output` says where a report goes, `judging` what a machine is judged by, and `measuring` how a job starts and
 //! samples. `layer` describes a layer in `tp`, `scale` and `predict`, and `block` has what only a block takes.
+//! `series` makes scaling series of it.
 //!
 //! `-h` describes the flags that have no `help_heading`, and only names the others.
 
@@ -10,6 +11,7 @@ mod judging;
 mod layer;
 mod measuring;
 mod output;
+mod series;
 
 use clap::{Args, Command, Id};
 
@@ -18,6 +20,7 @@ pub use self::{
     layer::LayerOptions,
     measuring::{Binding, DEFAULT_SEED, Drill, LAUNCH, Launch, Measuring, Mpi, Placing, Sampling},
     output::{Output, Tags, also_prints},
+    series::SeriesOptions,
 };
 
 /// A heading of the help's first page. A command gives its own as its `display_order`.

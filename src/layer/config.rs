@@ -23,11 +23,13 @@ impl OverlapChoice {
     }
 }
 
-/// A rank's place in its tensor-parallel group.
+/// A rank's place in its group, which is one replica of the layer after another.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupPosition {
     pub rank: usize,
-    pub ranks: usize,
+    /// The ranks of each replica.
+    pub width: usize,
+    pub replicas: usize,
     /// Host memory stands in for the other ranks, and this is rank 0.
     pub emulated: bool,
 }
@@ -35,8 +37,14 @@ pub struct GroupPosition {
 /// All that a rank's schedule depends on, besides the layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepConfig {
+    /// Its place among the `ranks` of its replica.
     pub rank: usize,
     pub ranks: usize,
+    pub replica: usize,
+    pub replicas: usize,
+    /// Whether the replicas all-reduce their gradients, and whether they do so beside the backward pass.
+    pub(super) reduces_gradients: bool,
+    pub(super) overlaps_gradients: bool,
     /// Host memory stands in for the other ranks.
     pub emulated: bool,
     /// `Best` has no schedule of its own, and builds as `None`.
@@ -56,7 +64,7 @@ impl StepConfig {
     pub fn new(
         layer: &Layer,
         device: DeviceKind,
-        GroupPosition { rank, ranks, emulated }: GroupPosition,
+        GroupPosition { rank, width: ranks, replicas, emulated }: GroupPosition,
         choice: OverlapChoice,
     ) -> Self {
         let overlap = if ranks == 1 { Overlap::None } else { choice.overlap };
@@ -68,12 +76,30 @@ impl StepConfig {
         let has_block_per_rank = layer.sequence_parallel || emulated || overlap == Overlap::Fused;
         let token_multiple = parts * if has_block_per_rank { ranks } else { 1 };
         let wide = layer.dtype.wide(device);
-        Self { rank, ranks, emulated, overlap, wide, rounds, chunks: parts / rounds, token_multiple }
+        Self {
+            rank: rank % ranks,
+            ranks,
+            replica: rank / ranks,
+            replicas,
+            reduces_gradients: true,
+            overlaps_gradients: choice.overlap != Overlap::None,
+            emulated,
+            overlap,
+            wide,
+            rounds,
+            chunks: parts / rounds,
+            token_multiple,
+        }
     }
 
     /// No overlap, on the same buffers.
     pub fn serial(self) -> Self {
-        Self { overlap: Overlap::None, rounds: 1, chunks: 1, ..self }
+        Self { overlap: Overlap::None, overlaps_gradients: false, rounds: 1, chunks: 1, ..self }
+    }
+
+    /// Each replica by itself, on the same buffers.
+    pub fn unreduced(self) -> Self {
+        Self { reduces_gradients: false, ..self }
     }
 
     /// The `ranks` neighbours that this rank is one of.
@@ -93,7 +119,25 @@ impl StepConfig {
     }
 }
 
-/// The ranks of one collective: all of the layer's, or the replicas of a KV head.
+/// The ranks that take part in a collective or a sum: so many neighbours in each of so many replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Team {
+    pub neighbours: usize,
+    /// One, or all of the group's.
+    pub replicas: usize,
+}
+
+impl Team {
+    pub fn in_one_replica(neighbours: usize) -> Self {
+        Self { neighbours, replicas: 1 }
+    }
+
+    pub fn ranks(self) -> usize {
+        self.neighbours * self.replicas
+    }
+}
+
+/// The ranks of one collective inside a replica: all of them, or those that hold the same KV head.
 #[derive(Clone, Copy, Debug)]
 pub struct Members {
     /// This rank's place among them.

@@ -1,6 +1,6 @@
 //! What to write into a step's buffers, and what must be there afterwards.
 
-use super::sharding::Shard;
+use super::{Team, sharding::Shard};
 use crate::reference::{Formula, Random};
 
 #[derive(Clone, Debug)]
@@ -15,11 +15,11 @@ pub struct Expected {
     pub formula: Formula,
 }
 
-/// A result whose formula is this rank's term of a sum over so many neighbouring `ranks`.
+/// A result whose formula is this rank's term of a sum `among` ranks.
 #[derive(Clone, Debug)]
 pub struct ExpectedSum {
     pub term: Expected,
-    pub ranks: usize,
+    pub among: Team,
     /// Whether the sum is delivered to this rank. If not, the rank only adds its term for the others.
     pub is_delivered: bool,
 }
@@ -31,8 +31,12 @@ pub struct StepData {
     /// Written again before a step that is checked, so that whatever an earlier step left behind is wrong.
     pub fresh: Vec<Input>,
     pub results: Vec<Expected>,
+    /// Results that must not differ from their formulas at all.
+    pub exact: Vec<Expected>,
     /// The same blocks in the same order on all ranks, which check them together.
     pub sums: Vec<ExpectedSum>,
+    /// Those of `sums`, and of any that have only padding on this rank. They are the same on all ranks.
+    pub teams: Vec<Team>,
     /// Where the formulas find the results that they read back.
     pub stored: Vec<Shard>,
 }

@@ -1,9 +1,9 @@
 //! A step's inputs and expected results, derived from its graph and its reference.
 
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::{
-    config::Members,
+    config::{Members, Team},
     data::{Expected, ExpectedSum, Input, StepData},
     emulation,
     graph::{Graph, TensorCollective},
@@ -26,8 +26,8 @@ impl StepData {
             constant: graph.weights.iter().map(input).collect(),
             fresh: graph.inputs.iter().map(input).collect(),
             results: graph.results.iter().cloned().map(expected).collect(),
-            sums: Vec::new(),
             stored: graph.stored.clone(),
+            ..Self::default()
         };
         // Weights stay the same, so a cast that did not run would leave the right values. It leaves a wrong scale.
         for shard in graph.stored.iter().filter(|stored| stored.tensor.form == Form::InverseScale) {
@@ -45,6 +45,8 @@ impl StepData {
                 }
             }
         }
+        data.add_replicas(graph, reference);
+        data.teams = data.sums.iter().map(|sum| sum.among).unique().collect();
         data.results.retain(|result| !result.shard.slice.is_empty());
         data.sums.retain(|sum| !sum.term.shard.slice.is_empty());
         data
@@ -75,7 +77,8 @@ impl StepData {
                 Collective::AllGather if is_stored => Formula::stored(tensor, formula.rms()),
                 _ => formula.clone(),
             };
-            self.sums.push(ExpectedSum { term: Expected { shard, formula }, ranks, is_delivered });
+            let among = Team::in_one_replica(ranks);
+            self.sums.push(ExpectedSum { term: Expected { shard, formula }, among, is_delivered });
         }
     }
 }

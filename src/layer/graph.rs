@@ -4,6 +4,7 @@ use super::{
     Buffer, Compute, Location, Slice, StepConfig,
     config::Members,
     messages::CopyPhase,
+    replicas::Bucket,
     sharding::{Shard, Sharding, Tensor},
 };
 use crate::types::{Collective, Dtype, Layer, Phase};
@@ -95,7 +96,10 @@ impl TensorCollective {
 }
 
 pub struct Graph {
+    /// The layer with only this replica's tokens.
     pub layer: Layer,
+    /// Where those start in the whole batch.
+    pub first_token: usize,
     pub config: StepConfig,
     pub sharding: Sharding,
     pub buffers: Vec<Buffer>,
@@ -108,12 +112,16 @@ pub struct Graph {
     pub results: Vec<Shard>,
     /// The results that the formulas of later ones read back.
     pub stored: Vec<Shard>,
+    /// The gradients that replicas all-reduce. A lone replica has none.
+    pub buckets: Vec<Bucket>,
 }
 
 impl Graph {
     pub fn empty(layer: &Layer, config: StepConfig) -> Self {
+        let own = layer.tokens_of(config.replica, config.replicas);
         Self {
-            layer: *layer,
+            layer: Layer { tokens: own.len(), ..*layer },
+            first_token: own.start,
             config,
             sharding: Sharding::new(layer, config),
             buffers: Vec::new(),
@@ -122,6 +130,7 @@ impl Graph {
             inputs: Vec::new(),
             results: Vec::new(),
             stored: Vec::new(),
+            buckets: Vec::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{
-    Action, Communication, Compute, Operation, StepConfig,
+    Action, Communication, Compute, Operation, StepConfig, Team,
     graph::{Stage, TensorCollective},
     messages::{CopyPhase, Queued},
 };
@@ -91,8 +91,8 @@ impl OperationList {
     /// One round of a collective: a call to a library, or else copies and sums.
     pub fn round(&mut self, collective: &TensorCollective, round: usize, queue: usize) {
         if collective.copy_phases.is_empty() {
-            let ranks = collective.members.ranks;
-            let call = Communication::Collective { op: collective.op, data: collective.round(round), ranks };
+            let among = Team::in_one_replica(collective.members.ranks);
+            let call = Communication::Collective { op: collective.op, data: collective.round(round), among };
             self.push(self.operation(collective.name(), queue, Action::Communication(call)));
         }
         for &phase in &collective.copy_phases {

@@ -5,8 +5,9 @@
 //! `block` does both for a whole transformer block, and `fp8` puts casts around the GEMMs of any layer.
 //!
 //! From the graph, `overlap` makes a [`Schedule`]: operations on queues, each of them compute or communication, and
-//! each naming the typed slices that it reads and writes. `background` has casts run beside GEMMs. Where no library runs a collective, `messages` turns it
-//! into copies between peers. `bench::tp` executes a schedule, and `planner::predict` simulates it.
+//! each naming the typed slices that it reads and writes. `background` has casts run beside GEMMs. Where no library runs
+//! a collective, `messages` turns it into copies between peers. `replicas` adds the all-reduces of the gradients of
+//! data-parallel replicas. `bench::tp` executes a schedule, and `planner::predict` simulates it.
 //!
 //! From the graph and the reference, `data` derives the inputs to write and the results to expect.
 //! It uses `sharding` to find a rank's part of each tensor, and `emulation` for what emulated peers send. `run`
@@ -25,6 +26,7 @@ mod messages;
 mod operation;
 mod overlap;
 mod reference;
+mod replicas;
 mod run;
 mod schedule;
 mod sharding;
@@ -32,12 +34,13 @@ mod slice;
 mod stages;
 
 pub use background::BACKGROUND;
-pub use config::{GroupPosition, OverlapChoice, StepConfig};
+pub use config::{GroupPosition, OverlapChoice, StepConfig, Team};
 pub use data::{Expected, Input, StepData};
 
 pub use operation::{
     Action, AttentionOp, AttentionOpGradients, Communication, Compute, GemmOp, Message, Operation, SliceCopy,
 };
+pub use replicas::GRADIENT_QUEUE;
 pub use run::{JobInfo, LayerRun, NCCL_SMS, StepSeconds};
 pub use schedule::Schedule;
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! What a step is made of: compute and communication on slices of buffers.
 
-use super::Slice;
+use super::{Slice, Team};
 use crate::{
     reference::{Epilogue, Fp8Pass, PerToken, Scaling},
     report::Interval,
@@ -23,7 +23,7 @@ pub struct Operation {
 pub enum Action {
     /// The layer's own work, which one rank alone would do too.
     Compute(Compute),
-    /// Work that exists only because the layer is sharded.
+    /// Work that exists only because the layer is sharded or replicated.
     Communication(Communication),
 }
 
@@ -83,8 +83,8 @@ pub struct AttentionOpGradients {
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "it is only held in an `Action`, which is as large")]
 pub enum Communication {
-    /// A library's collective, in place, among `ranks` neighbours: the layer's, or the replicas of a KV head.
-    Collective { op: Collective, data: Slice, ranks: usize },
+    /// A library's collective, in place.
+    Collective { op: Collective, data: Slice, among: Team },
     /// Tells the peer that it may write `into`.
     ClearToSend { message: Message, into: Slice },
     /// Waits for the peer's clear-to-send, then copies into the peer's memory.
@@ -130,6 +130,8 @@ impl Operation {
             phase: self.phase,
             queue: self.queue,
             communicates: self.action.communicates(),
+            across_replicas: self.action.crosses_replicas(),
+            wait: None,
             start,
             end,
             flops: (flops > 0.0).then_some(flops),
@@ -304,14 +306,21 @@ impl Action {
         }
     }
 
-    /// Whether it matters which of the two comes first. Collectives must keep one order on all ranks.
+    /// Whether it matters which of the two comes first. Collectives must keep one order on all ranks, except that one
+    /// across the replicas may run beside one inside a replica.
     pub(super) fn conflicts_with(&self, other: &Self) -> bool {
+        let are_collectives = self.is_collective() && other.is_collective();
+        (are_collectives && self.crosses_replicas() == other.crosses_replicas())
+            || self.shares_data_with(other)
+    }
+
+    /// Whether one of the two writes what the other reads or writes.
+    pub(super) fn shares_data_with(&self, other: &Self) -> bool {
         let meet =
             |these: &[&Slice], those: &[&Slice]| these.iter().any(|a| those.iter().any(|b| a.overlaps(b)));
         let ours = self.accesses();
         let theirs = other.accesses();
-        (self.is_collective() && other.is_collective())
-            || meet(&ours.writes, &theirs.reads)
+        meet(&ours.writes, &theirs.reads)
             || meet(&ours.reads, &theirs.writes)
             || meet(&ours.writes, &theirs.writes)
     }
@@ -336,8 +345,21 @@ impl Action {
         self.communication().is_some()
     }
 
+    /// The ranks of a library's collective.
+    pub fn team(&self) -> Option<Team> {
+        if let Self::Communication(Communication::Collective { among, .. }) = self {
+            Some(*among)
+        } else {
+            None
+        }
+    }
+
     pub fn is_collective(&self) -> bool {
-        matches!(self, Self::Communication(Communication::Collective { .. }))
+        self.team().is_some()
+    }
+
+    pub fn crosses_replicas(&self) -> bool {
+        self.team().is_some_and(|team| team.replicas > 1)
     }
 
     pub fn is_put(&self) -> bool {

@@ -9,6 +9,7 @@ use super::{
     graph::{Graph, Stage, TensorCollective},
     list::{MAIN, OperationList},
     messages::{Route, routes},
+    replicas,
 };
 use crate::types::{Collective, Overlap, Phase};
 
@@ -48,6 +49,9 @@ pub fn schedule(graph: Graph) -> Schedule {
         }
     }
     let mut operations = list.finish();
+    if config.reduces_gradients {
+        replicas::add_reductions(&mut operations, &graph);
+    }
     background::move_casts(&mut operations);
     Schedule { buffers: graph.buffers, operations }
 }

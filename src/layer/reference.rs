@@ -18,6 +18,8 @@ pub struct Reference {
     /// The features that a sum over the ranks runs over. They are the rank's own where peers are emulated, and where
     /// formulas read stored results.
     summed_features: Range<usize>,
+    /// The row of the whole batch that is this replica's first.
+    first_token: usize,
     weight_seed: u64,
     token_seed: u64,
     own_token_seed: u64,
@@ -47,6 +49,7 @@ impl Reference {
             layer: *layer,
             wide: config.wide,
             summed_features: if sums_own_term { sharding.features_of(config.rank) } else { 0..layer.ffn },
+            first_token: graph.first_token,
             weight_seed: seed,
             token_seed: mix(seed, shared_generation),
             own_token_seed: mix(seed, generation),
@@ -91,14 +94,22 @@ impl Reference {
 
     /// Defines an input that changes with the generation.
     pub fn tokens(&mut self, tensor: Tensor) -> Formula {
-        let random = Random::new(self.token_seed, self.formulas.len() as u64);
-        self.define(tensor, Formula::input(random, self.wide))
+        self.seeded_tokens(tensor, self.token_seed)
     }
 
     /// Defines an input that no peer is sent, and which therefore changes with the generation even in an emulation.
     pub fn own_tokens(&mut self, tensor: Tensor) -> Formula {
-        let random = Random::new(self.own_token_seed, self.formulas.len() as u64);
-        self.define(tensor, Formula::input(random, self.wide))
+        self.seeded_tokens(tensor, self.own_token_seed)
+    }
+
+    fn seeded_tokens(&mut self, tensor: Tensor, seed: u64) -> Formula {
+        let batch = Random::new(seed, self.formulas.len() as u64);
+        self.define(tensor, Formula::input(batch.below(self.first_token), self.wide))
+    }
+
+    /// Values that all replicas know, and that change with the generation.
+    pub fn roll_call(&self) -> Random {
+        Random::new(self.own_token_seed, self.formulas.len() as u64)
     }
 
     /// Defines X and dY, and returns them as GEMMs read them.

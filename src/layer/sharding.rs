@@ -126,7 +126,7 @@ impl Shard {
 /// How a layer's tokens and ffn features are padded and divided. Rank i has the ith run of `features`.
 #[derive(Clone, Copy)]
 pub struct Sharding {
-    /// All tokens, with padding.
+    /// All tokens of a replica, with padding, which makes them as many in every replica.
     pub tokens: usize,
     /// One rank's features, with padding.
     pub features: usize,
@@ -136,10 +136,11 @@ pub struct Sharding {
 
 impl Sharding {
     pub fn new(layer: &Layer, config: StepConfig) -> Self {
+        let tokens_of = |replica| layer.tokens_of(replica, config.replicas).len();
         Self {
-            tokens: layer.tokens.next_multiple_of(config.token_multiple),
+            tokens: tokens_of(0).next_multiple_of(config.token_multiple),
             features: layer.ffn.div_ceil(config.ranks),
-            real_tokens: layer.tokens,
+            real_tokens: tokens_of(config.replica),
             real_features: layer.ffn,
         }
     }

@@ -193,6 +193,7 @@ impl Graph {
         let gradient = self.matrix(rows, self.layer.hidden);
         self.weights.extend(self.sharding.weight_rows(tensors, &values, self.config.rank));
         self.results.extend(self.sharding.weight_rows(gradients, &gradient, self.config.rank));
+        self.reduce_across_replicas(gradients[0], &gradient);
         Weights { values, gradient }
     }
 
@@ -201,6 +202,7 @@ impl Graph {
         let gradient = self.matrix(self.layer.hidden, self.sharding.features);
         self.weights.push(self.sharding.weight_columns(tensor, &values, self.config.rank));
         self.results.push(self.sharding.weight_columns(its_gradient, &gradient, self.config.rank));
+        self.reduce_across_replicas(its_gradient, &gradient);
         Weights { values, gradient }
     }
 }

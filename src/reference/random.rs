@@ -25,6 +25,11 @@ impl Random {
         Self { seed: mix(seed, stream), amplitude: 1.0 }
     }
 
+    /// The matrix that begins at this one's `row`.
+    pub fn below(self, row: usize) -> Self {
+        Self { seed: self.seed.wrapping_add((row as u64).wrapping_mul(GOLDEN_RATIO)), ..self }
+    }
+
     /// The elements of one row, by column.
     pub fn row(self, row: usize) -> impl Fn(usize) -> f64 + Copy {
         let row_seed = mix(self.seed, row as u64);

@@ -66,7 +66,7 @@ pub struct Metrics {
     /// The rates of attention's passes.
     pub forward_flops_per_second: Option<f64>,
     pub backward_flops_per_second: Option<f64>,
-    /// Time in a step's GEMMs, averaged over the ranks of the median group.
+    /// Time in a step's kernels, less a fused GEMM's waits, averaged over the ranks of the median group.
     pub compute_seconds: Option<f64>,
     /// Time in a step's transfers, waits for other ranks included, averaged over the same ranks.
     pub communication_seconds: Option<f64>,
@@ -78,6 +78,11 @@ pub struct Metrics {
     pub serial_seconds: Option<f64>,
     /// The step minus `compute_only_seconds`.
     pub exposed_communication_seconds: Option<f64>,
+    /// With `--tp`, its two parts: what a replica's own collectives add, and what the gradients' all-reduces add to that.
+    pub exposed_tensor_parallel_seconds: Option<f64>,
+    pub exposed_data_parallel_seconds: Option<f64>,
+    /// The bus bandwidth of the replicas' all-reduces on each rank, in the step with no overlap.
+    pub gradient_bus_bytes_per_second: Option<f64>,
     /// The fraction of the serial step's exposed communication that the overlap hides. It can be negative.
     pub hidden_share: Option<f64>,
     /// `compute_seconds` over that of the GEMMs alone.

@@ -11,13 +11,13 @@ use super::{
 };
 use crate::types::{DeviceKind, ScalingMode, named_enum};
 
-/// One layer at several widths.
+/// One layer on groups of several sizes.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Series {
     pub mode: ScalingMode,
     pub device: DeviceKind,
-    /// The layer. In a weak series, `ffn` is one rank's shard.
+    /// The layer. In a weak series, `ffn` is one rank's shard, or with `tp` the `tokens` are one replica's.
     #[serde(rename = "params")]
     #[schemars(with = "Params")]
     pub layer: LayerCase,
@@ -49,6 +49,8 @@ impl Series {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Point {
     pub rank_count: usize,
+    /// In a series with `tp`, the data-parallel replicas that these ranks form.
+    pub replicas: Option<usize>,
     /// On a CPU, the cores that a rank computed on.
     pub cores_per_rank: Option<usize>,
     /// The result that this point comes from.
@@ -65,9 +67,13 @@ pub struct Point {
     pub communication_to_compute: Option<f64>,
     pub tokens_per_second: Option<f64>,
     pub exposed_communication_seconds: Option<f64>,
+    /// These three are as in the result's `metrics`.
+    pub exposed_tensor_parallel_seconds: Option<f64>,
+    pub exposed_data_parallel_seconds: Option<f64>,
+    pub gradient_bus_bytes_per_second: Option<f64>,
     pub pop: Option<Pop>,
     pub limit: Option<Limit>,
-    /// In a strong series of a named model.
+    /// In a strong series of a named model, without `tp`.
     pub fit: Option<Fit>,
     pub labels: Vec<Label>,
 }
@@ -85,6 +91,8 @@ named_enum! {
         /// The GEMMs and attention themselves: no loss reaches a tenth of the step
         Compute = "compute",
         Communication = "communication",
+        /// The all-reduces of the replicas' gradients
+        DataParallel = "data_parallel",
         /// The GEMMs lose speed as their shards shrink
         SmallGemms = "small_products",
         /// Norms, residuals and thin GEMMs, which run at the speed of memory

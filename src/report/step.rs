@@ -17,8 +17,13 @@ pub struct Interval {
     /// Queue 0 has all compute, except for casts to fp8 that run beside it.
     pub queue: usize,
     pub communicates: bool,
+    /// Whether it all-reduces the gradients of data-parallel replicas.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub across_replicas: bool,
     pub start: f64,
     pub end: f64,
+    /// Of a fused GEMM that waits for its input inside the kernel: how much longer it took than without overlap.
+    pub wait: Option<f64>,
     /// Of a GEMM or of attention.
     pub flops: Option<f64>,
     /// What a kernel reads and writes at least, or what a transfer sends.
@@ -38,6 +43,13 @@ impl Interval {
         peaks.is_some_and(|(byte_rate, flop_rate)| bytes / byte_rate > flops / flop_rate)
     }
 
+    /// The time of the replicas' all-reduces among `intervals` for each of their bytes, or zero if there are none.
+    pub(crate) fn per_gradient_byte(intervals: &[Self]) -> f64 {
+        let all_reduces = intervals.iter().filter(|interval| interval.across_replicas);
+        let bytes: f64 = all_reduces.clone().filter_map(|interval| interval.bytes).sum();
+        Self::busy(all_reduces) / bytes.max(1.0)
+    }
+
     /// The time during which at least one of them ran.
     pub fn busy<'a>(intervals: impl Iterator<Item = &'a Self>) -> f64 {
         let extend = |(sum, reached): (f64, f64), next: &Self| {
@@ -55,6 +67,13 @@ pub struct Timeline {
     /// The same step with no overlap, where that differs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub serial: Vec<Interval>,
+}
+
+impl Timeline {
+    /// The step in which each operation ran alone.
+    pub(crate) fn without_overlap(&self) -> &[Interval] {
+        if self.serial.is_empty() { &self.overlapped } else { &self.serial }
+    }
 }
 
 /// One candidate of `--overlap best`, with its step in a short trial.

@@ -94,6 +94,11 @@ fn validate_record(record: &mut Record, ranks: usize) -> Result<()> {
     let width = record.seconds.map(|_| record.rank_count);
     let is_valid = record.case.of::<LayerCase>().is_none_or(|case| case.has_valid_block(width));
     ensure!(is_valid, "its seq_len and heads are missing, or do not fit its tokens and ranks");
+    let mut layers = record.case.of::<LayerCase>().into_iter().zip(width);
+    ensure!(
+        layers.all(|(case, ranks)| case.has_whole_replicas(ranks)),
+        "its tp does not fit its tokens and ranks"
+    );
     if let Some(time) = times(record).find(|&time| time <= 0.0) {
         bail!("it has a time of {time} s, and times must be positive");
     }

@@ -1,5 +1,7 @@
 //! The kinds of tensor-parallel layer, and the ways to run one.
 
+use std::ops::Range;
+
 use super::{Block, Dtype, ModelConfig, named_enum};
 
 named_enum! {
@@ -34,9 +36,9 @@ named_enum! {
 named_enum! {
     /// What stays fixed as ranks are added.
     ScalingMode {
-        /// The whole layer
+        /// The whole layer, and with --tp the whole batch
         Strong = "strong",
-        /// Each rank's shard
+        /// Each rank's shard, or with --tp each replica's batch
         Weak = "weak",
     }
 }
@@ -115,6 +117,18 @@ impl Layer {
     pub fn flops(&self) -> f64 {
         let attention = self.block.map_or(0.0, |block| block.attention(self.tokens, 1).flops());
         6.0 * self.tokens as f64 * self.weights() + attention
+    }
+
+    /// The tokens that one replica must keep together: a block's sequence, or else one.
+    pub(crate) fn sample_tokens(&self) -> usize {
+        self.block.map_or(1, |block| block.seq_len)
+    }
+
+    /// The share of the tokens that one of so many data-parallel `replicas` takes. No share is larger than the first.
+    pub(crate) fn tokens_of(&self, replica: usize, replicas: usize) -> Range<usize> {
+        let samples = self.tokens / self.sample_tokens();
+        let start = |replica: usize| samples / replicas * replica + replica.min(samples % replicas);
+        start(replica) * self.sample_tokens()..start(replica + 1) * self.sample_tokens()
     }
 
     /// The layer of which this is one of `shards` equal shards.

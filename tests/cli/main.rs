@@ -36,6 +36,7 @@ mod predict;
 mod predict_collectives;
 mod profiling;
 mod released;
+mod replicas;
 mod roofline;
 mod saved;
 mod scores;

@@ -11,6 +11,7 @@ use crate::{
     block::{BOTH_WAYS, ON_GPU, check_blocks},
     gpu::{on_first_gpu, quick_gpu},
     profiling::Kit,
+    replicas::check_replicas,
     suite::check_suite,
     support::*,
 };
@@ -128,6 +129,22 @@ fn trace_agrees_with_tp_on_two_ranks_under_mps() {
     let Some(mps) = Mps::start() else { return };
     let launch = |block: &str| mps.client(on_first_gpu(&format!("{block} --share-gpu --comm nccl")));
     Kit::new().assert_trace_agrees(2, launch);
+    mps.assert_has_served();
+}
+
+/// With sequence parallelism, the layer's collectives and the replicas' all-reduces are in flight at once. On eight
+/// ranks, each pair of a replica shares a KV head.
+#[test]
+#[ignore = "needs a GPU"]
+fn replicas_are_right_on_four_and_eight_ranks_under_mps_with_nccl() {
+    let Some(mps) = Mps::start() else { return };
+    let block = "--tokens 192 --seq-len 64 --hidden 136 --ffn 200 --heads 4 --kv-heads 2 --head-dim 64";
+    let scale = format!("scale {block} --sequence-parallel --mode strong --comm nccl --share-gpu");
+    for (ranks, tp, overlaps) in [(4, 2, "backward,fused"), (8, 4, "backward")] {
+        let launch = quick_gpu(&format!("{scale} --tp {tp} --ranks {ranks} --overlap {overlaps}"));
+        let report = mps.client(launch).on_ranks(ranks).passes();
+        check_replicas(&report, tp, &vec![ranks; overlaps.split(',').count()]);
+    }
     mps.assert_has_served();
 }
 

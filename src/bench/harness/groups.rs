@@ -12,6 +12,7 @@ use crate::{
         world::{Group, World},
     },
     device::{Device, cache::fingerprint},
+    layer::Team,
     types::{Grouping, JobSize, Transport},
 };
 
@@ -25,8 +26,8 @@ pub struct RankGroups {
     pub same_model: Group,
     device: Rc<dyn Device>,
     communicators: RefCell<BTreeMap<CommunicatorKey, Rc<dyn Communicator>>>,
-    /// The same ranks in narrower groups, by width.
-    parts: RefCell<BTreeMap<usize, Rc<Self>>>,
+    /// The same ranks in narrower groups.
+    parts: RefCell<BTreeMap<Team, Rc<Self>>>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -43,20 +44,17 @@ impl RankGroups {
         device: &Rc<dyn Device>,
         grouping: Grouping,
     ) -> Option<Self> {
-        Self::by_position(all, nodes.position_of(all.rank())?, device, grouping)
-    }
-
-    fn by_position(
-        all: &Group,
-        position: usize,
-        device: &Rc<dyn Device>,
-        grouping: Grouping,
-    ) -> Option<Self> {
+        let position = nodes.position_of(all.rank())?;
         let span = grouping.span();
         let active = all.split((position < all.size() / span * span).then_some(0), position)?;
+        let own = active.split(Some(grouping.group_at(position)), position)?;
+        Self::new(active, own, device)
+    }
+
+    fn new(active: Group, own: Group, device: &Rc<dyn Device>) -> Option<Self> {
         let model = fingerprint([format!("{} {:?}", device.info().name, device.info().multiprocessors)]);
-        let same_model = active.split(usize::from_str_radix(&model[..7], 16).ok(), position)?;
-        let own = Rc::new(active.split(Some(grouping.group_at(position)), position)?);
+        let same_model = active.split(usize::from_str_radix(&model[..7], 16).ok(), active.rank())?;
+        let own = Rc::new(own);
         let device = Rc::clone(device);
         Some(Self {
             active,
@@ -68,12 +66,21 @@ impl RankGroups {
         })
     }
 
-    /// Each group cut into parts of `width` neighbours, which must divide it. All active ranks must call it.
-    pub fn parts(&self, width: usize) -> Rc<Self> {
-        let grouping = Grouping { width, stride: 1 };
-        let divide = || Self::by_position(&self.active, self.active.rank(), &self.device, grouping);
+    /// Each group cut into teams of this shape, which must fill it. All active ranks must call it.
+    pub fn parts(self: &Rc<Self>, team: Team) -> Rc<Self> {
+        if team.ranks() == self.own.size() {
+            return Rc::clone(self);
+        }
+        let divide = || {
+            let position = self.active.rank();
+            let in_group = self.own.rank();
+            let in_replica = in_group % (self.own.size() / team.replicas);
+            let own =
+                self.active.split(Some(position - in_group + in_replica / team.neighbours), position)?;
+            Self::new(self.active.split(Some(0), position)?, own, &self.device)
+        };
         let mut parts = self.parts.borrow_mut();
-        Rc::clone(parts.entry(width).or_insert_with(|| Rc::new(divide().expect("no rank is left over"))))
+        Rc::clone(parts.entry(team).or_insert_with(|| Rc::new(divide().expect("no rank is left over"))))
     }
 
     /// This group's communicator, connected on first use. See [`comm::connect`]. All active ranks must call it.

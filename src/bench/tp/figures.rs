@@ -32,6 +32,7 @@ pub struct ScheduleTimes {
     compute: f64,
     communication: f64,
     active: f64,
+    per_gradient_byte: f64,
     /// The operations of the median sample.
     intervals: Vec<Interval>,
 }
@@ -63,6 +64,7 @@ impl ScheduleTimes {
             compute: mean(|sample| sample.busy(|interval| !interval.communicates)),
             communication: mean(|sample| sample.busy(|interval| interval.communicates)),
             active: mean(|sample| sample.busy(|_| true)),
+            per_gradient_byte: mean(|sample| Interval::per_gradient_byte(&sample.intervals)),
             intervals: if keeps_timeline { middle[middle.len() / 2].intervals.clone() } else { Vec::new() },
         }
     }
@@ -83,17 +85,22 @@ fn is_exposure_measurable(StepSeconds { step, serial, compute_only, .. }: &StepS
     serial - compute_only > MARGIN * noise.max(compute_only - step).max(LEAST_NOISE * step)
 }
 
-/// One rank's times for a case and its two baselines. A baseline that is the case's own schedule is not run again.
+/// One rank's times for a case and its baselines. One that has the schedule of another is not run again.
 #[derive(Serialize, Deserialize)]
 pub struct StepTimes {
     pub case: ScheduleTimes,
     pub compute_only: Option<ScheduleTimes>,
+    pub unreduced: Option<ScheduleTimes>,
     pub serial: Option<ScheduleTimes>,
 }
 
 impl StepTimes {
     fn compute_only(&self) -> &ScheduleTimes {
         self.compute_only.as_ref().unwrap_or(&self.case)
+    }
+
+    fn unreduced(&self, replicas: usize) -> &ScheduleTimes {
+        self.unreduced.as_ref().unwrap_or(if replicas > 1 { self.compute_only() } else { &self.case })
     }
 
     fn serial(&self) -> &ScheduleTimes {
@@ -125,23 +132,26 @@ impl LayerRun {
         session: &Session,
         Collected { mut record, median_group: group }: Collected<StepTimes>,
     ) -> Record {
-        let mean = |part: fn(&StepTimes) -> f64| group.values().map(part).sum::<f64>() / group.len() as f64;
+        let mean =
+            |part: &dyn Fn(&StepTimes) -> f64| group.values().map(part).sum::<f64>() / group.len() as f64;
         let seconds = StepSeconds {
-            step: mean(|rank| rank.case.step),
-            compute: mean(|rank| rank.case.compute),
-            communication: mean(|rank| rank.case.communication),
-            serial: mean(|rank| rank.serial().step),
-            compute_only: mean(|rank| rank.compute_only().step),
-            compute_alone: mean(|rank| rank.compute_only().compute),
+            step: mean(&|rank| rank.case.step),
+            compute: mean(&|rank| rank.case.compute),
+            communication: mean(&|rank| rank.case.communication),
+            serial: mean(&|rank| rank.serial().step),
+            unreduced: mean(&|rank| rank.unreduced(self.replicas).step),
+            per_gradient_byte: mean(&|rank| rank.serial().per_gradient_byte),
+            compute_only: mean(&|rank| rank.compute_only().step),
+            compute_alone: mean(&|rank| rank.compute_only().compute),
         };
-        record.rank_count = self.width;
+        record.rank_count = self.ranks();
         self.set_metrics(&mut record, &seconds, session.device().info());
-        if !is_exposure_measurable(&seconds, mean(StepTimes::noise)) {
+        if !is_exposure_measurable(&seconds, mean(&StepTimes::noise)) {
             record.metrics.hidden_share = None;
         }
-        record.metrics.forward_seconds = Some(mean(|rank| rank.case.forward));
-        record.metrics.backward_seconds = Some(mean(|rank| rank.case.backward));
-        let staged = self.device == DeviceKind::Cuda && self.comm == Transport::Mpi && self.width > 1;
+        record.metrics.forward_seconds = Some(mean(&|rank| rank.case.forward));
+        record.metrics.backward_seconds = Some(mean(&|rank| rank.case.backward));
+        let staged = self.device == DeviceKind::Cuda && self.comm == Transport::Mpi && self.ranks() > 1;
         record.labels.extend(staged.then_some(Label::Staged));
         let timelines = group.iter().map(|(rank, times)| times.timeline(*rank));
         let is_fused = record.resolved.overlap == Some(Overlap::Fused);
@@ -169,14 +179,19 @@ mod tests {
             compute,
             communication: step,
             active: step,
+            per_gradient_byte: 0.0,
             intervals: Vec::new(),
         }
     }
 
     #[test]
     fn the_waits_inside_a_fused_gemm_are_not_useful() {
-        let times =
-            StepTimes { case: schedule(100.0, 68.0), compute_only: Some(schedule(42.0, 42.0)), serial: None };
+        let times = StepTimes {
+            case: schedule(100.0, 68.0),
+            compute_only: Some(schedule(42.0, 42.0)),
+            unreduced: None,
+            serial: None,
+        };
         let useful = |is_fused| times.for_pop(0, DeviceKind::Cuda, is_fused).gpu.unwrap().useful;
         assert_eq!([useful(true), useful(false)], [42.0, 68.0]);
     }
@@ -191,6 +206,8 @@ mod tests {
                 compute: 10.0,
                 compute_alone: 10.0,
                 communication: 1.0,
+                unreduced: step,
+                per_gradient_byte: 0.0,
             };
             is_exposure_measurable(&seconds, noise_of_median(samples))
         };

@@ -1,4 +1,5 @@
-//! A tensor-parallel layer, forward and backward, on every disjoint group of one width at once.
+//! A tensor-parallel layer, forward and backward, on every disjoint group of one size at once. A group may hold
+//! several data-parallel replicas of the layer.
 //!
 //! `layer` describes the step. `execute` runs it on a device, `trial` chooses an overlap and times it beside its
 //! baselines, and `figures` turns the samples into a record.
@@ -64,7 +65,7 @@ impl Experiment for LayerRun {
     }
 
     fn bytes(&self) -> usize {
-        if self.require_even_heads().is_err() {
+        if self.require_divisible().is_err() {
             return 0;
         }
         let Footprint { device, host } = Footprint::of(&self.candidate_schedules());
@@ -76,16 +77,9 @@ impl Experiment for LayerRun {
     }
 
     fn run(&self, session: &Session) -> Result<Vec<Record>> {
-        session.world.all.agree_to_run(self.require_even_heads())?;
-        let width = if self.is_emulated() { 1 } else { self.width };
-        let groups = session.groups(width);
-        let replicas = self.whole_layer().block.map_or(1, |block| block.kv_replicas(width));
-        let replicas = groups
-            .as_deref()
-            .filter(|_| 1 < replicas && replicas < width)
-            .map(|groups| groups.parts(replicas));
-        let measured = session
-            .rejoin(groups.as_deref().map(|groups| self.measure(session, groups, replicas.as_deref())))?;
+        session.world.all.agree_to_run(self.require_divisible())?;
+        let groups = session.groups(if self.is_emulated() { 1 } else { self.ranks() });
+        let measured = session.rejoin(groups.as_ref().map(|groups| self.measure(session, groups)))?;
         let collected = session.collect(self.record(), measured);
         Ok(collected.map(|collected| self.complete(session, collected)).into_iter().collect())
     }

@@ -1,4 +1,6 @@
-//! Timing a layer: the candidates of `best` briefly, then one overlap beside its two baselines.
+//! Timing a layer: the candidates of `best` briefly, then one overlap beside its baselines.
+
+use std::{collections::BTreeMap, rc::Rc};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -19,7 +21,7 @@ use crate::{
     cluster::comm::Peers,
     device::Queue,
     error::{Skip, Skipped, catch_skipped},
-    layer::{Communication, LayerRun, Location, OverlapChoice, RankStep, Schedule},
+    layer::{LayerRun, Location, OverlapChoice, RankStep, Schedule, Team},
     profiling::span,
     reference::FAST_SUM_ERROR,
     report::{DroppedCandidate, Label, Resolved, Trial},
@@ -31,9 +33,7 @@ use crate::{
 struct LayerTimer<'a> {
     run: &'a LayerRun,
     session: &'a Session<'a>,
-    groups: &'a RankGroups,
-    /// The groups of ranks that hold the same KV head, where those are neither single ranks nor whole groups.
-    replicas: Option<&'a RankGroups>,
+    groups: &'a Rc<RankGroups>,
     context: StepContext<'a>,
     /// `None` where no candidate needs peers. An error is the reason why they cannot be reached.
     peers: &'a Result<Option<Peers>, Skipped>,
@@ -50,8 +50,7 @@ impl LayerRun {
     pub(super) fn measure<'a>(
         &self,
         session: &Session,
-        groups: &'a RankGroups,
-        replicas: Option<&RankGroups>,
+        groups: &'a Rc<RankGroups>,
     ) -> Result<Measured<'a, StepTimes>> {
         let device = session.device();
         let schedules = self.candidate_schedules();
@@ -60,15 +59,16 @@ impl LayerRun {
         let arena = groups.active.agree_to_run(Arena::new(device, footprint))?;
 
         let messages = schedules.iter().map(Schedule::messages).max().filter(|&messages| messages > 0);
+        let replica = groups.parts(Team::in_one_replica(self.width.min(groups.own.size())));
         let connect = |messages| {
             let memory = arena.memory(Location::Device);
-            Peers::connect(&session.devices.measured, [&groups.active, &groups.own], memory, messages)
+            Peers::connect(&session.devices.measured, [&groups.active, &replica.own], memory, messages)
         };
         let peers = catch_skipped(messages.map(connect).transpose())?;
         let context = StepContext { device, arena: &arena, kernel: self.kernel, fault: session.fault() };
-        let timer = LayerTimer { run: self, session, groups, replicas, context, peers: &peers };
+        let timer = LayerTimer { run: self, session, groups, context, peers: &peers };
         let measured = catch_skipped(timer.select().and_then(|selection| timer.measure(selection)))?;
-        peers.into_iter().flatten().for_each(|peers| peers.close(&groups.own));
+        peers.into_iter().flatten().for_each(|peers| peers.close(&replica.own));
         let Measured { timing, checked, resolved, cache_resident, extra, .. } = measured?;
         Ok(Measured { group: Some(&groups.own), timing, checked, resolved, cache_resident, extra })
     }
@@ -95,25 +95,17 @@ impl<'a> LayerTimer<'a> {
         'a: 'b,
     {
         let Self { run, session, groups, .. } = self;
-        let reserved_sms = choice.comm_sms.unwrap_or(0);
-        let is_used = |chosen: &dyn Fn(Queue, usize) -> bool| {
-            schedule.operations.iter().any(|operation| match operation.action.communication() {
-                Some(Communication::Collective { ranks, .. }) => chosen(Queue(operation.queue), *ranks),
-                _ => false,
-            })
-        };
-        let communicator = |on_main_queue: bool, sms: usize| {
-            let needed =
-                is_used(&|queue, ranks| ranks == run.width && (queue == Queue::MAIN) == on_main_queue);
-            needed.then(|| groups.communicator(run.comm, sms)).transpose()
-        };
-        let replicas = self.replicas.filter(|_| is_used(&|_, ranks| ranks < run.width));
+        let reserved_sms = run.comm_sms(choice).unwrap_or(0);
+        // Every rank's list has the same collectives in the same order, so all connect in that order.
+        let mut communicators = BTreeMap::new();
+        for operation in &schedule.operations {
+            let Some(team) = operation.action.team() else { continue };
+            let sms = if Queue(operation.queue) == Queue::MAIN { 0 } else { reserved_sms };
+            communicators.insert((team, operation.queue), groups.parts(team).communicator(run.comm, sms)?);
+        }
         let connections = Connections {
-            rank: groups.own.rank(),
-            ranks: run.width,
-            blocking: communicator(true, 0)?,
-            overlapped: communicator(false, reserved_sms)?,
-            replicas: replicas.map(|replicas| replicas.communicator(run.comm, 0)).transpose()?,
+            communicators,
+            is_shared: run.ranks() > 1,
             reserved_sms,
             peers: self.peers.iter().flatten().next(),
             shares_gpu: session.labels.contains(&Label::SharedGpu),
@@ -167,8 +159,8 @@ impl<'a> LayerTimer<'a> {
         Ok(median(&active.max_each(&measure(Some(active), &mut [&mut step], &sampling)?[0].samples)))
     }
 
-    /// Times an overlap in turn with compute alone and with no overlap. All three use one set of buffers, and the
-    /// overlap runs last, so its results are the ones that are checked.
+    /// Times an overlap in turn with compute alone, with each replica by itself, and with no overlap. All use one set
+    /// of buffers, and the overlap runs last, so its results are the ones that are checked.
     fn measure(
         &self,
         Selection { choice, trials, dropped }: Selection,
@@ -178,17 +170,20 @@ impl<'a> LayerTimer<'a> {
         let layer = run.whole_layer();
         let rank_step = self.rank_step(choice)?;
         let buffers = groups.active.agree_to_run(StepBuffers::new(self.context, &rank_step))?;
-        let serial = layer.schedule(run.config(choice, groups.own.rank()).serial());
+        let config = run.config(choice, groups.own.rank());
+        let serial = layer.schedule(config.serial());
+        let unreduced = layer.schedule(config.unreduced());
         let compute_only = serial.clone().without_communication();
         let prepare = |schedule| self.prepare(schedule, &buffers, choice);
-        let mut compute_only = (run.width > 1).then(|| prepare(&compute_only)).transpose()?;
+        let mut compute_only = (run.ranks() > 1).then(|| prepare(&compute_only)).transpose()?;
+        let mut unreduced = (run.width > 1 && run.replicas > 1).then(|| prepare(&unreduced)).transpose()?;
         let mut serial = (choice.overlap != Overlap::None).then(|| prepare(&serial)).transpose()?;
         let mut case = prepare(&rank_step.schedule)?;
         case.is_reported = true;
         buffers.load()?;
         drop(setup);
 
-        let steps = compute_only.iter_mut().chain(&mut serial).chain([&mut case]);
+        let steps = compute_only.iter_mut().chain(&mut unreduced).chain(&mut serial).chain([&mut case]);
         let mut steps = steps.map(|step| step as &mut dyn Measurable).collect_vec();
         let sampling = Sampling { in_step: true, ..session.sampling(run.regime) };
         let mut timings = measure(Some(&groups.active), &mut steps, &sampling)?;
@@ -197,6 +192,7 @@ impl<'a> LayerTimer<'a> {
             |step: Step| ScheduleTimes::new(&groups.own, &step.samples, &timings.remove(0));
         let times = StepTimes {
             compute_only: compute_only.map(&mut baseline_times),
+            unreduced: unreduced.map(&mut baseline_times),
             serial: serial.map(&mut baseline_times),
             case: ScheduleTimes::new(&groups.own, &case.samples, &timing),
         };
@@ -207,10 +203,10 @@ impl<'a> LayerTimer<'a> {
             timing,
             checked: self.verify(&buffers)?,
             resolved: Resolved {
-                comm: (run.width > 1).then_some(comm),
+                comm: (run.ranks() > 1).then_some(comm),
                 overlap: Some(choice.overlap),
                 chunks: choice.chunks,
-                comm_sms: choice.comm_sms,
+                comm_sms: run.comm_sms(choice),
                 trials,
                 dropped,
                 ..case.resolved()
@@ -220,12 +216,14 @@ impl<'a> LayerTimer<'a> {
     }
 
     fn verify(&self, buffers: &StepBuffers) -> Result<Checked> {
-        let layer = self.run.whole_layer();
+        let whole = self.run.whole_layer();
+        let layer = Layer { tokens: whole.tokens_of(0, self.run.replicas).len(), ..whole };
         let limit = |dtype| limit(&layer, dtype, self.run.width);
         let mut sums = Vec::new();
-        for groups in [self.groups].into_iter().chain(self.replicas) {
+        for &team in buffers.teams() {
+            let limit = |dtype| limit(dtype).hypot(rounding_of_replicas(dtype, team.replicas));
             // A group that has to skip its check takes the other groups with it.
-            let outcome = catch_skipped(buffers.verify_sums(&groups.own, limit))?;
+            let outcome = catch_skipped(buffers.verify_sums(team, &self.groups.parts(team).own, limit))?;
             sums.extend(
                 self.groups.active.agree_to_run(outcome.map_err(|skipped| Skip(skipped.reason).into()))?,
             );
@@ -246,4 +244,34 @@ pub(super) fn limit(layer: &Layer, dtype: Dtype, ranks: usize) -> f64 {
     let longest = layer.block.map_or(longest, |block| longest.max(3 * block.heads * block.head_dim));
     let fast_sums = if layer.dtype.is_fp8() && dtype == Dtype::Bf16 { FAST_SUM_ERROR } else { 0.0 };
     compounded_limit(gemm_limit(dtype, longest) + fast_sums, ranks + if layer.kind.has_mlp() { 4 } else { 0 })
+}
+
+/// The error that summing over `replicas` may add. A ring rounds once for each, and has about a third of this.
+fn rounding_of_replicas(dtype: Dtype, replicas: usize) -> f64 {
+    dtype.roundoff() * ((replicas - 1) as f64).sqrt()
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+    use crate::{device::STRIP, reference::Random};
+
+    #[test]
+    fn a_ring_of_ten_thousand_replicas_in_bf16_stays_within_the_limit_and_a_zeroed_tile_does_not() {
+        let replicas = 10_752;
+        let limit = rounding_of_replicas(Dtype::Bf16, replicas);
+        let random = Random::new(1, 0);
+        let squared_error = |element: usize| {
+            let terms = (0..replicas).map(random.row(element)).map(bf16::from_f64);
+            let exact: f64 = terms.clone().map(f64::from).sum();
+            (f64::from(terms.fold(bf16::ZERO, |sum, term| sum + term)) - exact).powi(2)
+        };
+        let typical = random.rms() * ((replicas * STRIP) as f64).sqrt();
+        let error = (0..STRIP).map(squared_error).sum::<f64>().sqrt() / typical;
+        assert!((limit / 6.0..limit / 2.0).contains(&error), "{error} against {limit}");
+        // Half of a strip.
+        assert!(limit < 0.5_f64.sqrt());
+    }
 }

@@ -109,9 +109,9 @@ impl Graph {
         let [wo, dwo] = [heads.query.len(); _].map(|cols| self.matrix(hidden, cols));
         self.weights.push(Shard::at(tensors::WO, &wo, 0, heads.query.start));
         self.results.push(Shard::at(tensors::DWO, &dwo, 0, heads.query.start));
-        let replicas = block.kv_replicas(ranks);
+        let kv_sharers = block.kv_replicas(ranks);
         let wqkv = self.matrix(core.qkv.cols.len(), hidden);
-        let kv_rows = (2 * heads.key_value.len()).next_multiple_of(replicas);
+        let kv_rows = (2 * heads.key_value.len()).next_multiple_of(kv_sharers);
         let padded_dwqkv = self.matrix(heads.query.len() + kv_rows, hidden);
         let dwqkv = padded_dwqkv.rows(wqkv.rows.clone());
         let rows_of =
@@ -120,6 +120,9 @@ impl Graph {
         let [dwq, dwk, dwv] = inputs.each_ref().map(|input| rows_of(input.names.d_weights, &dwqkv, input));
         self.results.push(dwq);
         let dwkv = padded_dwqkv.rows(heads.query.len()..padded_dwqkv.rows.end);
+        self.reduce_across_replicas(tensors::QKV_GRADIENTS, &padded_dwqkv);
+        self.reduce_across_replicas(tensors::DWO, &dwo);
+        self.reduce_across_replicas(tensors::NORM_GRADIENTS, &norm_gradients);
 
         self.inputs.extend(self.own_tokens(Tensor::X, &x));
         for (tensor, data) in [(tensors::R, &r), (Tensor::Y, &y), (Tensor::DX, &dx)] {
@@ -175,7 +178,7 @@ impl Graph {
                 ..backward("QKV dgrad", GemmOp::new(Layout::Nn, &core.d_qkv, &wqkv, &norm_1.d_output))
             },
             Stage {
-                shared: self.summed_gradients(tensors::KV_GRADIENTS, &dwkv, vec![dwk, dwv], replicas),
+                shared: self.summed_gradients(tensors::KV_GRADIENTS, &dwkv, vec![dwk, dwv], kv_sharers),
                 ..backward("QKV wgrad", GemmOp::new(Layout::Tn, &core.d_qkv, &norm_1.saved, &dwqkv))
             },
             backward("projection wgrad", GemmOp::new(Layout::Tn, &dr, &core.o, &dwo)),

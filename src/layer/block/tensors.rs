@@ -98,6 +98,7 @@ pub const MLP: MlpNames = MlpNames {
     },
 };
 
-/// The names of the two all-reduces of gradients.
+/// The names of all-reduces that hold several gradients.
 pub const NORM_GRADIENTS: Tensor = Tensor::named("dG");
+pub const QKV_GRADIENTS: Tensor = Tensor::named("dWqkv");
 pub const KV_GRADIENTS: Tensor = Tensor::named("dWkv");

@@ -62,6 +62,8 @@ impl Training {
             overlap,
             choices: vec![OverlapChoice { overlap, chunks: None, comm_sms }],
             width: 1,
+            replicas: 1,
+            tp: None,
             mode: None,
         }
     }

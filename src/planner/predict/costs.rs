@@ -4,11 +4,7 @@ use std::ops::{Add, Mul};
 
 use anyhow::Result;
 
-use super::{
-    links::{Call, Group},
-    rates::Load,
-    simulate::Simulator,
-};
+use super::{links::Call, rates::Load, simulate::Simulator, traffic::Group};
 use crate::{
     layer::{Action, Compute, LayerRun},
     types::{Collective, Dtype, Phase, Shape, Topology},

@@ -4,10 +4,10 @@ use itertools::Itertools;
 
 use super::{
     estimate::{Evidence, doublings},
-    traffic::{Cost, PerLink, Traffic},
+    traffic::{Cost, Group, PerLink, Traffic},
 };
 use crate::{
-    layer::{Communication, GroupPosition, OverlapChoice, StepConfig},
+    layer::Communication,
     report::{Case, Record, Report, Status, case::LayerCase},
     types::{Collective, DeviceKind, Dtype, Link, Transport},
 };
@@ -18,20 +18,20 @@ pub const BULK_BYTES: f64 = 65536.0;
 /// One measured collective.
 struct Sample<'a> {
     record: &'a Record,
-    op: Collective,
+    traffic: Traffic,
     comm: Transport,
     dtype: Dtype,
     bytes: usize,
     seconds: f64,
 }
 
-/// A `collective` result, or the collectives that a layer ran without overlap.
-fn samples_of(record: &Record) -> Option<Vec<Sample<'_>>> {
+/// A `collective` result, or the collectives that a layer and its replicas ran without overlap.
+fn samples_of(record: &Record, node: usize) -> Option<Vec<Sample<'_>>> {
     if let Case::Collective(case) = record.case {
         let seconds = record.seconds?.median;
         return Some(vec![Sample {
             record,
-            op: case.op,
+            traffic: Group { ranks: record.rank_count, stride: case.stride() }.traffic(case.op, node),
             comm: case.comm,
             dtype: case.dtype,
             bytes: case.bytes,
@@ -40,18 +40,18 @@ fn samples_of(record: &Record) -> Option<Vec<Sample<'_>>> {
     }
     let case: &LayerCase = record.case.of()?;
     let comm = case.comm?;
-    let position = GroupPosition { rank: 0, ranks: record.rank_count, emulated: false };
-    let layer = case.layer();
-    let schedule = layer.schedule(StepConfig::new(&layer, record.device, position, OverlapChoice::NONE));
-    let timeline = record.timeline.first()?;
-    let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
+    let width = case.width(record.rank_count);
+    let schedule = case.serial_schedule(record.device, record.rank_count);
+    let serial = record.timeline.first()?.without_overlap();
     let samples = schedule.operations.iter().zip(serial).filter_map(|(operation, interval)| {
-        let Communication::Collective { op, data, ranks } = operation.action.communication()? else {
+        let Communication::Collective { op, data, among } = operation.action.communication()? else {
             return None;
         };
-        let seconds = interval.end - interval.start;
-        let sample = Sample { record, op: *op, comm, dtype: data.dtype, bytes: data.bytes(), seconds };
-        (operation.name == interval.name && *ranks == record.rank_count).then_some(sample)
+        let traffic = Group::of_team(*among, width).traffic(*op, node);
+        let seconds = interval.seconds();
+        let sample = Sample { record, traffic, comm, dtype: data.dtype, bytes: data.bytes(), seconds };
+        (operation.name == interval.name && (among.neighbours == width || among.replicas > 1))
+            .then_some(sample)
     });
     Some(samples.collect())
 }
@@ -77,12 +77,11 @@ impl<'a> Curve<'a> {
         let usable = report.results.iter().filter(|record| {
             record.status == Status::Passed
                 && record.device == device
-                && record.grouping().stride == 1
                 && (2..=report.ranks.len()).contains(&record.rank_count)
         });
-        let samples = usable.filter_map(samples_of).flatten();
+        let samples = usable.filter_map(|record| samples_of(record, ranks_per_node)).flatten();
         let mut samples = samples.filter(|sample| sample.bytes > 0 && sample.seconds > 0.0).collect_vec();
-        let key = |sample: &Sample| (sample.record.rank_count, sample.op, sample.comm);
+        let key = |sample: &Sample| (sample.traffic.ranks, sample.traffic, sample.comm);
         // A layer's collectives include its waits for slower ranks, so they count only where there is nothing else.
         let is_benchmark = |sample: &Sample| matches!(sample.record.case, Case::Collective(_));
         let benchmarked =
@@ -96,7 +95,7 @@ impl<'a> Curve<'a> {
             seconds: same_size.iter().map(|sample| sample.seconds).sum::<f64>() / same_size.len() as f64,
         };
         let curve = |samples: &[Sample<'a>]| Self {
-            traffic: Traffic { op: samples[0].op, ranks: samples[0].record.rank_count, ranks_per_node },
+            traffic: samples[0].traffic,
             comm: samples[0].comm,
             dtype: samples[0].dtype,
             points: samples.chunk_by(|a, b| a.bytes == b.bytes).map(point).collect(),

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::{
     curves::{BULK_BYTES, Curve},
     estimate::{Caveat, Estimate, Evidence, doublings},
-    traffic::{Cost, GPU_STARTUP, PerLink, TYPICAL_HOP, Traffic},
+    traffic::{Cost, GPU_STARTUP, Group, PerLink, TYPICAL_HOP, Traffic},
 };
 use crate::{
     error::skip,
@@ -30,20 +30,6 @@ pub struct LinkFlags {
     pub topology: Option<Topology>,
     pub latency: PerLink<Option<f64>>,
     pub bandwidth: PerLink<Option<f64>>,
-}
-
-/// The ranks of a collective.
-#[derive(Clone, Copy)]
-pub struct Group {
-    pub ranks: usize,
-    /// The distance from each to the next. The ranks between them form like groups, which communicate at the same time.
-    pub stride: usize,
-}
-
-impl Group {
-    pub fn of_neighbours(ranks: usize) -> Self {
-        Self { ranks, stride: 1 }
-    }
 }
 
 /// One collective to predict.
@@ -166,12 +152,12 @@ impl<'a> Links<'a> {
         Some(if wide_rate / narrow_rate > in_a_mesh.sqrt() { Topology::Mesh } else { Topology::Switch })
     }
 
+    pub fn is_in_a_node(&self, neighbours: usize) -> bool {
+        neighbours <= self.flags.ranks_per_node
+    }
+
     pub fn collective(&self, call: Call, evidence: &Evidence) -> Result<Estimate> {
-        let Group { ranks, stride } = call.group;
-        let node = self.flags.ranks_per_node;
-        // Across nodes, a group has only the NICs of its own ranks.
-        let ranks_per_node = if (ranks - 1) * stride < node { node } else { (node / stride).max(1) };
-        let traffic = Traffic { op: call.op, ranks, ranks_per_node };
+        let traffic = call.group.traffic(call.op, self.flags.ranks_per_node);
         let bandwidth = self.bandwidth(traffic, call, evidence)?;
         let mut latency = self.latency(traffic, self.flags.latency, evidence);
         let mut correction = 1.0;

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::{
-    layer::{Action, Compute, GroupPosition, OverlapChoice, StepConfig},
+    layer::{Action, Compute},
     report::{Interval, Record, case::LayerCase},
     types::{AttentionShape, DeviceKind, Phase},
 };
@@ -24,20 +24,13 @@ impl<'a> MeasuredBlock<'a> {
     pub fn of(record: &'a Record) -> Option<Self> {
         let case: &LayerCase =
             record.case.of().filter(|case: &&LayerCase| case.heads.is_some() || case.dtype.is_fp8())?;
-        let timeline = record.timeline.first()?;
-        let serial = if timeline.serial.is_empty() { &timeline.overlapped } else { &timeline.serial };
+        let serial = record.timeline.first()?.without_overlap();
         let intervals = serial.iter().filter(|interval| !interval.communicates).collect_vec();
         // In the timeline, the GPU's clock rises while it waits for collectives.
         let busy = Interval::busy(intervals.iter().copied());
         let stretch = record.metrics.compute_only_seconds? / busy;
 
-        let layer = case.layer();
-        let position = GroupPosition {
-            rank: 0,
-            ranks: record.rank_count.max(1),
-            emulated: case.emulate_ranks.is_some(),
-        };
-        let schedule = layer.schedule(StepConfig::new(&layer, record.device, position, OverlapChoice::NONE));
+        let schedule = case.serial_schedule(record.device, record.rank_count);
         let operations = schedule.without_communication().operations.into_iter();
         let kernels = operations.zip(intervals).map(|(operation, interval)| match operation.action {
             Action::Compute(compute) if operation.name == interval.name => Some(TimedKernel {

@@ -22,9 +22,9 @@ use itertools::Itertools;
 
 pub use self::{
     costs::{BlockSeconds, PassSeconds},
-    links::{Group, LinkFlags},
+    links::LinkFlags,
     simulate::Simulator,
-    traffic::PerLink,
+    traffic::{Group, PerLink},
 };
 use self::{
     estimate::{Caveat, Evidence},
@@ -35,7 +35,7 @@ use crate::{
     error::{Skip, skip},
     layer::{LayerRun, OverlapChoice, StepSeconds},
     report::{
-        Case, Finding, Label, Record, Report, Status, Timeline,
+        Case, Finding, Interval, Label, Record, Report, Status, Timeline,
         case::{CollectiveCase, Scope},
     },
     types::{DeviceKind, Method, Overlap, Transport, units::seconds},
@@ -200,7 +200,7 @@ impl<'a> Predictor<'a> {
 
     /// Simulates every candidate of a run, and fills the record with the fastest and its baselines.
     fn step(&self, run: &LayerRun, record: &mut Record, evidence: &Evidence) -> Result<()> {
-        run.require_even_heads()?;
+        run.require_divisible()?;
         let on_gpu = run.device == DeviceKind::Cuda;
         let simulator = self.simulator(run.comm, evidence);
         let layer = run.whole_layer();
@@ -209,7 +209,7 @@ impl<'a> Predictor<'a> {
             run.candidates().iter().partition(|choice| can_fuse || choice.overlap != Overlap::Fused);
         let try_out = |choice: OverlapChoice| {
             simulator
-                .simulate(run, &layer.schedule(run.config(choice, 0)), choice.comm_sms)
+                .simulate(run, &layer.schedule(run.config(choice, 0)), run.comm_sms(choice))
                 .map(|step| (choice, step))
         };
         let steps: Vec<_> = possible.into_iter().map(try_out).try_collect()?;
@@ -218,6 +218,13 @@ impl<'a> Predictor<'a> {
         let serial_schedule = layer.schedule(run.config(choice, 0).serial());
         let serial = simulator.simulate(run, &serial_schedule, None)?;
         let compute_only = simulator.simulate(run, &serial_schedule.without_communication(), None)?;
+        let unreduced = match run.replicas {
+            1 => step.seconds,
+            _ => {
+                let schedule = layer.schedule(run.config(choice, 0).unreduced());
+                simulator.simulate(run, &schedule, run.comm_sms(choice))?.seconds
+            }
+        };
         if on_gpu
             && serial.seconds.likely.min(step.seconds.likely) <= serial.launches as f64 * FRAMEWORK_LAUNCH
             && let Some(caveat) = self.launch_overhead.caveat()
@@ -230,6 +237,8 @@ impl<'a> Predictor<'a> {
             compute: step.busy(false),
             communication: step.busy(true),
             serial: serial.seconds.likely,
+            unreduced: unreduced.likely,
+            per_gradient_byte: Interval::per_gradient_byte(&serial.intervals),
             compute_only: compute_only.seconds.likely,
             compute_alone: compute_only.busy(false),
         };
@@ -237,7 +246,7 @@ impl<'a> Predictor<'a> {
         run.set_metrics(record, &seconds, self.rates.device);
         record.resolved.overlap = Some(choice.overlap);
         record.resolved.chunks = choice.chunks;
-        record.resolved.comm_sms = choice.comm_sms;
+        record.resolved.comm_sms = run.comm_sms(choice);
         record.resolved.dropped =
             dropped.into_iter().map(|choice| choice.dropped(CANNOT_FUSE.to_owned())).collect();
         let serial = if choice.overlap == Overlap::None { Vec::new() } else { serial.intervals };

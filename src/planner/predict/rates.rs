@@ -49,7 +49,7 @@ pub struct Load {
 impl Load {
     /// A run that computes without a pause.
     pub fn of(run: &LayerRun) -> Self {
-        Self { kernel: run.kernel, dtype: run.layer.dtype, regime: run.regime, width: run.width, duty: 1.0 }
+        Self { kernel: run.kernel, dtype: run.layer.dtype, regime: run.regime, width: run.ranks(), duty: 1.0 }
     }
 }
 
@@ -106,8 +106,9 @@ impl<'a> MeasuredGemm<'a> {
         if let Case::Gemm(case) = record.case {
             return new(case, rate, sorted(&record.per_rank.seconds));
         }
-        let LayerCase { kernel, dtype, regime, tokens, hidden, ffn, heads, .. } = *record.case.of()?;
-        let shape = Shape::new(tokens, ffn.div_ceil(record.rank_count.max(1)), hidden);
+        let case @ LayerCase { kernel, dtype, regime, hidden, ffn, heads, .. } = *record.case.of()?;
+        let ranks = record.rank_count;
+        let shape = Shape::new(case.replica_tokens(ranks), ffn.div_ceil(case.width(ranks)), hidden);
         let alone = if heads.is_some() || dtype.is_fp8() {
             MeasuredBlock::of(record)?.gemm_flops_per_second()
         } else {

@@ -7,9 +7,10 @@ use itertools::Itertools;
 
 use super::{
     estimate::{Estimate, Evidence},
-    links::{Call, Group, Links},
+    links::{Call, Links},
     measured_block::speed_beside_casts,
     rates::{Load, Rates},
+    traffic::Group,
 };
 use crate::{
     layer::{Action, BACKGROUND, Communication, Compute, LayerRun, Schedule},
@@ -75,7 +76,7 @@ impl Simulator<'_> {
             latest(slots.iter().map(|slot| slot.end)).max(launches as f64 * self.launch_overhead)
         };
         let place = |costs: &[Estimate], bound: fn(&Estimate) -> f64| {
-            Self::place(run, schedule, &dependencies, costs.iter().map(bound))
+            self.place(run, schedule, &dependencies, costs.iter().map(bound))
         };
 
         // A GPU's clock depends on how much of the time it computes, which a first pass finds.
@@ -112,8 +113,9 @@ impl Simulator<'_> {
         taken.map_or(1.0, |(taken, all)| 1.0 - taken as f64 / all as f64)
     }
 
-    /// Starts each operation as early as its queue, its dependencies and the link allow.
+    /// Starts each operation as early as its queue, its dependencies and its link allow.
     fn place(
+        &self,
         run: &LayerRun,
         schedule: &Schedule,
         dependencies: &[Vec<usize>],
@@ -122,7 +124,10 @@ impl Simulator<'_> {
         let overlaps = Self::overlaps(run);
         let queues = schedule.operations.iter().map(|operation| operation.queue + 1).max().unwrap_or(0);
         let mut queue_free = vec![0.0; queues];
-        let mut link_free = 0.0;
+        // Replicas on several nodes use the network, which a layer inside a node does not.
+        let has_two_links =
+            overlaps && self.links.is_in_a_node(run.width) && !self.links.is_in_a_node(run.ranks());
+        let mut links_free = [0.0; 2];
         let mut put_ends = HashMap::new();
         let mut slots: Vec<Slot> = Vec::new();
         for (index, (operation, cost)) in schedule.operations.iter().zip(costs).enumerate() {
@@ -132,6 +137,8 @@ impl Simulator<'_> {
             let communication = operation.action.communication();
             let is_hidden = run.device == DeviceKind::Cuda && operation.queue == BACKGROUND;
             let needs_link = !is_hidden && (!overlaps || operation.action.payload_bytes() > 0);
+            let link_free =
+                &mut links_free[usize::from(has_two_links && operation.action.crosses_replicas())];
             let arrival = match communication {
                 Some(Communication::Wait { message, .. }) => put_ends.get(&message.id).copied(),
                 _ => None,
@@ -140,13 +147,13 @@ impl Simulator<'_> {
             let start = latest(
                 earlier
                     .chain(arrival)
-                    .chain(needs_link.then_some(link_free))
+                    .chain(needs_link.then_some(*link_free))
                     .chain([queue_free[operation.queue]]),
             );
             let end = start + cost;
             queue_free[operation.queue] = end;
             if needs_link {
-                link_free = end;
+                *link_free = end;
             }
             if let Some(Communication::Put { message, .. }) = communication {
                 put_ends.insert(message.id, end);
@@ -197,8 +204,9 @@ impl Simulator<'_> {
     fn communication(&self, run: &LayerRun, communication: &Communication) -> Result<Estimate> {
         let bytes = communication.payload_bytes() as f64;
         match communication {
-            Communication::Collective { op, data, ranks } => {
-                let call = Call { op: *op, group: Group::of_neighbours(*ranks), dtype: data.dtype, bytes };
+            Communication::Collective { op, data, among } => {
+                let call =
+                    Call { op: *op, group: Group::of_team(*among, run.width), dtype: data.dtype, bytes };
                 self.links.collective(call, self.evidence)
             }
             Communication::Put { copy, .. } => {

@@ -2,7 +2,10 @@
 //!
 //! The constants were fitted to the machines that `docs/figures.md` names.
 
-use crate::types::{Collective, Link, Topology};
+use crate::{
+    layer::Team,
+    types::{Collective, Link, Topology},
+};
 
 /// Inside a node, an all-gather or a reduce-scatter reaches this share of an all-reduce's bus bandwidth.
 const ONE_PASS_EFFICIENCY: f64 = 0.85;
@@ -34,8 +37,34 @@ pub const TYPICAL_HOP: PerLink<f64> = PerLink { intra_node: 0.9e-6, inter_node: 
 /// The seconds that a GPU takes to start and end a collective.
 pub const GPU_STARTUP: f64 = 6e-6;
 
+/// The ranks of a collective.
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub ranks: usize,
+    /// The distance from each to the next. The ranks between them form like groups, which communicate at the same time.
+    pub stride: usize,
+}
+
+impl Group {
+    pub fn of_neighbours(ranks: usize) -> Self {
+        Self { ranks, stride: 1 }
+    }
+
+    /// The ranks of a collective of a layer that is `width` ranks wide.
+    pub(super) fn of_team(team: Team, width: usize) -> Self {
+        Self { ranks: team.ranks(), stride: if team.replicas > 1 { width } else { 1 } }
+    }
+
+    /// Its collective, on nodes of so many ranks. Across nodes, a group has only the NICs of its own ranks.
+    pub(super) fn traffic(self, op: Collective, node: usize) -> Traffic {
+        let Self { ranks, stride } = self;
+        let ranks_per_node = if (ranks - 1) * stride < node { node } else { (node / stride).max(1) };
+        Traffic { op, ranks, ranks_per_node }
+    }
+}
+
 /// A collective on a group whose ranks fill one node before the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Traffic {
     pub op: Collective,
     pub ranks: usize,

@@ -1,4 +1,4 @@
-//! How a layer scales: what each width gives, what limits it, and whether its model would fit.
+//! How a layer scales: what each width or number of replicas gives, what limits it, and whether its model would fit.
 
 use itertools::Itertools;
 
@@ -8,12 +8,12 @@ use crate::{
         View,
         block::{Block, Table, Topic},
         chart::{Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, heights},
-        words::{Contrast, bracketed, common_labels, other_labels},
+        words::{Contrast, bracketed, common_labels, other_labels, plural},
     },
     report::{BenchmarkName, Heads, Label, Point, Report, Series},
     types::{
         DeviceKind, LayerKind, ScalingMode, format_bytes,
-        units::{Quantity, percent, ratio, seconds, seconds_between},
+        units::{Quantity, byte_rate, percent, ratio, seconds, seconds_between},
     },
 };
 
@@ -25,8 +25,9 @@ pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
     let shown = report.scaling.iter().filter(|series| series.points.len() >= fewest_widths);
     let mut blocks = Vec::new();
     if view == View::Html {
-        let layers =
-            grouped(shown, |series| (series.mode, series.device, series.layer.title(), series.layer.regime));
+        let layers = grouped(shown, |series| {
+            (series.mode, series.device, series.layer.title(), series.layer.tp, series.layer.regime)
+        });
         for series in layers.iter().flat_map(|layer| layer.chunks(MOST_LINES)).take(MOST_FIGURES) {
             blocks.extend(Study::of(series).blocks(report, view));
         }
@@ -46,23 +47,33 @@ pub fn answer(report: &Report) -> Option<String> {
 }
 
 /// Advice comes from the series that are most like a model: strong before weak, and then a block before a part of one.
+/// Those with replicas answer another question, so they compete only with each other.
 fn gives_advice(report: &Report, series: &Series) -> bool {
     let likeness =
         |series: &Series| (series.mode == ScalingMode::Strong, series.layer.kind == LayerKind::Block);
-    !series.has_unequal_cores() && report.scaling.iter().all(|other| likeness(other) <= likeness(series))
+    let mut rivals =
+        report.scaling.iter().filter(|other| other.layer.tp.is_some() == series.layer.tp.is_some());
+    !series.has_unequal_cores() && rivals.all(|other| likeness(other) <= likeness(series))
 }
 
 fn advice(series: &Series) -> Vec<String> {
     let mut usable = series.points.iter().filter(|point| point.is_usable());
-    let paying = series.pays_up_to.map(|width| match usable.find(|point| point.rank_count > width) {
-        Some(next) => format!(
-            "Scaling stops paying past width {width}: at {} the efficiency is {}.",
-            next.rank_count,
-            percent(next.efficiency)
-        ),
-        None => format!("Scaling still pays at width {width}, the widest usable one here."),
+    let has_replicas = series.layer.tp.is_some();
+    let paying = series.pays_up_to.map(|ranks| {
+        let size = if has_replicas { plural(ranks, "rank") } else { format!("width {ranks}") };
+        match usable.find(|point| point.rank_count > ranks) {
+            Some(Point { rank_count, efficiency, .. }) => {
+                format!(
+                    "Scaling stops paying past {size}: at {rank_count} the efficiency is {}.",
+                    percent(*efficiency)
+                )
+            }
+            None if has_replicas => format!("Scaling still pays at {size}, the most here."),
+            None => format!("Scaling still pays at {size}, the widest usable one here."),
+        }
     });
-    paying.into_iter().chain(series.layer.config().map(|_| SEE_PLAN.to_owned())).collect()
+    let see_plan = series.layer.config().filter(|_| !has_replicas).map(|_| SEE_PLAN.to_owned());
+    paying.into_iter().chain(see_plan).collect()
 }
 
 fn unequal_cores(series: &Series) -> Option<String> {
@@ -89,7 +100,12 @@ impl<'a> Study<'a> {
             words
         }));
         let Series { mode, layer, .. } = series[0];
-        let each = if *mode == ScalingMode::Weak { " per rank" } else { "" };
+        let each = match (mode, layer.tp) {
+            (ScalingMode::Strong, None) => String::new(),
+            (ScalingMode::Weak, None) => " per rank".to_owned(),
+            (ScalingMode::Strong, Some(tp)) => format!(" among replicas of width {tp}"),
+            (ScalingMode::Weak, Some(tp)) => format!(" per replica of width {tp}"),
+        };
         let title = format!("{mode} scaling: {}{each}, {}", layer.title(), names.shared);
         let short_names = names.own.iter().map(|name| name.replace("kernel ", ""));
         Self { title, series: series.iter().copied().zip(short_names).collect() }
@@ -97,7 +113,11 @@ impl<'a> Study<'a> {
 
     fn blocks(&self, report: &Report, view: View) -> [Block; 6] {
         let advising = self.series.iter().filter(|(series, _)| gives_advice(report, series)).collect_vec();
-        let with_fit = if view == View::Html { rows(&self.series) } else { rows(advising.iter().copied()) };
+        let with_fit = if view == View::Html || self.has_replicas() {
+            rows(&self.series)
+        } else {
+            rows(advising.iter().copied())
+        };
         let mut sentences = Vec::new();
         for (series, name) in advising {
             sentences.extend(advice(series).into_iter().map(|sentence| (sentence, name)));
@@ -110,12 +130,18 @@ impl<'a> Study<'a> {
         };
         [
             Block::Heading(self.title.clone()),
-            Block::Figures(vec![self.speed_chart(), self.step_chart()]),
+            Block::Figures(
+                [self.speed_chart(), self.step_chart()].into_iter().chain(self.exposure_chart()).collect(),
+            ),
             speed_table(rows(&self.series), &common_labels(report)),
             Block::lines(self.series.iter().filter_map(|(series, _)| unequal_cores(series)).unique()),
             fit_table(with_fit, self.series[0].0.device),
             Block::lines(grouped(sentences, |(sentence, _)| sentence.clone()).into_iter().map(attributed)),
         ]
+    }
+
+    fn has_replicas(&self) -> bool {
+        self.series[0].0.layer.tp.is_some()
     }
 
     fn points(&self) -> impl Iterator<Item = &Point> {
@@ -151,7 +177,10 @@ impl<'a> Study<'a> {
     fn figure(&self, caption: &str, axis: Axis, lines: Vec<Line>) -> Figure {
         let labels = self.points().flat_map(|point| &point.labels).filter(|&&label| label != Label::Reused);
         let widths = self.points().map(|point| point.rank_count);
-        let widths = Axis::steps("width (ranks)", widths, |width| width.to_string());
+        let widths =
+            Axis::steps(if self.has_replicas() { "ranks" } else { "width (ranks)" }, widths, |width| {
+                width.to_string()
+            });
         Figure::of_chart(bracketed(caption, labels.sorted().dedup()), Chart::new(widths, axis, lines))
     }
 
@@ -183,6 +212,32 @@ impl<'a> Study<'a> {
             if lines.is_empty() { "Time of a step" } else { "Time of a step, with the prediction's range" };
         lines.extend(self.lines(|point| point.seconds));
         self.figure(caption, Axis::fitted("step", Quantity::Seconds, heights(&lines)), lines)
+    }
+
+    /// What the two kinds of communication add to the step of replicas. Noise below zero is drawn as zero.
+    fn exposure_chart(&self) -> Option<Figure> {
+        let mut lines = Vec::new();
+        for (index, (series, name)) in self.series.iter().enumerate() {
+            let mut add = |kind: &str, hue: Hue, exposed: fn(&Point) -> Option<f64>| {
+                let mark = |point: &Point| {
+                    let exposed = exposed(point)?;
+                    let hover = format!("{}\n{kind}: {}", point.case, seconds(exposed));
+                    Some(Mark::at(point.rank_count as f64, exposed.max(0.0)).hover(hover))
+                };
+                let pen = Pen::nth(hue, index, self.series.len());
+                lines.push(Line::named(
+                    format!("{kind} {name}").trim_end(),
+                    pen,
+                    series.points.iter().filter_map(mark),
+                ));
+            };
+            add("tensor-parallel", Hue::Reference, |point| point.exposed_tensor_parallel_seconds);
+            add("data-parallel", Hue::Communication, |point| point.exposed_data_parallel_seconds);
+        }
+        self.has_replicas().then(|| {
+            let axis = Axis::from_zero("added to a step", Quantity::Seconds, heights(&lines));
+            self.figure("Exposed communication", axis, lines)
+        })
     }
 }
 
@@ -220,8 +275,12 @@ fn fit_table(rows: Table<(&String, &Point)>, device: DeviceKind) -> Block {
         Heads::Replicated => "with key and value heads copied",
         Heads::Uneven => "no",
     };
-    rows.right("width", |(_, point)| Some(point.rank_count))
+    rows.right("width", |(_, point)| Some(point.rank_count / point.replicas.unwrap_or(1).max(1)))
+        .right("replicas", |(_, point)| point.replicas)
         .right(format!("tokens/s per {device}"), |(_, point)| point.tokens_per_second.map(f64::round))
+        .right("exposed: tensor-parallel", |(_, point)| point.exposed_tensor_parallel_seconds.map(seconds))
+        .right("data-parallel", |(_, point)| point.exposed_data_parallel_seconds.map(seconds))
+        .right("gradients' bus bandwidth", |(_, point)| point.gradient_bus_bytes_per_second.map(byte_rate))
         .left("limited by", |(_, point)| Some(point.limit?.to_string().replace('_', " ")))
         .right(format!("state per {device}"), |(_, point)| {
             Some(format_bytes(point.fit?.state_bytes as usize))

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// One training step of a tensor-parallel layer. Its width is the record's `rank_count`.
+/// One training step of a tensor-parallel layer. Its width is the record's `rank_count`, up to `tp`.
 #[skip_serializing_none]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct LayerCase {
@@ -35,6 +35,8 @@ pub struct LayerCase {
     /// Left out where the other ranks are emulated.
     pub comm: Option<Transport>,
     pub emulate_ranks: Option<usize>,
+    /// A group that is wider than this is data-parallel replicas of this width, which divide the `tokens`.
+    pub tp: Option<usize>,
     pub kernel: Kernel,
     pub dtype: Dtype,
     pub tokens: usize,
@@ -74,16 +76,42 @@ impl LayerCase {
         })
     }
 
-    /// Whether it has a block's sizes exactly if it is a block, and they fit each other and the `width` that it ran at.
-    pub(crate) fn has_valid_block(&self, width: Option<usize>) -> bool {
+    /// The ranks of each replica in a group of so many `ranks`.
+    pub(crate) fn width(&self, ranks: usize) -> usize {
+        self.tp.map_or(ranks, |tp| tp.min(ranks)).max(1)
+    }
+
+    pub(crate) fn replicas(&self, ranks: usize) -> usize {
+        (ranks / self.width(ranks)).max(1)
+    }
+
+    /// The tokens of the replica that has the most.
+    pub(crate) fn replica_tokens(&self, ranks: usize) -> usize {
+        self.layer().tokens_of(0, self.replicas(ranks)).len()
+    }
+
+    /// Whether so many `ranks` are whole replicas, each with a part of the batch. Its block must be valid.
+    pub(crate) fn has_whole_replicas(&self, ranks: usize) -> bool {
+        let samples = self.tokens / self.layer().sample_tokens();
+        self.tp.is_none_or(|tp| {
+            tp > 0 && ranks.is_multiple_of(self.width(ranks)) && samples >= self.replicas(ranks)
+        })
+    }
+
+    /// Whether it has a block's sizes exactly if it is a block, and they fit each other and the `ranks` that it ran on.
+    pub(crate) fn has_valid_block(&self, ranks: Option<usize>) -> bool {
+        let width = ranks.map(|ranks| self.width(ranks));
         let is_valid =
             |block: Block| block.is_valid(self.tokens) && width.is_none_or(|width| block.splits_over(width));
         self.block().map(is_valid) == (self.kind == LayerKind::Block).then_some(true)
     }
 
-    /// One of `shards` equal shards, as weak scaling gives each rank.
-    pub(crate) fn shard(&self, shards: usize) -> Self {
-        let part = |whole: usize| whole / shards;
+    /// What weak scaling holds fixed in a group of so many `ranks`: a rank's shard, or with `tp` a replica's batch.
+    pub(crate) fn weak_unit(&self, ranks: usize) -> Self {
+        if self.tp.is_some() {
+            return Self { tokens: self.tokens / self.replicas(ranks), ..*self };
+        }
+        let part = |whole: usize| whole / ranks.max(1);
         Self { ffn: part(self.ffn), heads: self.heads.map(part), kv_heads: self.kv_heads.map(part), ..*self }
     }
 
@@ -120,7 +148,7 @@ impl LayerCase {
 impl Definition for LayerCase {
     fn name(&self, scope: Scope) -> Vec<String> {
         let group = match self.comm {
-            Some(comm) => words![comm, format!("ranks{}", scope.ranks)],
+            Some(comm) => words![comm, format!("ranks{}", scope.ranks); self.tp.map(|tp| format!("tp{tp}"))],
             None => words![format!("emulated{}", scope.ranks)],
         };
         let layer = words![self.layer_name(), self.kernel, self.dtype, self.sizes(); self.block()];
@@ -143,10 +171,11 @@ impl Definition for LayerCase {
     }
 
     fn needs(&self, scope: Scope) -> Vec<Need> {
-        let Self { kernel, dtype, tokens, hidden, regime, .. } = *self;
+        let Self { kernel, dtype, hidden, regime, .. } = *self;
+        let (width, tokens) = (self.width(scope.ranks), self.replica_tokens(scope.ranks));
         let layer = self.layer();
         // All weights as one matrix, in the forward GEMM and the two of the backward pass.
-        let features = (layer.weights() / hidden as f64 / scope.ranks as f64) as usize;
+        let features = (layer.weights() / hidden as f64 / width as f64) as usize;
         let shape = Shape::new(tokens, features.next_multiple_of(16).max(16), hidden);
         let gemm = need::gemm(kernel, dtype, Layout::Nt, shape, regime);
         let mut needs: Vec<Need> =
@@ -159,13 +188,15 @@ impl Definition for LayerCase {
             needs.extend([Resource::Memory.at(0.5, 6.0 * cast), need::launches(20)]);
         }
         if let Some(block) = layer.block {
-            let shape = block.attention(tokens, scope.ranks.max(1));
+            let shape = block.attention(tokens, width);
             needs.extend(need::attention(AttentionKernel::Best, dtype.output(), shape, regime));
         }
         // Up to six collectives, each of which moves the activations at most twice.
         let moved = 12.0 * activation_bytes;
         match self.comm {
             _ if scope.ranks <= 1 => {}
+            // How fast replicas can reduce depends on the network's topology, which no rank can read.
+            _ if scope.ranks > width => needs.clear(),
             None => needs.push(Resource::HostLink { is_shared: true }.at(0.2, moved)),
             Some(Transport::Nccl) => needs.push(Resource::PeerLink.at(0.35, moved)),
             Some(_) => needs.clear(),

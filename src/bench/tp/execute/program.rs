@@ -1,6 +1,6 @@
 //! A schedule's operations as launches, each with what it waits for.
 
-use std::rc::Rc;
+use std::{collections::BTreeMap, rc::Rc};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -14,23 +14,22 @@ use crate::{
         comm::{Communicator, Peers},
     },
     device::{Device, Event, Gemm, Launch, Parts, Queue, SignalledGemm, Work},
-    layer::{Action, BACKGROUND, Communication, Compute, Message, Operation, Schedule, SliceCopy},
+    layer::{
+        Action, BACKGROUND, Communication, Compute, GRADIENT_QUEUE, Message, Operation, Schedule, SliceCopy,
+        Team,
+    },
     profiling::{Kind, prepared_span},
 };
 
-const _: () = assert!(BACKGROUND == Queue::BACKGROUND.0);
+const _: () = assert!(BACKGROUND == Queue::BACKGROUND.0 && GRADIENT_QUEUE < BACKGROUND);
 
 /// How a rank reaches the others of its group.
 #[derive(Clone)]
 pub struct Connections<'a> {
-    pub rank: usize,
-    pub ranks: usize,
-    /// For the collectives of the main queue.
-    pub blocking: Option<Rc<dyn Communicator>>,
-    /// For the collectives that run beside compute.
-    pub overlapped: Option<Rc<dyn Communicator>>,
-    /// For the collectives among the replicas of a KV head, where they are fewer than all ranks.
-    pub replicas: Option<Rc<dyn Communicator>>,
+    /// For each team and queue that has collectives.
+    pub communicators: BTreeMap<(Team, usize), Rc<dyn Communicator>>,
+    /// Whether the step has other ranks to wait for.
+    pub is_shared: bool,
     /// The SMs that GEMMs leave to overlapped collectives.
     pub reserved_sms: usize,
     pub peers: Option<&'a Peers>,
@@ -230,21 +229,16 @@ impl Program<'_> {
     }
 
     fn communication(&self, communication: &Communication, queue: Queue) -> Result<Rc<dyn Launch>> {
-        let Connections { rank, blocking, overlapped, replicas, peers, .. } = self.connections;
+        let Connections { communicators, peers, .. } = self.connections;
         let peers = || peers.context("a message needs peers");
         let view = |slice| self.buffers.view(slice);
         match communication {
-            Communication::Collective { op, data, ranks } => {
-                let communicator = match queue {
-                    _ if *ranks < self.connections.ranks => replicas,
-                    Queue::MAIN => blocking,
-                    _ => overlapped,
-                };
-                let ends = comm::in_place(*op, &view(data), [rank % ranks, *ranks]);
-                communicator
-                    .as_ref()
-                    .context("a collective needs a communicator")?
-                    .prepare(*op, ends.each_ref())
+            Communication::Collective { op, data, among } => {
+                // Replicas only all-reduce, for which a rank's place does not matter.
+                let ends =
+                    comm::in_place(*op, &view(data), [self.buffers.step.rank % among.ranks(), among.ranks()]);
+                let communicator = communicators.get(&(*among, queue.0));
+                communicator.context("a collective needs a communicator")?.prepare(*op, ends.each_ref())
             }
             Communication::ClearToSend { message, .. } => {
                 Ok(peers()?.clear_to_send(message.peer, message.id))

@@ -176,8 +176,8 @@ impl<'a> Step<'a> {
 
     fn await_step(&mut self, step: usize) -> Result<()> {
         let began = clock::now();
-        let Connections { blocking, overlapped, replicas, timeout, .. } = &self.connections;
-        let communicators = [blocking, overlapped, replicas].into_iter().filter_map(Option::as_deref);
+        let Connections { communicators, timeout, .. } = &self.connections;
+        let communicators = communicators.values().map(|communicator| &**communicator);
         let unfinished = || {
             let stuck = self.launches.iter().find(|prepared| !prepared.end.is_reached().unwrap_or(false));
             stuck.map_or("a step", |prepared| &prepared.operation.name)
@@ -228,7 +228,7 @@ impl Measurable for Step<'_> {
         let began = clock::now();
         let mpi_before = comm::seconds_in_mpi();
         let last = steps - 1;
-        let _waiting = (self.connections.ranks > 1).then(waiting);
+        let _waiting = self.connections.is_shared.then(waiting);
         self.run_up_start.record(Queue::MAIN)?;
         for step in 0..last {
             self.enqueue(step, false)?;
@@ -287,6 +287,8 @@ mod tests {
             phase: Phase::Forward,
             queue: 0,
             communicates: true,
+            across_replicas: false,
+            wait: None,
             start,
             end,
             flops: None,

@@ -10,7 +10,7 @@ use crate::{
         harness::check::{Checked, Checker, Expectation, Oracle, Stored},
     },
     cluster::world::Group,
-    layer::{Expected, Shard},
+    layer::{Expected, Shard, Team},
     types::Dtype,
 };
 
@@ -26,6 +26,9 @@ impl StepBuffers<'_> {
         let results = self.data().results.iter();
         let mut checks: Vec<_> =
             results.map(|result| self.verify_one(&checker, result, &limit)).try_collect()?;
+        for result in &self.data().exact {
+            checks.push(self.verify_one(&checker, result, |_| 0.0)?);
+        }
         let passes =
             self.step.schedule.operations.iter().filter_map(|operation| operation.action.attention());
         for backward in passes.filter(|pass| pass.gradients.is_some()) {
@@ -37,16 +40,26 @@ impl StepBuffers<'_> {
         Ok(checks.into_iter().reduce(Checked::worse).unwrap_or_else(nothing))
     }
 
-    /// Compares the results that are sums over `ranks`, all of which must call it. Returns the worst, if there is any.
-    pub fn verify_sums(&self, ranks: &Group, limit: impl Fn(Dtype) -> f64) -> Result<Option<Checked>> {
+    /// Compares the results that are sums `among` these `ranks`, all of which must call it. Returns the worst, if any.
+    pub fn verify_sums(
+        &self,
+        among: Team,
+        ranks: &Group,
+        limit: impl Fn(Dtype) -> f64,
+    ) -> Result<Option<Checked>> {
         let stored = self.stored();
         let checker = Checker { summed_over: Some(ranks), ..self.checker(&stored) };
         let mut checks = Vec::new();
-        for sum in self.data().sums.iter().filter(|sum| sum.ranks == ranks.size()) {
+        for sum in self.data().sums.iter().filter(|sum| sum.among == among) {
             let checked = self.verify_one(&checker, &sum.term, &limit)?;
             checks.extend(sum.is_delivered.then_some(checked));
         }
         Ok(checks.into_iter().reduce(Checked::worse))
+    }
+
+    /// The teams that have sums to compare. They are the same on all ranks.
+    pub fn teams(&self) -> &[Team] {
+        &self.data().teams
     }
 
     fn stored(&self) -> Vec<Stored> {

@@ -42,7 +42,11 @@ pub fn runnable(device: &dyn Device, block: Block) -> Layer {
 
 /// Calls `test` with the loaded buffers of a layer on one rank.
 pub fn on_one_rank<T>(device: &dyn Device, layer: Layer, test: impl FnOnce(&StepBuffers) -> T) -> T {
-    on_rank_0(device, Job { layer, ranks: 1, overlap: Overlap::None, chunks: 1, emulated: false }, test)
+    on_rank_0(
+        device,
+        Job { layer, ranks: 1, replicas: 1, overlap: Overlap::None, chunks: 1, emulated: false },
+        test,
+    )
 }
 
 pub fn on_rank_0<T>(device: &dyn Device, job: Job, test: impl FnOnce(&StepBuffers) -> T) -> T {
@@ -88,9 +92,8 @@ pub fn tensors_after_a_step(device: &dyn Device, layer: Layer) -> Tensors {
     })
 }
 
-/// The tensors of a block on one rank, after each step.
+/// The tensors of a layer on one rank, after each step.
 pub struct Unsharded {
-    block: Block,
     steps: [Tensors; STEPS],
 }
 
@@ -103,14 +106,21 @@ impl Unsharded {
             all
         };
         let steps = on_one_rank(device, layer, |buffers| std::array::from_fn(|_| step(buffers)));
-        Self { block: layer.block.unwrap(), steps }
+        Self { steps }
     }
 
-    /// Whether every result on one of `ranks` is its part of the unsharded tensor.
-    pub fn matches(&self, buffers: &StepBuffers, step: usize, ranks: usize) -> bool {
-        // Each replica of a KV head has its own term of dK.
-        let is_whole = |shard: &&Shard| shard.tensor.name != "dK" || self.block.kv_replicas(ranks) == 1;
-        buffers.data().delivered().filter(is_whole).all(|shard| {
+    /// Whether every result on a rank of the `job` is its part of the unsharded tensor. Replicas have only their
+    /// gradients in common with that.
+    pub fn matches(&self, buffers: &StepBuffers, step: usize, job: Job) -> bool {
+        // Each rank that holds a KV head has its own term of dK.
+        let shares_kv_heads = job.layer.block.is_some_and(|block| block.kv_replicas(job.ranks) > 1);
+        let is_whole = |shard: &&Shard| shard.tensor.name != "dK" || !shares_kv_heads;
+        let gradients = buffers.data().sums.iter().filter(|sum| sum.among.replicas > 1);
+        let shards = match job.replicas {
+            1 => buffers.data().delivered().filter(is_whole).collect_vec(),
+            _ => gradients.map(|sum| &sum.term.shard).collect(),
+        };
+        shards.into_iter().all(|shard| {
             let whole = &self.steps[step][shard.tensor.name][shard.first_row..];
             let rows = values(buffers.context.device, &buffers.shard(shard));
             let mut pairs =
@@ -124,6 +134,7 @@ fn block_jobs(ranks: usize, emulated: bool) -> impl Iterator<Item = Job> {
     iproduct!([false, true], OVERLAPS).map(move |(sequence_parallel, overlap)| Job {
         layer: small(LLAMA_LIKE, sequence_parallel),
         ranks,
+        replicas: 1,
         overlap,
         chunks: 2,
         emulated,
@@ -143,7 +154,7 @@ proptest! {
     ) {
         let heads = if ranks % 3 == 0 { 6 } else { 4 };
         let layer = Layer { hidden, ffn, ..small(Block { seq_len, heads, kv_heads, ..like }, sequence_parallel) };
-        let job = Job { layer, ranks, overlap, chunks, emulated };
+        let job = Job { layer, ranks, replicas: 1, overlap, chunks, emulated };
         prop_assert!(is_right(job, Sabotage::None, at_random(seed)));
     }
 }
@@ -155,7 +166,14 @@ fn its_lists_run_strictly_in_order() {
 
 /// Three rounds, so that one is neither the first nor the last.
 fn pipelined_job(emulated: bool) -> Job {
-    Job { layer: small(LLAMA_LIKE, true), ranks: 2, overlap: Overlap::Fused, chunks: 3, emulated }
+    Job {
+        layer: small(LLAMA_LIKE, true),
+        ranks: 2,
+        replicas: 1,
+        overlap: Overlap::Fused,
+        chunks: 3,
+        emulated,
+    }
 }
 
 #[test]

@@ -31,7 +31,7 @@ proptest! {
     ) {
         let block = (kind == LayerKind::Block).then_some(like);
         let layer = in_fp8(Layer { kind, hidden, ffn, block, ..small(like, sequence_parallel) });
-        let job = Job { layer, ranks, overlap, chunks, emulated };
+        let job = Job { layer, ranks, replicas: 1, overlap, chunks, emulated };
         prop_assert!(is_right(job, Sabotage::None, at_random(seed)));
     }
 }
@@ -41,6 +41,7 @@ fn gemms_read_k_major_casts_and_only_gathers_move_fp8() {
     let job = Job {
         layer: in_fp8(small(LLAMA_LIKE, true)),
         ranks: 2,
+        replicas: 1,
         overlap: Overlap::None,
         chunks: 1,
         emulated: false,
@@ -75,7 +76,7 @@ fn gemms_read_k_major_casts_and_only_gathers_move_fp8() {
 #[test]
 fn casts_that_are_not_needed_at_once_run_beside_gemms() {
     let layer = in_fp8(small(LLAMA_LIKE, false));
-    let job = Job { layer, ranks: 1, overlap: Overlap::None, chunks: 1, emulated: false };
+    let job = Job { layer, ranks: 1, replicas: 1, overlap: Overlap::None, chunks: 1, emulated: false };
     let operations = job.steps().swap_remove(0).schedule.operations;
     let names =
         |chosen: fn(&&Operation) -> bool| operations.iter().filter(chosen).map(|own| &own.name).join(", ");
@@ -226,7 +227,7 @@ fn a_wrong_scale_or_maximum_fails(device: &dyn Device) {
 /// Rank 0 of four, with sequence parallelism.
 fn on_an_emulated_rank<T>(device: &dyn Device, test: impl FnOnce(&StepBuffers, &Layer) -> T) -> T {
     let layer = in_fp8(Layer { tokens: 40, hidden: 24, ffn: 40, ..layer(LayerKind::Mlp, true) });
-    let job = Job { layer, ranks: 4, overlap: Overlap::None, chunks: 1, emulated: true };
+    let job = Job { layer, ranks: 4, replicas: 1, overlap: Overlap::None, chunks: 1, emulated: true };
     on_rank_0(device, job, |buffers| test(buffers, &layer))
 }
 

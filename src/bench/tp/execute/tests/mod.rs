@@ -2,6 +2,7 @@
 
 mod block;
 mod fp8;
+mod replicas;
 
 use clap::ValueEnum;
 use itertools::{Itertools, iproduct};
@@ -13,7 +14,7 @@ use crate::{
     device::{Device, Matrix, Work, cpu::Cpu},
     layer::{
         Action, Communication, GroupPosition, Message, Operation, OverlapChoice, RankStep, Schedule,
-        StepConfig,
+        StepConfig, Team,
     },
     reference::mix,
     report::DeviceInfo,
@@ -29,7 +30,9 @@ const STEPS: usize = 2;
 #[derive(Clone, Copy, Debug)]
 struct Job {
     layer: Layer,
+    /// Of each replica.
     ranks: usize,
+    replicas: usize,
     overlap: Overlap,
     chunks: usize,
     emulated: bool,
@@ -41,12 +44,20 @@ impl Job {
     }
 
     fn steps_on(&self, device: DeviceKind) -> Vec<RankStep> {
-        let Self { layer, ranks, overlap, chunks, emulated } = *self;
+        let Self { layer, ranks, replicas, overlap, chunks, emulated } = *self;
         let choice = OverlapChoice { overlap, chunks: Some(chunks), comm_sms: None };
         let step = |rank| {
-            layer.step(StepConfig::new(&layer, device, GroupPosition { rank, ranks, emulated }, choice), 1)
+            layer.step(
+                StepConfig::new(
+                    &layer,
+                    device,
+                    GroupPosition { rank, width: ranks, replicas, emulated },
+                    choice,
+                ),
+                1,
+            )
         };
-        (0..if emulated { 1 } else { ranks }).map(step).collect()
+        (0..if emulated { 1 } else { ranks * replicas }).map(step).collect()
     }
 }
 
@@ -81,9 +92,10 @@ struct Counterpart {
 /// The clear-to-send of a put, or the put of a wait.
 fn counterpart(steps: &[RankStep], rank: usize, action: &Action) -> Option<Counterpart> {
     let find = |message: &Message, is_it: fn(&Action, Message) -> bool| {
-        let theirs = Message { id: message.id, peer: rank };
-        let index = steps[message.peer].schedule.operations.iter().position(|op| is_it(&op.action, theirs));
-        Some(Counterpart { rank: message.peer, index: index.unwrap() })
+        let theirs = Message { id: message.id, peer: steps[rank].rank };
+        let peer = rank - steps[rank].rank + message.peer;
+        let index = steps[peer].schedule.operations.iter().position(|op| is_it(&op.action, theirs));
+        Some(Counterpart { rank: peer, index: index.unwrap() })
     };
     match action.communication()? {
         Communication::Put { message, .. } => find(message, clears),
@@ -120,6 +132,13 @@ impl Rank<'_> {
     }
 }
 
+/// The ranks of a collective, among `all` of a group.
+fn members(Team { neighbours, replicas }: Team, rank: usize, all: usize) -> Vec<usize> {
+    let width = all / replicas;
+    let first = rank % width / neighbours * neighbours;
+    iproduct!(0..replicas, first..first + neighbours).map(|(replica, own)| replica * width + own).collect()
+}
+
 fn may_run(ranks: &[Rank], rank: usize, index: usize, sabotage: Sabotage) -> bool {
     let own = &ranks[rank];
     let action = &own.operations[index].action;
@@ -127,13 +146,10 @@ fn may_run(ranks: &[Rank], rank: usize, index: usize, sabotage: Sabotage) -> boo
         && match &own.counterparts[index] {
             Some(_) if action.is_put() && sabotage == Sabotage::ClearToSend => true,
             Some(first) => ranks[first.rank].has_run(own.step, first.index),
-            None => match action.communication() {
-                Some(&Communication::Collective { ranks: count, .. }) => {
-                    let members = &ranks[rank / count * count..][..count];
-                    members.iter().all(|other| other.step == own.step && other.may_start(index))
-                }
-                _ => true,
-            },
+            None => {
+                let mut members = action.team().into_iter().flat_map(|team| members(team, rank, ranks.len()));
+                members.all(|member| ranks[member].step == own.step && ranks[member].may_start(index))
+            }
         }
 }
 
@@ -145,18 +161,18 @@ fn run(device: &dyn Device, ranks: &mut [Rank], rank: usize, index: usize) {
             device.run(&ranks[rank].buffers.work(compute, 0)).unwrap();
         }
         Action::Communication(Communication::Put { message, copy: put }) => {
-            copy(view(rank, &put.from), view(message.peer, &put.to));
+            copy(view(rank, &put.from), view(rank - ranks[rank].buffers.step.rank + message.peer, &put.to));
         }
         Action::Communication(Communication::Emulated { outgoing, incoming }) => {
             [outgoing, incoming].iter().for_each(|one| copy(view(rank, &one.from), view(rank, &one.to)));
         }
         Action::Communication(Communication::ClearToSend { .. } | Communication::Wait { .. }) => {}
-        Action::Communication(Communication::Collective { op, data, ranks: count }) => {
-            let count = *count;
-            let first = rank / count * count;
+        Action::Communication(Communication::Collective { op, data, among }) => {
+            let members = members(*among, rank, ranks.len());
+            let count = members.len();
             let blocks = if *op == Collective::AllReduce { 1 } else { count };
             for owner in 0..blocks {
-                let block = |member| view(first + member, &data.block(owner, blocks));
+                let block = |member: usize| view(members[member], &data.block(owner, blocks));
                 let others = || (0..count).filter(|&other| other != owner).map(block);
                 if op.sums() {
                     device.run(&Work::Sum { parts: others().collect(), target: block(owner) }).unwrap();
@@ -165,7 +181,7 @@ fn run(device: &dyn Device, ranks: &mut [Rank], rank: usize, index: usize) {
                     others().for_each(|theirs| copy(block(owner), theirs));
                 }
             }
-            return ranks[first..first + count].iter_mut().for_each(|rank| rank.done[index] = true);
+            return members.iter().for_each(|&member| ranks[member].done[index] = true);
         }
     }
     ranks[rank].done[index] = true;
@@ -179,10 +195,11 @@ fn one_core() -> Cpu {
 /// rank's results were right after each step.
 fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize) -> u64) -> bool {
     let device = &one_core();
-    // Ranks can check a block's sums only together, and here they are not in step.
+    // Ranks can check the sums of a block or of replicas only together, and here they are not in step.
     // In fp8 the ranks' own shards have their own scales, so no run on one rank gives the same.
     let is_comparable = !job.emulated && !job.layer.dtype.is_fp8();
-    let unsharded = job.layer.block.filter(|_| is_comparable).map(|_| Unsharded::of(device, job.layer));
+    let has_sums = job.layer.block.is_some() || job.replicas > 1;
+    let unsharded = (is_comparable && has_sums).then(|| Unsharded::of(device, job.layer));
     let steps = job.steps();
     let arenas =
         steps.iter().map(|own| Arena::new(device, Footprint::of([&own.schedule])).unwrap()).collect_vec();
@@ -217,7 +234,7 @@ fn is_right(job: Job, sabotage: Sabotage, mut priority: impl FnMut(usize, usize)
                 _ if job.layer.dtype.is_fp8() => 1e-5,
                 _ => 1e-6,
             };
-            let differs = |unsharded: &Unsharded| !unsharded.matches(&rank.buffers, rank.step, job.ranks);
+            let differs = |unsharded: &Unsharded| !unsharded.matches(&rank.buffers, rank.step, job);
             if !rank.buffers.verify(limit).unwrap().passed() || unsharded.as_ref().is_some_and(differs) {
                 return false;
             }
@@ -247,6 +264,7 @@ fn jobs(ranks: usize, emulated: bool) -> impl Iterator<Item = Job> {
         layer: layer(kind, sequence_parallel),
 
         ranks,
+        replicas: 1,
         overlap,
         chunks: 2,
         emulated,
@@ -271,7 +289,7 @@ proptest! {
         (overlap, seed) in (select(&OVERLAPS), any::<u64>()),
     ) {
         let layer = Layer { tokens, hidden, ffn, activation, ..layer(kind, sequence_parallel) };
-        let job = Job { layer,  ranks, overlap, chunks, emulated };
+        let job = Job { layer,  ranks, replicas: 1, overlap, chunks, emulated };
         prop_assert!(is_right(job, Sabotage::None, at_random(seed)));
     }
 }
@@ -366,6 +384,7 @@ fn a_put_without_its_clear_to_send_is_found() {
         layer: layer(LayerKind::Column, false),
 
         ranks: 2,
+        replicas: 1,
         overlap: Overlap::Fused,
         chunks: 1,
         emulated: false,
