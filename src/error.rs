@@ -7,6 +7,8 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use crate::types::printable;
+
 /// The process's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumIter)]
 pub enum Exit {
@@ -99,7 +101,7 @@ pub struct Agreed {
 ///
 /// Unlike `eprintln!`, it does not panic on a closed pipe.
 pub fn say(line: impl Display) {
-    _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    _ = io::stderr().write_all(printable(&format!("{line}\n")).as_bytes());
 }
 
 /// Returns a [`Usage`] error.

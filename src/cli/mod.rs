@@ -47,6 +47,7 @@ use crate::{
     error::{Exit, say},
     files::allow_closed_pipe,
     flags::Purpose,
+    types::printable,
 };
 
 /// Makes each line a command: its name, its module, its heading in the help, and the feature that it needs.
@@ -112,6 +113,6 @@ pub fn main() -> ExitCode {
 /// Writes to standard output. A reader that has gone away, such as `head`, is no error.
 fn print(text: &str) -> Result<()> {
     let mut output = io::stdout().lock();
-    let written = output.write_all(text.as_bytes()).and_then(|()| output.flush());
+    let written = output.write_all(printable(text).as_bytes()).and_then(|()| output.flush());
     allow_closed_pipe(written).context("cannot write to standard output")
 }

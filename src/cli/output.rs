@@ -9,6 +9,7 @@ use crate::{
     flags::Output,
     render::Format,
     report::{Report, Store},
+    types::printable,
 };
 
 impl Output {
@@ -28,7 +29,7 @@ impl Output {
     pub(super) fn save(&self, report: &Report) -> Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
         let format = self.format_of_suffix().unwrap_or(Format::Json);
-        Store::new(Some(file), &report.run).write(&format.render(report)?)
+        Store::new(Some(file), &report.run).write(&printable(&format.render(report)?))
     }
 
     /// Prints a report, unless the suffix of `--output` has chosen the same format for the file.

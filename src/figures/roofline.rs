@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, mem::take};
 
 use crate::{
     report::{Counts, DeviceInfo, Record, Report, Roof, Roofs, Status, case::RooflineCase},
-    types::{Bound, DeviceKind, Dtype, Level, Precision, Role},
+    types::{Bound, DeviceKind, Dtype, Kernel, Level, Precision, Role},
 };
 
 /// Bytes that an SM reads from shared memory per cycle.
 const SHARED_BYTES_PER_CYCLE: f64 = 128.0;
+const WARP: f64 = 32.0;
 /// A kernel this near its compute roof is compute-bound whatever its traffic, since less traffic could not speed it up.
 const AT_COMPUTE_ROOF: f64 = 0.95;
 
@@ -22,6 +23,7 @@ pub fn complete(report: &mut Report) {
         roof.ridge = dram.map(|dram| roof.rate / dram);
     }
     for record in &mut report.results {
+        add_loads(record);
         let Some((work, seconds)) = record.roofline.as_mut().zip(record.seconds) else { continue };
         place(work, seconds.median, &report.roofs);
         let flops = work.precision.map_or(0.0, |precision| work.flops[&precision]);
@@ -29,6 +31,39 @@ pub fn complete(report: &mut Report) {
         record.metrics.intensity = work.intensity.get(&Level::Dram).copied();
         record.metrics.flops_per_second = record.per_second(flops);
     }
+}
+
+/// Adds what the inner loop of `naive` or `tiled` loads from the caches, which is all that tells the two apart.
+fn add_loads(record: &mut Record) {
+    let Some(probe) = record.case.of().and_then(RooflineCase::probe) else { return };
+    let Some((work, shape)) = record.roofline.as_mut().zip(probe.shape) else { return };
+    let element = probe.dtype.bytes() as f64;
+    // A GPU's L1 and shared memory serve a warp one 128-byte line per cycle, however little of it the warp uses. These
+    // are the cycles for one term of K. A 16-byte load holds several terms, and takes two cycles if all threads share it.
+    let vector_loads = element / 16.0;
+    let gpu_bytes = |cycles: f64| cycles * SHARED_BYTES_PER_CYCLE / WARP;
+    let per_multiply_add = match (record.device, record.resolved.kernel) {
+        // The threads share their vector of A. B is in the layout `nt`, so each thread's vector is in another line.
+        (DeviceKind::Cuda, Some(Kernel::Naive)) => vec![(Level::L1, gpu_bytes((2.0 + WARP) * vector_loads))],
+        // Here their elements of B are neighbours.
+        (DeviceKind::Cuda, Some(Kernel::Tiled)) => {
+            vec![(Level::Shared, element + gpu_bytes(2.0 * vector_loads))]
+        }
+        // A row of A stays in L1, and all of B passes it.
+        (DeviceKind::Cpu, Some(Kernel::Naive)) => vec![(Level::L1, 2.0 * element), (Level::L2, element)],
+        // A's element is in a register, and a tile of B in L1.
+        (DeviceKind::Cpu, Some(Kernel::Tiled)) => vec![(Level::L1, element)],
+        _ => Vec::new(),
+    };
+    for (level, bytes) in per_multiply_add {
+        work.bytes.entry(level).or_insert(bytes * shape.flops() / 2.0);
+    }
+}
+
+/// The level of memory whose roof allows the least speed, and the least time that it allows.
+pub fn tightest_level(work: &Counts, roofs: &Roofs) -> Option<(Level, f64)> {
+    let seconds = |(&level, bytes): (&Level, &f64)| Some((level, bytes / roofs.of_level(level)?.rate));
+    work.bytes.iter().filter_map(seconds).max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
 /// Each roof is the highest rate that any kernel reached.
@@ -79,12 +114,7 @@ fn place(work: &mut Counts, seconds: f64, roofs: &Roofs) {
     work.precision = Some(precision);
     let traffic = work.bytes.iter().filter(|(_, bytes)| **bytes > 0.0);
     work.intensity = traffic.map(|(&level, bytes)| (level, flops / bytes)).collect();
-    // The least time that each roof allows.
-    let in_memory =
-        work.bytes.iter().filter_map(|(level, bytes)| Some((*level, bytes / roofs.memory.get(level)?.rate)));
-    let Some(((level, moving), roof)) =
-        in_memory.max_by(|a, b| a.1.total_cmp(&b.1)).zip(roofs.compute.get(&precision))
-    else {
+    let Some(((level, moving), roof)) = tightest_level(work, roofs).zip(roofs.compute.get(&precision)) else {
         return;
     };
     let computing = flops / roof.rate;
@@ -197,6 +227,21 @@ mod tests {
         assert_eq!(placed(40.0, 40.0), (Bound::Memory, Some(Level::Dram), 0.5, Some(2.5)));
         assert_eq!(placed(5.0, 40.0), (Bound::Memory, Some(Level::L2), 0.25, Some(20.0)));
         assert_eq!(placed(0.0, 10.0), (Bound::Compute, None, 0.125, None));
+    }
+
+    /// The counts follow from the kernels' source, and the times are an H200's.
+    #[test]
+    fn naive_and_tiled_lie_just_under_the_roof_of_l1_and_shared_memory() {
+        let mut report = Report::load("results/h200-roofline.json".as_ref()).unwrap();
+        complete(&mut report);
+        let kernels = kernels(&report);
+        for (name, level, intensity) in
+            [("naive fp32", Level::L1, 1.0 / 17.0), ("tiled fp32", Level::Shared, 1.0 / 3.0)]
+        {
+            let work = &kernels.iter().find(|kernel| kernel.name == name).unwrap().work;
+            assert_eq!((work.level, work.intensity[&level]), (Some(level), intensity));
+            assert!((0.75..=1.0).contains(&work.share_of_roof.unwrap()), "{name}: {work:?}");
+        }
     }
 
     /// An H200's `wgmma` on a square of 4096, whose requests come to 101% of L2's roof.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     files::open_input,
-    types::{SLOWEST_BARE_RATE, rate_in, split_unit},
+    types::{SLOWEST_BARE_RATE, one_line, rate_in, split_unit},
 };
 
 const LARGEST_TABLE: u64 = 1 << 20;
@@ -184,7 +184,7 @@ impl Cells {
         fn cell<T>(name: &str, text: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
             parse(text).map_err(|fault| anyhow!("`{name}` is '{text}', which {fault}"))
         }
-        let source = self.source.replace(char::is_control, " ").trim().to_owned();
+        let source = one_line(self.source.trim());
         Ok(Row {
             line: self.line,
             device: cell("device", &self.device, pattern)?,

@@ -1,6 +1,9 @@
 //! What `--profile` and `--capture` change, for whichever profiler is attached to the process.
 
-use std::{env, sync::OnceLock};
+use std::{
+    env,
+    sync::{LazyLock, OnceLock},
+};
 
 use tracing::span::EnteredSpan;
 
@@ -13,30 +16,31 @@ pub struct Mode {
     pub capture: bool,
 }
 
-/// Nsight Compute and compute-sanitizer set these for the program that they start.
-const NCU_VARIABLE: &str = "NV_COMPUTE_PROFILER_PERFWORKS_DIR";
-const SANITIZER_VARIABLE: &str = "NV_SANITIZER_INJECTION_PORT_BASE";
+// Nsight Compute and compute-sanitizer set these variables for the program that they start.
+static UNDER_NCU: LazyLock<bool> =
+    LazyLock::new(|| env::var_os("NV_COMPUTE_PROFILER_PERFWORKS_DIR").is_some());
+static UNDER_SANITIZER: LazyLock<bool> =
+    LazyLock::new(|| env::var_os("NV_SANITIZER_INJECTION_PORT_BASE").is_some());
 
-/// The mode, and whether the profiler is Nsight Compute.
-static MODE: OnceLock<(Mode, bool)> = OnceLock::new();
+static MODE: OnceLock<Mode> = OnceLock::new();
 static SWITCH: OnceLock<fn(bool)> = OnceLock::new();
 
 pub fn set(mode: Mode) {
-    MODE.get_or_init(|| (mode, env::var_os(NCU_VARIABLE).is_some()));
+    MODE.get_or_init(|| mode);
 }
 
 pub fn mode() -> Mode {
-    MODE.get().map(|(mode, _)| *mode).unwrap_or_default()
+    MODE.get().copied().unwrap_or_default()
 }
 
 /// Whether a tool slows the work, so that its times say nothing about the hardware.
 pub fn disturbs_times() -> bool {
-    mode().profile || [NCU_VARIABLE, SANITIZER_VARIABLE].iter().any(|name| env::var_os(name).is_some())
+    mode().profile || *UNDER_NCU || *UNDER_SANITIZER
 }
 
 /// Whether Nsight Compute runs each profiled kernel several times over.
 pub fn replays() -> bool {
-    MODE.get().is_some_and(|(mode, ncu)| mode.profile && *ncu)
+    mode().profile && *UNDER_NCU
 }
 
 /// Registers CUDA's profiler start and stop call, which needs a context.

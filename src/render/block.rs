@@ -23,6 +23,8 @@ pub struct Headline {
     pub labels: Vec<String>,
     /// The title of a page or of Markdown: what the reader came to learn, in a few words.
     pub answer: String,
+    /// Where the answer's figure comes from. Text prints only such an answer, since its next lines give any other.
+    pub source: Option<String>,
     /// Facts that text has no room for, such as the date.
     pub context: Vec<String>,
     /// Gives a page's banner its colour.

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::{
     report::{Finding, FindingCode, Health, HostStatus, Label, Outcome, Rank, Report, Status},
-    types::{DeviceKind, units::seconds},
+    types::{DeviceKind, one_line, units::seconds},
 };
 
 const MOST_CHARACTERS: usize = 200;
@@ -24,11 +24,7 @@ pub fn line(report: &Report) -> String {
         Outcome::Failed => reason("tpbench: ", &faults, &caveats),
         _ => reason("tpbench: UNCHECKED: ", &with_status(HostStatus::Unchecked), &caveats),
     };
-    line.chars()
-        .filter(|&one| !"\"'`".contains(one))
-        .map(|one| if one.is_control() { ' ' } else { one })
-        .chain(['\n'])
-        .collect()
+    one_line(&line.replace(['"', '\'', '`'], "")) + "\n"
 }
 
 fn caveats(report: &Report) -> String {
@@ -45,7 +41,8 @@ fn sentence(finding: &Finding) -> String {
 
 /// The first of the `findings`, cut if the line would be too long, and the count of the others.
 fn reason(start: &str, findings: &[&Finding], caveats: &str) -> String {
-    let text = format!("{start}{}", findings.iter().take(1).map(|first| sentence(first)).join(""));
+    let text =
+        one_line(&format!("{start}{}", findings.first().map(|first| sentence(first)).unwrap_or_default()));
     let more = if findings.len() > 1 { format!(" (and {} more)", findings.len() - 1) } else { String::new() };
     let room = MOST_CHARACTERS - more.len() - caveats.len();
     if text.chars().count() <= room {

@@ -6,7 +6,10 @@ use itertools::Itertools;
 
 use crate::{
     report::{Label, Record, Report, case::CollectiveCase},
-    types::units::{Quantity, percent, seconds},
+    types::{
+        one_line,
+        units::{Quantity, percent, seconds},
+    },
 };
 
 /// As in `4 x NVIDIA GH200`. Ranks that share a GPU or a host's CPU count it once.
@@ -37,9 +40,9 @@ pub fn first_few(names: impl IntoIterator<Item = impl Display>, most: usize) -> 
     [names.iter().join(", ")].into_iter().chain(more).join(" ")
 }
 
-/// `text` without control characters, and with its middle left out if it has over `most` characters.
+/// `text` on one line, with its middle left out if it has over `most` characters.
 pub fn shorten(text: &str, most: usize) -> String {
-    let letters = text.chars().filter(|letter| !letter.is_control()).collect_vec();
+    let letters = one_line(text).chars().collect_vec();
     if letters.len() <= most {
         return letters.into_iter().collect();
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use itertools::Itertools;
 
 use super::{
-    Gap, GapCause, HostStatus, Kind, Label, PairTime, Rank, Record, Report, Series, Spread, Status,
+    Gap, GapCause, HostStatus, Kind, Label, PairTime, Rank, Record, Report, Seconds, Series, Spread, Status,
     case::Judged,
 };
 use crate::types::{Dtype, IdSet, Link};
@@ -23,6 +23,13 @@ pub(super) fn undivided() -> usize {
 /// Stands in for a layout's `gradients` until [`migrate`] has worked them out.
 pub(super) fn unknown_gradients() -> Dtype {
     Dtype::Fp32
+}
+
+impl Seconds {
+    /// The longest sample, or the 95th percentile where the first release did not keep that.
+    pub(crate) fn slowest(&self) -> f64 {
+        self.max.unwrap_or(self.p95)
+    }
 }
 
 impl Report {

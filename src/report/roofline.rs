@@ -37,6 +37,11 @@ impl Roofs {
         self.compute.is_empty() && self.memory.is_empty()
     }
 
+    /// A GPU's L1 and its shared memory are one array, so either's roof serves for L1.
+    pub(crate) fn of_level(&self, level: Level) -> Option<&Roof> {
+        self.memory.get(&level).or(self.memory.get(&Level::Shared).filter(|_| level == Level::L1))
+    }
+
     /// Adds other roofs, which replace any of the same kind.
     pub fn extend(&mut self, other: Self) {
         self.compute.extend(other.compute);

@@ -18,6 +18,7 @@ mod memory;
 mod model;
 mod named_enum;
 mod parse;
+mod printable;
 mod roofline;
 mod run;
 mod shape;
@@ -43,6 +44,7 @@ pub(crate) use parse::{
     parse_count_up_to, parse_flop_rate, parse_latency, parse_memory, parse_percent, parse_rate,
     parse_seconds, parse_tag, rate_in, split_unit,
 };
+pub(crate) use printable::{one_line, printable};
 pub use roofline::*;
 pub(crate) use run::{DeviceChoice, JobSize, SizeClass};
 pub use run::{DeviceKind, Regime};

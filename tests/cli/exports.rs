@@ -85,7 +85,7 @@ fn markdown_has_headings_and_tables_in_which_names_stay_text() {
     let mut report = real_report();
     report["ranks"][0]["host"] = json!("*n*|`<b>`[x](y)\n# z");
     let printed = export("markdown", &report).exits(0).stdout;
-    assert!(printed.starts_with(r"# PASSED: No fault found on \*n\*\|\`\<b\>\`\[x\](y)\# z"), "{printed}");
+    assert!(printed.starts_with(r"# PASSED: No fault found on \*n\*\|\`\<b\>\`\[x\](y) \# z"), "{printed}");
     let table = printed.split("\n\n").skip_while(|paragraph| *paragraph != "## GEMM").nth(1).unwrap();
     assert!(table.lines().map(|row| row.matches('|').count()).all_equal(), "{table}");
     assert!(table.contains("\n| --- | --- |") && table.contains("| 57.8 TFLOP/s |"), "{table}");

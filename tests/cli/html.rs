@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::{simulator::*, support::*, trace::model::Job};
 
 const PLANTED: &str = "</script><a id=planted href=\"#planted\">$x$</a>";
-const WIDE: usize = 1280;
+const WIDE: usize = 1240;
 /// Chromium makes no window narrower than this.
 const NARROW: usize = 500;
 const ROOFLINE: &str = include_str!("../../results/h200-roofline.json");
@@ -100,6 +100,41 @@ fn the_inspection_finds_a_script_error_and_labels_that_collide() {
         matches!(faults[..], [error, "'two' covers 'one'", "'three' is cut off"] if error.contains("missing")),
         "{faults:?}"
     );
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_inspection_finds_a_table_that_is_cut_off() {
+    let table = "<div style='overflow-x:auto'><table width=1300><tr><th>wide<tr><td>1</table></div>";
+    assert_eq!(inspect(&format!("<body>{table}"), WIDE)["faults"], json!(["the table of 'wide' is cut off"]));
+}
+
+/// Its tables are the widest, with a column for each sensor.
+#[test]
+#[ignore = "needs Chromium"]
+fn the_suite_on_several_gpus_has_no_table_that_is_cut_off() {
+    let on_gpu = |gpu: usize| {
+        let mut report: Value = serde_json::from_str(include_str!("../../results/h200-suite.json")).unwrap();
+        report["run"]["id"] = json!(gpu.to_string());
+        report["ranks"][0]["host"] = json!(format!("nid{gpu:06}"));
+        report
+    };
+    assert_eq!(browse(&page_of(&[0, 1].map(on_gpu)), WIDE)["verdict"], "No fault found on 2 hosts");
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_study_of_gemm_opens_with_its_rate_and_its_charts_have_one_kind_of_axis() {
+    let ladder = include_str!("../../results/h200-ladder.json");
+    let seen = browse(&page_of(&[ROOFLINE, ladder].map(|text| serde_json::from_str(text).unwrap())), WIDE);
+    assert!(
+        text(&seen["verdict"]).starts_with("GEMM: ") && text(&seen["verdict"]).ends_with("× cuBLAS"),
+        "{seen}"
+    );
+    // Only a logarithmic axis has a unit at each tick. By itself, the chart of fp32 would be linear.
+    let charts = list(&seen["figures"]).iter().filter(|figure| figure["section"] == "GEMM");
+    let are_logarithmic = charts.map(|chart| strings(&chart["words"]).contains(&"20 TFLOP/s"));
+    assert_eq!(are_logarithmic.collect_vec(), [true, true]);
 }
 
 #[test]
@@ -258,7 +293,7 @@ fn the_page_and_the_file_have_one_roofline_with_every_point_and_roof_named() {
     let kernels = kernels.filter(|kernel| !kernel.starts_with("sweep")).collect_vec();
     assert!(kernels.len() > 10, "{kernels:?}");
     for name in
-        kernels.into_iter().chain(["DRAM:", "L2:", "shared:", "fp64:", "tensor bf16:", "tensor fp16:"])
+        kernels.into_iter().chain(["DRAM:", "L2:", "L1 and shared:", "fp64:", "tensor bf16:", "tensor fp16:"])
     {
         assert!(words.iter().any(|word| word.starts_with(name)), "no {name} in {words:?}");
     }

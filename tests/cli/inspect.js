@@ -1,5 +1,7 @@
 // Added to a page under test: once it has loaded, replaces its body with JSON of what a reader would find.
 const faults = [];
+// In a narrower window a table may scroll.
+const WIDE = 1240;
 addEventListener("error", (event) => faults.push(event.message));
 addEventListener("securitypolicyviolation", (event) => faults.push(`it asked for ${event.blockedURI}`));
 
@@ -41,6 +43,9 @@ function checkLabels(svg) {
 function checkClutter() {
   for (const table of all(document, "table")) {
     const [headings, ...body] = table.rows;
+    if (innerWidth >= WIDE && table.offsetWidth > table.parentNode.clientWidth) {
+      faults.push(`the table of '${headings.cells[0].textContent}' is cut off`);
+    }
     [...headings.cells].forEach((heading, column) => {
       if (body.every((row) => !row.cells[column].innerHTML)) faults.push(`column '${heading.textContent}' is empty`);
     });

@@ -1,5 +1,7 @@
 //! Findings about the machine, and what `--strict` and `--format hostlist` make of them.
 
+use std::slice;
+
 use itertools::Itertools;
 use serde_json::json;
 
@@ -92,6 +94,37 @@ fn the_summary_has_the_verdict_a_line_a_benchmark_and_then_footnotes() {
         words.contains("naive") && words.contains("1 658019 compute 134.6 GiB 154.2 GiB no yes"),
         "{tables}"
     );
+}
+
+#[test]
+fn a_benchmark_opens_with_its_answer_unless_there_is_a_fault() {
+    let mut report = real_report();
+    report["results"].as_array_mut().unwrap().retain(|result| result["benchmark"] == "stream");
+    let printed = with_files("report", &[report]).exits(0).stdout;
+    assert_eq!(printed.lines().nth(1), Some("Memory: 4404 GB/s, 91% of peak (triad fp64 2 GiB)"));
+    let drill = include_str!("../fixtures/f77087b/drill.json");
+    let printed = tpbench("report drill.json --format markdown").file("drill.json", drill).exits(1).stdout;
+    assert!(printed.starts_with("# FAILED: 1 wrong result") && !printed.contains("warning"), "{printed}");
+}
+
+#[test]
+fn control_characters_in_a_name_never_reach_the_terminal() {
+    let name = "n1\x1b[2J\u{9b}\x07\nPASSED";
+    let mut report = real_report();
+    report["ranks"][0]["host"] = json!(name);
+    report["ranks"][0]["device"]["name"] = json!(name);
+    report["run"]["complete"] = json!(false);
+    let is_plain = |text: &str| !text.contains(|letter: char| letter.is_control() && letter != '\n');
+    for format in ["text", "tables", "markdown", "html", "hostlist", "devices", "prometheus", "json"] {
+        let ran = with_files(&format!("report --format {format}"), slice::from_ref(&report)).exits(3);
+        assert!(is_plain(&ran.stdout) && ran.stdout.contains("u001b"), "{format}: {ran}");
+        match format {
+            "text" | "tables" | "markdown" | "hostlist" => assert!(!ran.stdout.contains("\nPASSED"), "{ran}"),
+            "json" => assert_eq!(ran.json()["ranks"][0]["host"], name),
+            _ => {}
+        }
+    }
+    assert!(is_plain(&tpbench("report").args([name]).exits(2).stderr));
 }
 
 #[test]

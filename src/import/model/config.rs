@@ -1,6 +1,8 @@
 //! The keys of a config.json. A key that is absent or null has the default that Transformers gives it, except that
 //! the main sizes must be there.
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -15,7 +17,7 @@ const MAIN_SIZES: [&str; 5] =
     ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"];
 
 /// A row of `families.csv`: a family with Llama's keys, what its block is made of, and its defaults in Transformers.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Family {
     /// Its values of `model_type`, between spaces.
     names: String,
@@ -36,6 +38,16 @@ struct Family {
     differences: Option<ModelName>,
 }
 
+static FAMILIES: LazyLock<Vec<Family>> = LazyLock::new(|| {
+    let rows = csv::Reader::from_reader(include_str!("families.csv").as_bytes()).into_deserialize();
+    rows.try_collect().expect("families.csv has the columns of Family")
+});
+
+/// Every `model_type` that can be read.
+pub fn model_types() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().flat_map(|family| family.names.split(' ')).chain(["gpt2"])
+}
+
 /// The model is named after its `model_type`.
 pub fn read(json: &Value) -> Result<ModelConfig> {
     ensure!(json.is_object(), "it is not a JSON object, so not a model's config.json");
@@ -44,19 +56,16 @@ pub fn read(json: &Value) -> Result<ModelConfig> {
     let mut text = if is_multimodal { &json["text_config"] } else { json }.clone();
     require_dense(json)?;
     require_dense(&text)?;
-    let families: Vec<Family> =
-        csv::Reader::from_reader(include_str!("families.csv").as_bytes()).deserialize().try_collect()?;
-    let known =
-        families.iter().flat_map(|family| family.names.split(' ')).chain(["gpt2"]).sorted().join(", ");
+    let known = || model_types().sorted().join(", ");
     let Some(kind) = Keys(&text).word("model_type")? else {
-        bail!("it has no model_type: give a Hugging Face config.json of one of {known}");
+        bail!("it has no model_type: give a Hugging Face config.json of one of {}", known());
     };
     let name = ModelName::new(&kind);
-    let family = match families.into_iter().find(|family| family.names.split(' ').contains(&kind.as_str())) {
-        Some(family) if kind == "qwen" => return first_qwen(Keys(&text), family, name),
+    let family = match FAMILIES.iter().find(|family| family.names.split(' ').contains(&kind.as_str())) {
+        Some(family) if kind == "qwen" => return first_qwen(Keys(&text), family.clone(), name),
         Some(family) => family,
         None if kind == "gpt2" => return gpt2(Keys(&text), name),
-        None => bail!("its model_type is {kind:?}, and tpbench knows the blocks of {known}"),
+        None => bail!("its model_type is {kind:?}, and tpbench knows the blocks of {}", known()),
     };
     if is_multimodal {
         let sizes = MAIN_SIZES.into_iter().zip(family.sizes.split(' ').flat_map(str::parse::<Value>));
@@ -66,7 +75,7 @@ pub fn read(json: &Value) -> Result<ModelConfig> {
             }
         }
     }
-    llama(Keys(&text), &family, name)
+    llama(Keys(&text), family, name)
 }
 
 fn require_dense(json: &Value) -> Result<()> {

@@ -78,8 +78,8 @@ fn read(source: impl Read) -> Result<ModelConfig> {
 }
 
 /// Any file but a config.json is named after itself. A config.json takes its folder's name if that is the model's: it
-/// states the model's size, or else its family, or the user has given that folder. Otherwise the name is made of the
-/// family, which `model` is called so far, and the size.
+/// states the model's size or its family, or the user has given that folder, and it states no other size or family.
+/// Otherwise the name is made of the family, which `model` is called so far, and the size.
 fn name_of(file: &Path, is_named_folder: bool, model: &ModelConfig) -> String {
     if !file.ends_with(FILE_NAME) {
         return file.file_stem().unwrap_or_default().to_string_lossy().into_owned();
@@ -93,19 +93,25 @@ fn name_of(file: &Path, is_named_folder: bool, model: &ModelConfig) -> String {
         return name.to_owned();
     }
     let family = model.name.as_str();
-    let is_the_models = |folder: &str| match stated_parameters(folder) {
+    let is_the_models = |folder: &str| {
+        let has_family = names_family(folder, family);
+        let has_other_family = config::model_types().any(|other| names_family(folder, other));
         // Names round freely: Gemma 2 2B has 2.6 billion.
-        Some(stated) => (0.7..1.5).contains(&(model.parameters() / stated)),
-        None => {
-            is_named_folder
-                || folder
-                    .contains(family.split(|letter: char| !letter.is_alphabetic()).next().unwrap_or(family))
-        }
+        let has_size =
+            stated_parameters(folder).map(|size| (0.7..1.5).contains(&(model.parameters() / size)));
+        (has_family || !has_other_family) && has_size.unwrap_or(has_family || is_named_folder)
     };
     match folders.first().filter(|folder| is_the_models(&folder.to_lowercase())) {
         Some(folder) => folder.to_string(),
         None => format!("{family}-{}b", digits(model.parameters() / 1e9)),
     }
+}
+
+/// Whether a word of `name` ends with a `model_type` without its version, as in `tinyllama-v1` or `qwen2.5`.
+fn names_family(name: &str, model_type: &str) -> bool {
+    let is_break = |letter: char| !letter.is_alphabetic();
+    let family = model_type.split(is_break).next().unwrap_or(model_type);
+    name.split(is_break).any(|word| word.ends_with(family))
 }
 
 /// The size in a name such as `qwen3-0.6b-base` or `pythia-410m`.

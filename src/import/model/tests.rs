@@ -50,28 +50,39 @@ fn each_family_gives_its_published_size() {
     assert_eq!((of(&with(llama(), qwen)).unwrap().parameters() / 1e6).round(), 7721.0);
 }
 
-/// The shapes are layers, hidden, ffn, heads, KV heads and vocabulary. The sizes are those of the published weights.
+/// The shapes are layers, hidden, ffn, heads, KV heads and vocabulary. The counts are those of the published weights.
+/// What tpbench's nearest block lacks or adds, such as norms on Q and K, is under a ten-thousandth of them.
 #[test]
-fn the_other_families_are_within_a_hundredth_of_their_published_sizes() {
-    for (family, [layers, hidden, ffn, heads, kv_heads, vocabulary], billions) in [
-        ("apertus", [32, 4096, 21504, 32, 8, 131_072], 8.05),
-        ("apertus", [80, 8192, 43008, 64, 8, 131_072], 70.6),
-        ("olmo", [32, 4096, 11008, 32, 32, 50304], 6.89),
-        ("olmo2", [40, 5120, 13824, 40, 40, 100_352], 13.7),
-        ("phi", [32, 2560, 10240, 32, 32, 51200], 2.78),
-        ("phi3", [40, 5120, 17920, 40, 10, 100_352], 14.7),
-        ("gemma", [28, 3072, 24576, 16, 16, 256_000], 8.54),
-        ("gemma2", [42, 3584, 14336, 16, 8, 256_000], 9.24),
-        ("gpt_neox", [44, 6144, 24576, 64, 64, 50432], 20.6),
-        ("nemotron", [32, 6144, 24576, 48, 8, 256_000], 15.6),
-    ] {
-        let config = json!({
+fn the_other_families_give_their_published_sizes() {
+    let parameters = |family: &str, [layers, hidden, ffn, heads, kv_heads, vocabulary]: [usize; 6]| {
+        let mut config = json!({
             "model_type": family, "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": ffn,
             "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
         });
-        let counted = of(&config).unwrap().parameters() / 1e9;
-        assert!((counted / billions - 1.0).abs() < 0.01, "{family} has {counted}");
+        if family == "granite" {
+            config["tie_word_embeddings"] = json!(true);
+        }
+        of(&config).unwrap().parameters()
+    };
+    for (model, family, shape, published) in [
+        ("Apertus-8B-2509", "apertus", [32, 4096, 21504, 32, 8, 131_072], 8_053_338_176.0),
+        ("OLMo-7B", "olmo", [32, 4096, 11008, 32, 32, 50304], 6_888_095_744.0),
+        ("OLMo-2-1124-13B", "olmo2", [40, 5120, 13824, 40, 40, 100_352], 13_716_198_400.0),
+        ("Olmo-3-1025-7B", "olmo3", [32, 4096, 11008, 32, 32, 100_278], 7_298_011_136.0),
+        ("Olmo-3-1125-32B", "olmo3", [64, 5120, 27648, 40, 8, 100_278], 32_233_522_176.0),
+        ("granite-3.3-8b", "granite", [40, 4096, 12800, 32, 8, 49159], 8_170_864_640.0),
+        ("phi-2", "phi", [32, 2560, 10240, 32, 32, 51200], 2_779_683_840.0),
+        ("phi-4", "phi3", [40, 5120, 17920, 40, 10, 100_352], 14_659_507_200.0),
+        ("gemma-7b", "gemma", [28, 3072, 24576, 16, 16, 256_000], 8_537_680_896.0),
+        ("gemma-2-9b", "gemma2", [42, 3584, 14336, 16, 8, 256_000], 9_241_705_984.0),
+        ("gpt-neox-20b", "gpt_neox", [44, 6144, 24576, 64, 64, 50432], 20_554_567_680.0),
+    ] {
+        let counted = parameters(family, shape);
+        assert!((counted / published - 1.0).abs() < 1e-4, "{model} has {counted}");
     }
+    // These two are rounded, and have not been compared with the weights.
+    assert_eq!((parameters("apertus", [80, 8192, 43008, 64, 8, 131_072]) / 1e8).round(), 706.0);
+    assert_eq!((parameters("nemotron", [32, 6144, 24576, 48, 8, 256_000]) / 1e8).round(), 156.0);
 }
 
 #[test]
@@ -131,6 +142,10 @@ fn a_model_is_named_after_its_file_or_a_folder_that_is_its_own() {
         ("/hub/models--NousResearch--Hermes/snapshots/b968826d/config.json", false, "Hermes"),
         ("/home/Downloads/config.json", false, "llama-8.03b"),
         ("/runs/llama3-70b/config.json", true, "llama-8.03b"),
+        ("/models/Qwen3-8B/config.json", false, "llama-8.03b"),
+        ("/models/gemma/config.json", true, "llama-8.03b"),
+        ("/models/Llama-3.1-Nemotron-8B/config.json", false, "Llama-3.1-Nemotron-8B"),
+        ("/models/dolphin-8b/config.json", false, "dolphin-8b"),
         ("/config.json", false, "llama-8.03b"),
     ] {
         assert_eq!(name_of(Path::new(file), is_named_folder, &model), name);

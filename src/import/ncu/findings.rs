@@ -46,7 +46,7 @@ impl Caveats {
             Some(Setup::Uncounted {
                 file: file.to_owned(),
                 work,
-                kernel: kernel.chars().filter(|c| !c.is_control()).take(LONGEST_NAME).collect(),
+                kernel: kernel.chars().take(LONGEST_NAME).collect(),
                 busy_percent: busy(*worst),
                 launches: launches.len(),
                 is_countable: !matches!(worst, Uncounted::Pipe { pipe: Pipe::ScalarFp8, .. }),

@@ -38,7 +38,15 @@ pub struct Axis {
     pub ticks: Vec<Tick>,
     pub low: f64,
     pub high: f64,
-    is_logarithmic: bool,
+    scale: Scale,
+}
+
+#[derive(Clone)]
+enum Scale {
+    Linear,
+    Logarithmic,
+    /// Linear, with the logarithmic axis that would serve as well.
+    Either(Box<Axis>),
 }
 
 /// The least and the greatest of the values that can be drawn, or `fallback` as both.
@@ -59,7 +67,7 @@ impl Axis {
             ticks: counts.into_iter().map(tick).collect(),
             low: range.start,
             high,
-            is_logarithmic: false,
+            scale: Scale::Linear,
         }
     }
 
@@ -73,7 +81,11 @@ impl Axis {
         let low = extent.start / 1.6;
         let high = extent.end * 1.6;
         let decades = (high / low).log10();
-        let multiples: &[f64] = if decades < 2.7 { &[1.0, 2.0, 5.0] } else { &[1.0] };
+        let multiples: &[f64] = match decades {
+            ..1.0 => &[1.0, 1.5, 2.0, 3.0, 5.0, 7.0],
+            ..2.7 => &[1.0, 2.0, 5.0],
+            _ => &[1.0],
+        };
         let exponents = low.log10().floor() as i32..=high.log10().ceil() as i32;
         let values = exponents
             .step_by((decades / MOST_DECADES).ceil().max(1.0) as usize)
@@ -83,16 +95,31 @@ impl Axis {
             Tick { value, label: format!("{} {}", in_unit(value, unit), unit.name).trim_end().to_owned() }
         };
         let ticks = values.filter(|value| (low..=high).contains(value)).map(tick).collect();
-        Self { title: name.to_owned(), ticks, low, high, is_logarithmic: true }
+        Self { title: name.to_owned(), ticks, low, high, scale: Scale::Logarithmic }
     }
 
-    /// Linear from zero, unless the small values would then be lost.
+    /// Linear from zero, unless the small values would then be lost or a neighbouring chart is logarithmic.
     pub fn fitted(name: &str, quantity: Quantity, values: impl IntoIterator<Item = f64>) -> Self {
         let Range { start, end } = extent(values, 0.0);
         if start > 0.0 && end / start > WIDE_SPAN {
             Self::logarithmic(name, quantity, [start, end])
         } else {
-            Self::from_zero(name, quantity, [end])
+            let other = (start > 0.0).then(|| Box::new(Self::logarithmic(name, quantity, [start, end])));
+            Self {
+                scale: other.map_or(Scale::Linear, Scale::Either),
+                ..Self::from_zero(name, quantity, [end])
+            }
+        }
+    }
+
+    pub fn is_logarithmic(&self) -> bool {
+        matches!(self.scale, Scale::Logarithmic)
+    }
+
+    /// Makes it logarithmic, if it came from [`Self::fitted`].
+    pub(super) fn prefer_logarithmic(&mut self) {
+        if let Scale::Either(other) = &self.scale {
+            *self = Self::clone(other);
         }
     }
 
@@ -102,7 +129,13 @@ impl Axis {
         let ticks = steps.map(|step| Tick { value: step as f64, label: label(step) }).collect_vec();
         let Range { start, end } = extent(ticks.iter().map(|tick| tick.value), 1.0);
         let margin = (end / start).powf(0.04).max(1.02);
-        Self { title: title.to_owned(), ticks, low: start / margin, high: end * margin, is_logarithmic: true }
+        Self {
+            title: title.to_owned(),
+            ticks,
+            low: start / margin,
+            high: end * margin,
+            scale: Scale::Logarithmic,
+        }
     }
 
     /// A logarithmic axis with a tick at each power of two.
@@ -117,7 +150,7 @@ impl Axis {
             low: ticks[0].value / 1.1,
             high: end * 1.15,
             ticks,
-            is_logarithmic: true,
+            scale: Scale::Logarithmic,
         }
     }
 
@@ -125,18 +158,12 @@ impl Axis {
     pub fn named(title: &str, ticks: Vec<Tick>) -> Self {
         let Range { start, end } = extent(ticks.iter().map(|tick| tick.value), 0.0);
         let margin = if end > start { 0.03 * (end - start) } else { 1.0 };
-        Self {
-            title: title.to_owned(),
-            ticks,
-            low: start - margin,
-            high: end + margin,
-            is_logarithmic: false,
-        }
+        Self { title: title.to_owned(), ticks, low: start - margin, high: end + margin, scale: Scale::Linear }
     }
 
     /// How far along the axis a value lies, from 0 to 1.
     pub fn share(&self, value: f64) -> f64 {
-        if self.is_logarithmic {
+        if self.is_logarithmic() {
             (value / self.low).ln() / (self.high / self.low).ln()
         } else {
             (value - self.low) / (self.high - self.low)

@@ -59,6 +59,21 @@ impl Figure {
     }
 }
 
+/// Gives charts that stand side by side one kind of vertical axis, where they have the choice.
+pub fn match_axes(figures: &mut [Figure]) {
+    let mut axes = Vec::new();
+    for figure in figures {
+        if let Picture::Chart(chart) = &mut figure.picture {
+            axes.push(&mut chart.y);
+        }
+    }
+    if axes.iter().any(|axis| axis.is_logarithmic()) {
+        for axis in axes {
+            axis.prefer_logarithmic();
+        }
+    }
+}
+
 /// A bar that is `share` of its track long.
 pub fn bar(share: f64, colour: RGBColor) -> Markup {
     html! { span.bar { i style={ "width:" (css_percent(share)) ";background:" (css(colour)) } {} } }

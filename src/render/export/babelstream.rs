@@ -31,11 +31,14 @@ fn block(records: &[&Record]) -> Option<String> {
     for record in records.iter().filter(|record| record.status == Status::Passed) {
         let seconds = record.seconds?;
         let best = record.metrics.bytes_per_second? * seconds.median / seconds.min / 1e6;
-        // Reports of the first release have no maximum.
-        let max = seconds.max.unwrap_or(seconds.p95);
         let time = |seconds: f64| format!("{seconds:.5}");
-        text +=
-            &row([name(record)?, &format!("{best:.3}"), &time(seconds.min), &time(max), &time(seconds.mean)]);
+        text += &row([
+            name(record)?,
+            &format!("{best:.3}"),
+            &time(seconds.min),
+            &time(seconds.slowest()),
+            &time(seconds.mean),
+        ]);
     }
     Some(text)
 }

@@ -26,7 +26,7 @@ pub use self::{
 use crate::{
     error::say,
     report::{BenchmarkName, Label, Record, Report},
-    types::HostList,
+    types::{HostList, one_line},
 };
 
 /// The faulty and the unchecked hosts, for Slurm's `--exclude`.
@@ -34,7 +34,7 @@ pub fn hostlist(report: &Report) -> String {
     say_if_drill(report);
     let listed: HostList =
         report.hosts.iter().filter(|host| host.status.is_listed()).map(|host| host.node()).collect();
-    if listed.0.is_empty() { String::new() } else { format!("{listed}\n") }
+    if listed.0.is_empty() { String::new() } else { one_line(&listed.to_string()) + "\n" }
 }
 
 /// Marks a drill on standard error, for an output that may have no place for the mark.

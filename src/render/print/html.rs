@@ -6,16 +6,20 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::render::{
     block::{Block, Column, Document, Headline, Item},
-    chart::{Figure, Picture},
+    chart::{Figure, Picture, match_axes},
 };
 
 /// The page may run only its own scripts, and fetch nothing.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'";
 /// Any further figures of a block are behind a click.
 const OPEN_FIGURES: usize = 6;
+/// A table with more columns is set more tightly.
+const MOST_LOOSE_COLUMNS: usize = 11;
+/// A word with more characters, such as a case's name, may be broken anywhere to make its table fit.
+const LONGEST_WHOLE_WORD: usize = 24;
 
 pub fn document(Document { headline, topics }: Document) -> Result<String> {
-    let Headline { outcome, summary, labels, answer, context, status } = headline;
+    let Headline { outcome, summary, labels, answer, source, context, status } = headline;
     let id = |heading: &str| heading.to_lowercase().replace(' ', "-");
     let page = html! {
         (DOCTYPE)
@@ -32,6 +36,7 @@ pub fn document(Document { headline, topics }: Document) -> Result<String> {
                     p.outcome { "tpbench · " b { (outcome) } }
                     h1 { (answer) }
                     p.facts {
+                        @if let Some(source) = source { (source) " · " }
                         (summary)
                         @for fact in context { " · " (fact) }
                         @for label in labels { " " span.tag { (label) } }
@@ -80,14 +85,17 @@ fn finding(Item { index, severity, code, message, status, links }: Item) -> Mark
 }
 
 fn table(columns: &[Column]) -> Markup {
+    let is_long = |cell: &str| cell.split(' ').any(|word| word.len() > LONGEST_WHOLE_WORD);
     html! {
         div.table {
-            table {
+            table.tight[columns.len() > MOST_LOOSE_COLUMNS] {
                 thead { tr { @for column in columns { th.words[column.is_words] { (column.heading) } } } }
                 @for row in 0..columns[0].cells.len() {
                     tr {
                         @for Column { is_words, cells, drawings, .. } in columns {
-                            td.words[*is_words] { @if drawings.is_empty() { (cells[row]) } @else { (drawings[row]) } }
+                            td.words[*is_words].long[is_long(&cells[row])] {
+                                @if drawings.is_empty() { (cells[row]) } @else { (drawings[row]) }
+                            }
                         }
                     }
                 }
@@ -96,7 +104,8 @@ fn table(columns: &[Column]) -> Markup {
     }
 }
 
-fn figures(all: Vec<Figure>) -> Result<Markup> {
+fn figures(mut all: Vec<Figure>) -> Result<Markup> {
+    match_axes(&mut all);
     let all: Vec<Markup> = all.into_iter().map(figure).try_collect()?;
     let (open, rest) = all.split_at(all.len().min(OPEN_FIGURES));
     let grid = |figures: &[Markup]| html! { div.figures { @for figure in figures { (figure) } } };

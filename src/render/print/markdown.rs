@@ -2,16 +2,19 @@
 
 use itertools::Itertools;
 
-use crate::render::{
-    block::{Block, Column, Document, Headline, Item},
-    words::bracketed,
+use crate::{
+    render::{
+        block::{Block, Column, Document, Headline, Item},
+        words::bracketed,
+    },
+    types::one_line,
 };
 
 pub fn document(Document { headline, topics }: &Document) -> String {
-    let Headline { outcome, summary, labels, answer, context, .. } = headline;
+    let Headline { outcome, summary, labels, answer, source, context, .. } = headline;
     let mut paragraphs = vec![
         format!("# {}", escaped(&bracketed(format!("{outcome}: {answer}"), labels))),
-        escaped(&[summary].into_iter().chain(context).join(" · ")),
+        escaped(&source.iter().chain([summary]).chain(context).join(" · ")),
     ];
     for topic in topics {
         let body = blocks(&topic.blocks);
@@ -59,11 +62,11 @@ fn table(columns: &[Column]) -> String {
 /// Text that stays on one line and means nothing to Markdown.
 fn escaped(text: &str) -> String {
     let mut plain = String::new();
-    for letter in text.chars() {
+    for letter in one_line(text).chars() {
         if "\\`*_~[]<>|#&$".contains(letter) {
             plain.push('\\');
         }
-        plain.push(if letter.is_control() { ' ' } else { letter });
+        plain.push(letter);
     }
     plain
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use clap::ValueEnum;
 use itertools::Itertools;
 use maud::html;
 
@@ -128,7 +129,25 @@ pub fn run(report: &Report, view: View) -> Topic {
     blocks.push(Block::lines(
         report.unchecked_state().into_iter().chain(unjudged(report)).chain(skips).chain(more),
     ));
+    blocks.push(Block::lines(key(report)));
     Topic::new("This run", blocks)
+}
+
+/// What the headings and labels mean that a newcomer could not guess, as far as the report uses them.
+fn key(report: &Report) -> Vec<String> {
+    let mut lines = Vec::new();
+    let mut explain_ratio = |library: &str, ratio: fn(&Record) -> Option<f64>| {
+        if report.results.iter().any(|record| ratio(record).is_some()) {
+            lines.push(format!("/{library}: the rate over that of {library} [its confidence interval]"));
+        }
+    };
+    explain_ratio("cuBLAS", |record| record.metrics.ratio_to_cublas);
+    explain_ratio("BLAS", |record| record.metrics.ratio_to_blas);
+    for label in report.results.iter().flat_map(|record| &record.labels).unique().sorted() {
+        let meaning = label.to_possible_value().and_then(|value| value.get_help().cloned());
+        lines.push(format!("[{label}]: {}", meaning.unwrap_or_default()));
+    }
+    lines
 }
 
 fn software(report: &Report) -> Block {

@@ -13,10 +13,10 @@ use crate::{
         chart::{Hue, bar},
         words::{common_labels, other_labels, plural, quoted_rate},
     },
-    report::{BenchmarkName, Label, Record, Report, Status, case::StreamCase},
+    report::{BenchmarkName, Label, Record, Report, Status, case::StreamCase, some_ranks},
     types::{
         Concurrency,
-        units::{digits, percent},
+        units::{digits, percent, signed_percent},
     },
 };
 
@@ -25,7 +25,7 @@ const OPEN_ROWS: usize = 16;
 /// The most ranks in STREAM's locality matrix.
 const MOST_RANKS: usize = 8;
 
-fn heading(benchmark: BenchmarkName) -> String {
+pub fn heading(benchmark: BenchmarkName) -> String {
     let heading = match benchmark {
         BenchmarkName::Gemm => "GEMM",
         BenchmarkName::Stream => "Memory",
@@ -129,7 +129,8 @@ fn case_table<'a>(records: &[&'a Record]) -> Table<&'a Record> {
 pub fn with_result_columns<'a>(table: Table<&'a Record>, common: &[Label]) -> Table<&'a Record> {
     let slowest = |record: &Record| {
         let worst = record.worst.as_ref()?;
-        Some(format!("+{} ({})", percent(worst.seconds / record.seconds?.median - 1.0), worst.members))
+        let longer = signed_percent(worst.seconds / record.seconds?.median - 1.0);
+        Some(format!("{longer} time on {}", some_ranks(&worst.members)))
     };
     let wrong = |record: &Record| (record.status == Status::Failed).then_some("WRONG");
     table

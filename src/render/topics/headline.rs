@@ -2,13 +2,17 @@
 
 use itertools::Itertools;
 
-use super::{fleet::short_names, plan, roofline, scaling, trace};
+use super::{
+    answer::{self, Answer},
+    fleet::short_names,
+    plan, scaling, trace,
+};
 use crate::{
     render::{
         block::Headline,
         words::{common_labels, devices, plural, shorten},
     },
-    report::{HostStatus, Kind, Outcome, Rank, Report, Status},
+    report::{FindingCode, HostStatus, Kind, Outcome, Rank, Report, Severity, Status},
     types::units::seconds,
 };
 
@@ -22,25 +26,23 @@ pub fn of(report: &Report) -> Headline {
         format!("{ranks} on {}", plural(report.ranks.iter().map(Rank::node).unique().count(), "host"));
     let started = report.run.started.strftime("%Y-%m-%d %H:%M UTC").to_string();
     let tags = report.run.tags.iter().map(|(key, value)| format!("{key}: {value}"));
+    let warned = report.warnings().next().map(|_| HostStatus::Suspect);
     let common = Headline {
         labels: common_labels(report).iter().map(ToString::to_string).collect(),
         context: devices(report).into_iter().chain([started]).chain(tags).collect(),
-        status: report.warnings().next().map(|_| HostStatus::Suspect),
+        status: warned,
         ..Headline::default()
     };
     match report.kind {
         Kind::Run => Headline {
             outcome: outcome(report.run.outcome),
             summary: format!("{counts}; {machine}, {}", seconds(report.run.seconds)),
-            answer: answer_of_run(report),
             status: Some(match report.run.outcome {
                 Outcome::Failed => HostStatus::Faulty,
-                Outcome::Passed | Outcome::Degraded => {
-                    worst(report).max(common.status.unwrap_or(HostStatus::Ok))
-                }
+                Outcome::Passed | Outcome::Degraded => worst(report).max(warned.unwrap_or(HostStatus::Ok)),
                 _ => worst(report).max(HostStatus::Unchecked),
             }),
-            ..common
+            ..answered(asked_of_run(report), verdict(report), common)
         },
         Kind::Prediction => Headline {
             outcome: "PREDICTED",
@@ -55,8 +57,7 @@ pub fn of(report: &Report) -> Headline {
         Kind::Profile => Headline {
             outcome: "IMPORTED",
             summary: counts,
-            answer: format!("A profile of {}", plural(roofline::own_kernels(report).len(), "kernel")),
-            ..common
+            ..answered(answer::of_profile(report), "No launch could be placed".to_owned(), common)
         },
         Kind::Placement => Headline {
             outcome: "NOT MEASURED",
@@ -65,6 +66,23 @@ pub fn of(report: &Report) -> Headline {
             ..common
         },
     }
+}
+
+fn answered(answer: Option<Answer>, otherwise: String, common: Headline) -> Headline {
+    match answer {
+        Some(Answer { words, source }) => Headline { answer: words, source: Some(source), ..common },
+        None => Headline { answer: otherwise, ..common },
+    }
+}
+
+/// A fault comes before any figure. A benchmark on several hosts also compares them.
+fn asked_of_run(report: &Report) -> Option<Answer> {
+    let is_sound = report.run.outcome == Outcome::Passed && worst(report) == HostStatus::Ok;
+    let mut answer = answer::of_run(report).filter(|_| is_sound)?;
+    if report.hosts.len() > 1 {
+        answer.words += &format!(". No fault found on {} hosts", report.hosts.len());
+    }
+    Some(answer)
 }
 
 fn outcome(outcome: Outcome) -> &'static str {
@@ -78,14 +96,18 @@ fn outcome(outcome: Outcome) -> &'static str {
     }
 }
 
-/// As in `23 passed, 15 skipped, 1 warning`.
+/// As in `23 passed, 15 skipped, 1 warning`. A wrong result counts only as `failed`.
 fn counts(report: &Report) -> String {
     let statuses = [Status::Passed, Status::Imported, Status::Predicted, Status::Failed, Status::Skipped];
     let mut counts = statuses.map(|status| (report.count(status), status.to_string())).to_vec();
     counts.push((report.results.iter().filter(|record| record.is_reused()).count(), "reused".to_owned()));
-    let warnings = report.warnings().count();
-    counts.push((warnings, if warnings == 1 { "warning" } else { "warnings" }.to_owned()));
-    counts.iter().filter(|(count, _)| *count > 0).map(|(count, word)| format!("{count} {word}")).join(", ")
+    let counts = counts.iter().filter(|(count, _)| *count > 0).map(|(count, word)| format!("{count} {word}"));
+    let findings = [Severity::Error, Severity::Warning].into_iter().filter_map(|severity| {
+        let others = report.findings.iter().filter(|finding| finding.code != FindingCode::WrongResult);
+        let count = others.filter(|finding| finding.severity == severity).count();
+        (count > 0).then(|| plural(count, &severity.to_string()))
+    });
+    counts.chain(findings).join(", ")
 }
 
 /// The worst status of any host.
@@ -93,7 +115,8 @@ fn worst(report: &Report) -> HostStatus {
     report.hosts.iter().map(|host| host.status).max().unwrap_or(HostStatus::Ok)
 }
 
-fn answer_of_run(report: &Report) -> String {
+/// What is wrong with the run or its hosts, or that nothing is.
+fn verdict(report: &Report) -> String {
     let worst = worst(report);
     let total = report.hosts.len();
     let all = report.hosts.iter().zip(short_names(&report.hosts));

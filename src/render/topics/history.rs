@@ -90,7 +90,14 @@ fn fleet_line(FleetChange { hardware, change, differences, .. }: &FleetChange, e
 fn counts(History { runs, hardware, .. }: &History) -> String {
     let span = runs.first().into_iter().chain(runs.last()).map(when).join(" to ");
     let counts = hardware.iter().map(|track| track.pattern).dedup_with_count();
-    let counts = counts.map(|(count, pattern)| format!("{count} {pattern}")).join(", ");
+    let words = |pattern| match pattern {
+        Pattern::Step => "suddenly slower",
+        Pattern::Repeated => "repeatedly slow",
+        Pattern::Drift => "gradually slower",
+        Pattern::Once => "slow once",
+        Pattern::Steady => "steady",
+    };
+    let counts = counts.map(|(count, pattern)| format!("{count} {}", words(pattern))).join(", ");
     format!("{counts}; {} runs, {span} UTC", runs.len())
 }
 

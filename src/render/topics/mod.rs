@@ -1,6 +1,7 @@
 //! Each topic once, as blocks, and the order of the topics in each view of a report.
 
 pub mod about;
+mod answer;
 mod cases;
 pub mod compare;
 mod findings;
@@ -37,20 +38,21 @@ pub fn report(report: &Report, view: View) -> Result<Document> {
     if let Some(traced) = &report.trace {
         return Ok(Document { headline: headline::of(report), topics: trace::topics(report, traced, view) });
     }
+    let headline = headline::of(report);
     let mut topics = match report.kind {
         Kind::Plan => {
             vec![plan::recommendation(report), findings::topic(report, view), plan::layouts(report, view)]
         }
         Kind::Run if view == View::Html => {
             let fleet = Fleet::of(report);
-            vec![hosts::topic(&fleet)?, overview::tiles(report), links::topic(&fleet)]
+            vec![hosts::topic(&fleet)?, overview::tiles(report, &headline), links::topic(&fleet)]
         }
-        _ if view == View::Html => vec![findings::topic(report, view), overview::tiles(report)],
+        _ if view == View::Html => vec![findings::topic(report, view), overview::tiles(report, &headline)],
         _ => vec![findings::topic(report, view)],
     };
     if report.kind == Kind::Plan && view != View::Html {
         topics.extend((view != View::Text).then(|| about::basis(report)));
-        return Ok(Document { headline: headline::of(report), topics });
+        return Ok(Document { headline, topics });
     }
     let benchmarks = BenchmarkName::ALL.iter();
     let of_benchmark = |&benchmark: &BenchmarkName| cases::topic(report, benchmark, view);
@@ -65,7 +67,7 @@ pub fn report(report: &Report, view: View) -> Result<Document> {
         topics.extend(benchmarks.map(of_benchmark));
     }
     topics.extend([about::placement(report, view), about::basis(report), about]);
-    Ok(Document { headline: headline::of(report), topics })
+    Ok(Document { headline, topics })
 }
 
 fn has_several_benchmarks(report: &Report) -> bool {

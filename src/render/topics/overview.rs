@@ -8,7 +8,7 @@ use maud::html;
 use super::cases::with_result_columns;
 use crate::{
     render::{
-        block::{Block, Table, Topic},
+        block::{Block, Headline, Table, Topic},
         chart::{Hue, bar},
         words::{common_labels, describe, other_labels, quoted_rate},
     },
@@ -30,7 +30,7 @@ pub fn is_customary(record: &Record) -> bool {
 }
 
 /// For each [`kind`]: a wrong result, or else the best of the customary ones.
-fn chosen(report: &Report) -> Vec<&Record> {
+pub fn chosen(report: &Report) -> Vec<&Record> {
     // The suite's other scaling series repeat its `tp` case.
     let is_quoted =
         |record: &Record| record.benchmark() != BenchmarkName::Scale || kind(record).2 == HeadlineKind::Block;
@@ -63,19 +63,28 @@ pub fn table(report: &Report) -> Topic {
     Topic::new("Results", [with_result_columns(table, &common_labels(report)).block()])
 }
 
-/// A wrong result shows no speed. The roofline has its chart instead of a tile.
-pub fn tiles(report: &Report) -> Topic {
+/// A rate beside the device's peak and the libraries' rates.
+pub fn comparisons(Record { metrics, .. }: &Record) -> Vec<String> {
+    let of_peak = metrics.share_of_peak.map(|share| format!("{} of peak", percent(share)));
+    let of_cublas = metrics.ratio_to_cublas.map(|value| format!("{}× cuBLAS", ratio(value)));
+    let of_blas = metrics.ratio_to_blas.map(|value| format!("{}× BLAS", ratio(value)));
+    [of_peak, of_cublas, of_blas].into_iter().flatten().collect()
+}
+
+/// A wrong result shows no speed. The roofline has its chart instead of a tile, and a lone tile would repeat the headline.
+pub fn tiles(report: &Report, headline: &Headline) -> Topic {
     let mut records = chosen(report);
     records.retain(|record| record.benchmark() != BenchmarkName::Roofline || record.status == Status::Failed);
+    if let ([only], Some(source)) = (&records[..], &headline.source)
+        && source.starts_with(&describe(only))
+    {
+        records.clear();
+    }
     let common = common_labels(report);
     let tile = |record: &Record| {
         let is_wrong = record.status == Status::Failed;
         let share = record.metrics.share_of_peak.filter(|_| !is_wrong);
-        let against_cublas = record.metrics.ratio_to_cublas.filter(|_| !is_wrong);
-        let mut notes = Vec::from_iter(share.map(|share| format!("{} of peak", percent(share))));
-        notes.extend(against_cublas.map(|value| format!("{}× cuBLAS", ratio(value))));
-        let against_blas = record.metrics.ratio_to_blas.filter(|_| !is_wrong);
-        notes.extend(against_blas.map(|value| format!("{}× BLAS", ratio(value))));
+        let mut notes = if is_wrong { Vec::new() } else { comparisons(record) };
         notes.extend(other_labels(&record.labels, &common));
         html! {
             div.faulty[is_wrong] title=(record.name) {

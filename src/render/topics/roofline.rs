@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::{
-    figures::roofline::{Point, Summed, kernels},
+    figures::roofline::{Point, Summed, kernels, tightest_level},
     render::{
         View,
         block::{Block, Table, first_rows},
@@ -23,6 +23,7 @@ const MOST_COMBINED: usize = 20;
 const MOST_PLOTS: usize = 100;
 /// Up to this many kernels and ceilings fit a lower plot.
 const FEW: usize = 8;
+const ABOUT_RUNGS: &str = "The rungs of the GEMM ladder have the same DRAM traffic, so each is placed at the cache that it asks the most of.";
 
 /// Kernels under roofs.
 struct Roofline {
@@ -34,8 +35,10 @@ struct Roofline {
 /// On a page, a run's tables are behind a click.
 pub fn blocks(report: &Report, view: View) -> Vec<Block> {
     let kernels = own_kernels(report);
+    let has_ladder = kernels.iter().any(|kernel| kernel.role == Some(Role::Ladder));
+    let note = if has_ladder { ABOUT_RUNGS } else { "" };
     let plot = Roofline::of(report)
-        .map(|plot| Figure::of_chart(plot.title.clone(), plot.chart()).width(Width::Whole));
+        .map(|plot| Figure::of_chart(plot.title.clone(), plot.chart()).note(note).width(Width::Whole));
     let mut blocks = vec![Block::Figures(Vec::from_iter(plot))];
     let tables = [roof_table(&report.roofs)].into_iter().chain(first_rows(
         &kernels,
@@ -77,12 +80,18 @@ fn with_kernel_columns(table: Table<&Summed>) -> Table<&Summed> {
         let at = if intensity.is_finite() { format!(" at {}", digits(intensity)) } else { String::new() };
         flop_rate(rate) + &at
     };
+    let intensity = |kernel: &Summed, level| kernel.work.intensity.get(&level).copied().map(digits);
+    // Only tpbench's own GEMMs are told apart by their caches, and a profile's table has no room for them.
+    let of_rung =
+        |kernel: &Summed, level| intensity(kernel, level).filter(|_| kernel.role == Some(Role::Ladder));
     table
         .left("kernel", |kernel| Some(kernel_name(&kernel.name, 36)))
         .right("launches", |kernel| kernel.role.is_none().then_some(kernel.launches))
         .right("time", |kernel| Some(seconds(kernel.seconds)))
-        .left("mostly", |kernel| kernel.work.precision)
-        .right("FLOP/B", |kernel| kernel.work.intensity.get(&Level::Dram).copied().map(digits))
+        .left("precision", |kernel| kernel.work.precision)
+        .right("FLOP/B of DRAM", |kernel| intensity(kernel, Level::Dram))
+        .right("of L2", |kernel| of_rung(kernel, Level::L2))
+        .right("of L1 or shared", |kernel| of_rung(kernel, Level::L1).or(of_rung(kernel, Level::Shared)))
         .right("rate", |kernel| kernel.rate().map(flop_rate))
         .left("bound", bound)
         .right("of roof", |kernel| kernel.work.share_of_roof.map(percent))
@@ -109,7 +118,9 @@ pub fn plots(report: &Report) -> Result<Vec<(String, String)>> {
         roofs
             .compute
             .retain(|precision, _| kernel.work.flops.get(precision).is_some_and(|&flops| flops > 0.0));
-        roofs.memory.retain(|level, _| kernel.work.bytes.contains_key(level));
+        let used =
+            kernel.work.bytes.keys().filter_map(|&level| Some((level, *report.roofs.of_level(level)?)));
+        roofs.memory = used.collect();
         let levels = kernel.work.bytes.keys();
         let lines = levels
             .flat_map(|&level| {
@@ -168,14 +179,13 @@ impl Roofline {
     fn measured(report: &Report, counted: &[&Record]) -> Self {
         let all = kernels(report);
         let with_role = |role: Role| all.iter().filter(move |kernel| kernel.role == Some(role));
-        // Every rung has the same DRAM traffic, so the ladder is placed by its L2 traffic where that is known.
-        let knows_l2 = with_role(Role::Ladder).all(|rung| rung.work.bytes.contains_key(&Level::L2));
         let of_kernel = |kernel: &Summed| {
             let level = match kernel.role {
-                Some(Role::Ladder) if knows_l2 => Level::L2,
-                Some(Role::Ladder) | None => Level::Dram,
-                Some(_) => kernel.work.level.unwrap_or(Level::Dram),
+                Some(Role::Ladder) => tightest_level(&kernel.work, &report.roofs).map(|(level, _)| level),
+                Some(_) => kernel.work.level,
+                None => None,
             };
+            let level = level.unwrap_or(Level::Dram);
             let note = if level == Level::Dram { String::new() } else { format!(" ({})", capitals(level)) };
             marks_of(kernel, level, kernel_name(&kernel.name, 28) + &note)
         };
@@ -276,7 +286,9 @@ fn roof_lines(roofs: &Roofs, x: &Axis, y: &Axis) -> Vec<Line> {
     let widest = roofs.memory.values().map(|roof| roof.rate).reduce(f64::max);
     let slope = |(&level, &Roof { rate, .. }): (&Level, &Roof)| {
         let ends = [x.low.max(y.low / rate), x.high.min(highest / rate)].map(|x| Mark::at(x, x * rate));
-        let name = Name::Along(format!("{}: {}", capitals(level), byte_rate(rate)));
+        let also =
+            if level == Level::Shared && !roofs.memory.contains_key(&Level::L1) { "L1 and " } else { "" };
+        let name = Name::Along(format!("{also}{}: {}", capitals(level), byte_rate(rate)));
         Line { name, ..Line::unnamed(Pen::line(Hue::Memory.shade(0.2)), ends) }
     };
     let ceiling = |(precision, &Roof { rate, .. }): (&Precision, &Roof)| {
