@@ -6,7 +6,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{folder, print};
+use super::{
+    folder::{self, Sort},
+    print,
+};
 use crate::{
     error::{Exit, usage},
     flags::FleetJudging,
@@ -77,7 +80,7 @@ fn judged(path: &PathBuf, criteria: &Criteria) -> Result<Report> {
 fn compare_two(old: &PathBuf, new: &PathBuf, criteria: &Criteria, format: Format) -> Result<bool> {
     let before = judged(old, criteria)?;
     let after = judged(new, criteria)?;
-    folder::require_same_kind([(old, &before), (new, &after)])?;
+    Sort::of(old, &before).require_same_kind(&Sort::of(new, &after))?;
     if let Some((old, new)) = before.trace.as_ref().zip(after.trace.as_ref()) {
         let comparison = trace::compare::compare(old, new, criteria.tolerance);
         return format.print(&comparison, render::traces).map(|()| comparison.regressed);
@@ -100,7 +103,9 @@ fn history(paths: &[PathBuf], is_folder: bool, criteria: &Criteria, format: Form
     let mut starts = Vec::new();
     for path in paths {
         match judged(path, criteria) {
-            Ok(report) if !report.is_real_run() && is_folder => folder::pass_over(path, &report),
+            Ok(report) if !report.is_real_run() && is_folder => {
+                folder::pass_over(path, &folder::description(&report))
+            }
             Ok(report) if !report.is_real_run() => {
                 usage!(
                     "{} is a {}, and a history has only runs: leave it out",

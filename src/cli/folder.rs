@@ -1,7 +1,7 @@
 //! Reading the reports that a command names, one by one or by their folder.
 
 use std::{
-    fs, io, mem,
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -12,8 +12,8 @@ use crate::{
     error::{Usage, say, usage},
     files::open_input,
     report::{Finding, Kind, Label, Report, Roster, Setup},
-    types::HostList,
-    verdict::merge,
+    types::{DeviceKind, HostList},
+    verdict::Merger,
 };
 
 /// The file in which `slurm/acceptance` lists the hosts that it sent a job to.
@@ -36,22 +36,12 @@ pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-pub fn reports_in(folder: &Path) -> Result<Vec<PathBuf>> {
+fn reports_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries(folder)?.into_iter().filter(|path| !path.is_dir()).collect())
 }
 
 pub fn warn(error: &anyhow::Error) {
     say(format!("tpbench: warning: {error:#}"));
-}
-
-/// The reports that a command's paths lead to.
-#[derive(Default)]
-pub struct Found {
-    pub reports: Vec<(PathBuf, Report)>,
-    /// The files of a folder that could not be read.
-    pub unreadable: Vec<(PathBuf, anyhow::Error)>,
-    /// Every file that was looked at.
-    files: Vec<PathBuf>,
 }
 
 /// What a report is, for a message. Only reports with the same words belong together.
@@ -65,60 +55,100 @@ pub fn description(report: &Report) -> String {
     }
 }
 
+pub fn pass_over(file: &Path, description: &str) {
+    say(format!("tpbench: note: {} is a {description}, so it is passed over", file.display()));
+}
+
+/// What a report must have in common with those that it is merged or compared with.
+pub struct Sort {
+    file: PathBuf,
+    description: String,
+    device: Option<DeviceKind>,
+}
+
+impl Sort {
+    pub fn of(file: &Path, report: &Report) -> Self {
+        let device = report.ranks.first().map(|rank| rank.device.kind);
+        Self { file: file.to_owned(), description: description(report), device }
+    }
+
+    /// A drill's fault is no real host's.
+    pub fn require_same_kind(&self, other: &Self) -> Result<()> {
+        if self.description != other.description {
+            usage!(
+                "{} is a {} and {} a {}, which are not judged together: leave one of them out",
+                self.file.display(),
+                self.description,
+                other.file.display(),
+                other.description
+            );
+        }
+        Ok(())
+    }
+
+    /// Only runs are merged, and a merged rank has one device.
+    fn require_mergeable(&self, other: &Self, kind: Kind) -> Result<()> {
+        self.require_same_kind(other)?;
+        if let Some((own, others)) = self.device.zip(other.device).filter(|(own, others)| own != others) {
+            let [one, other] = [self, other].map(|sort| sort.file.display());
+            usage!("{one} ran on {own} and {other} on {others}: merge one kind of device at a time");
+        }
+        let fix = match kind {
+            Kind::Run => return Ok(()),
+            Kind::Profile => "join profiles with `tpbench roofline --ncu FILE...`",
+            _ => "name one at a time",
+        };
+        usage!("each of these reports is a {kind}, and only runs are merged: {fix}")
+    }
+}
+
+/// The reports that `paths` lead to, merged. They are read one at a time.
+///
 /// A file that is named must be readable, and of the others' kind. In a folder, an unreadable file gives a warning,
 /// and all that is not a real run is passed over with a note, unless the folder holds nothing else.
-pub fn find(paths: &[PathBuf]) -> Result<Found> {
-    let mut found = Found::default();
+pub fn load(paths: &[PathBuf]) -> Result<Report> {
+    let mut merger = Merger::new();
+    let mut previous: Option<Sort> = None;
+    let mut add = |file: &Path, report: Report| {
+        let sort = Sort::of(file, &report);
+        if let Some(previous) = &previous {
+            previous.require_mergeable(&sort, report.kind)?;
+        }
+        previous = Some(sort);
+        merger.add(report)
+    };
+    let mut files = Vec::new();
+    let mut unreadable = Vec::new();
     let mut others = Vec::new();
     for path in paths {
         let is_folder = path.is_dir();
         for file in if is_folder { reports_in(path)? } else { vec![path.clone()] } {
-            found.files.push(file.clone());
             match Report::load(&file) {
-                Ok(report) if is_folder && !report.is_real_run() => others.push((file, report)),
-                Ok(report) => found.reports.push((file, report)),
+                Ok(report) if is_folder && !report.is_real_run() => others.push(Sort::of(&file, &report)),
+                Ok(report) => add(&file, report)?,
                 Err(error) if is_folder => {
                     warn(&error);
-                    found.unreadable.push((file, error));
+                    unreadable.push(error);
                 }
                 Err(error) => return Err(error),
             }
+            files.push(file);
         }
     }
-    if found.reports.is_empty() && found.unreadable.is_empty() {
-        found.reports = mem::take(&mut others);
+    for Sort { file, description, .. } in &others {
+        if others.len() == files.len() {
+            add(file, Report::load(file)?)?;
+        } else {
+            pass_over(file, description);
+        }
     }
-    for (file, report) in &others {
-        pass_over(file, report);
-    }
-    require_one_kind(&found.reports)?;
-    Ok(found)
-}
-
-pub fn pass_over(file: &Path, report: &Report) {
-    say(format!("tpbench: note: {} is a {}, so it is passed over", file.display(), description(report)));
-}
-
-/// The reports that [`find`] finds, merged.
-pub fn load(paths: &[PathBuf]) -> Result<Report> {
-    let Found { reports, unreadable, files } = find(paths)?;
-    let reports = reports.into_iter().map(|(_, report)| report).collect_vec();
-    if let [first, _, ..] = &reports[..]
-        && first.kind != Kind::Run
-    {
-        let fix = match first.kind {
-            Kind::Profile => "join profiles with `tpbench roofline --ncu FILE...`",
-            _ => "name one at a time",
-        };
-        usage!("each of these reports is a {}, and only runs are merged: {fix}", first.kind);
-    }
-    let Some(mut report) = merge(reports) else {
+    let Some(mut report) = merger.finish()? else {
         let folders = paths.iter().map(|path| path.display()).join(", ");
         usage!(
             "{folders} holds no readable report: name the folder that has the .json files, once a job has run"
         );
     };
-    for (_, error) in unreadable {
+    for error in unreadable {
         report.run.notes.push(Finding::new(Setup::Unreadable { error: format!("{error:#}") }));
     }
     for folder in files.iter().filter_map(|file| file.parent()).unique() {
@@ -147,33 +177,4 @@ fn roster(folder: &Path, files: &[PathBuf]) -> Result<Roster> {
     let HostList(hosts) =
         hosts.map_err(|error| Usage(format!("cannot read the roster {}: {error}", path.display())))?;
     Ok(Roster { hosts, ..Roster::default() })
-}
-
-/// A drill's fault is no real host's, and a merged rank has one device.
-fn require_one_kind(reports: &[(PathBuf, Report)]) -> Result<()> {
-    for ((one_file, one), (other_file, other)) in reports.iter().tuple_windows() {
-        require_same_kind([(one_file, one), (other_file, other)])?;
-        if let Some((own, others)) = one.ranks.first().zip(other.ranks.first())
-            && own.device.kind != others.device.kind
-        {
-            usage!(
-                "{} ran on {} and {} on {}: merge one kind of device at a time",
-                one_file.display(),
-                own.device.kind,
-                other_file.display(),
-                others.device.kind
-            );
-        }
-    }
-    Ok(())
-}
-
-pub fn require_same_kind(reports: [(&Path, &Report); 2]) -> Result<()> {
-    let [(one, kind), (other, unlike)] = reports.map(|(file, report)| (file.display(), description(report)));
-    if kind != unlike {
-        usage!(
-            "{one} is a {kind} and {other} a {unlike}, which are not judged together: leave one of them out"
-        );
-    }
-    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::{fs, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 
 use super::{
     Report, SCHEMA,
@@ -40,34 +40,41 @@ fn read(path: &Path) -> Result<Report> {
 }
 
 pub(super) fn parse(source: impl Read) -> Result<Report> {
-    #[derive(Deserialize)]
-    struct Version {
-        schema: u32,
-        kind: Option<IgnoredAny>,
-    }
     let mut text = String::new();
     decoded(source).read_to_string(&mut text).context("it is not text in UTF-8 or UTF-16")?;
     ensure!(!text.trim().is_empty(), "it is empty");
-    let Version { schema, kind } = match serde_json::from_str(&text) {
+    const CHANGED: &str = "it was changed after tpbench wrote it";
+    let outline = serde_json::from_str::<Outline>(&text);
+    if !outline.as_ref().is_ok_and(|outline| outline.schema <= SCHEMA) {
+        require_known_format(&text)?;
+    }
+    let outline = outline.context(CHANGED)?;
+    outline.validate().context(CHANGED)?;
+    let mut report = serde_json::from_str(&text).context("it was changed, or a newer tpbench wrote it")?;
+    validate(&mut report).context(CHANGED)?;
+    if outline.kind.is_none() {
+        migrate(&mut report);
+    }
+    Ok(report)
+}
+
+/// Says why a text is no report at all, or one that is too new.
+fn require_known_format(text: &str) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Version {
+        schema: u32,
+    }
+    match serde_json::from_str(text) {
         Err(error) if error.is_eof() => bail!("it ends too early, so its copy was cut short"),
         Err(error) if error.is_syntax() => {
             bail!("it is not valid JSON, so not one that tpbench wrote ({error})")
         }
         Err(error) => bail!("it is not one that tpbench wrote ({error})"),
-        Ok(version) => version,
-    };
-    ensure!(
-        schema <= SCHEMA,
-        "it has format {schema}, and this tpbench reads up to {SCHEMA}: use a newer one"
-    );
-    const CHANGED: &str = "it was changed after tpbench wrote it";
-    serde_json::from_str::<Outline>(&text).context(CHANGED)?.validate().context(CHANGED)?;
-    let mut report = serde_json::from_str(&text).context("it was changed, or a newer tpbench wrote it")?;
-    validate(&mut report).context(CHANGED)?;
-    if kind.is_none() {
-        migrate(&mut report);
+        Ok(Version { schema }) if schema > SCHEMA => {
+            bail!("it has format {schema}, and this tpbench reads up to {SCHEMA}: use a newer one")
+        }
+        Ok(_) => Ok(()),
     }
-    Ok(report)
 }
 
 #[cfg(test)]

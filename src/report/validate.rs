@@ -1,7 +1,7 @@
 //! What holds in every report that tpbench writes, so that `verdict` and `render` can rely on it.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Check, Kind, Record, Report, Status, case::LayerCase};
 use crate::types::IdSet;
@@ -10,9 +10,11 @@ use crate::types::IdSet;
 const MOST_CPUS: usize = 1 << 16;
 const UNKNOWN_RANK: &str = "it names a rank that the report does not have";
 
-/// A report's sets of numbers, still as text. They are checked before a range such as `0-16777216` is expanded.
+/// A report's version, and its sets of numbers as text. Those are checked before a range such as `0-16777216` is expanded.
 #[derive(Deserialize)]
 pub(super) struct Outline {
+    pub schema: u32,
+    pub kind: Option<IgnoredAny>,
     ranks: Vec<RankOutline>,
     results: Vec<RecordOutline>,
 }

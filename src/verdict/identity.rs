@@ -1,9 +1,6 @@
 //! What hardware and runs are known by, from one report to the next.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeSet, HashMap, HashSet},
-};
+use std::collections::{BTreeSet, HashMap};
 
 use itertools::Itertools;
 
@@ -78,40 +75,6 @@ pub fn runs(report: &Report) -> Vec<(String, Option<String>)> {
             merged.runs.iter().map(of_run).collect()
         }
     }
-}
-
-/// The reports, such that no run counts twice. Single runs are preferred to a merged report that has no others.
-pub fn without_repeats(reports: Vec<Report>) -> Vec<Report> {
-    let (merged, single): (Vec<Report>, Vec<Report>) =
-        reports.into_iter().partition(|report| report.merged.is_some());
-    let mut kept: Vec<Report> = Vec::new();
-    for report in single {
-        if !kept.iter().any(|other| repeats(&report, other)) {
-            kept.retain(|other| !repeats(other, &report));
-            kept.push(report);
-        }
-    }
-    for report in merged.into_iter().sorted_by_key(|report| Reverse(runs(report).len())) {
-        let own: HashSet<_> = runs(&report).into_iter().collect();
-        let known: HashSet<_> = kept.iter().flat_map(runs).collect();
-        if !own.is_subset(&known) {
-            kept.retain(|other| !runs(other).iter().all(|run| own.contains(run)));
-            kept.push(report);
-        }
-    }
-    kept
-}
-
-/// Whether `report` is a copy of `other`, or an earlier state of the same run.
-fn repeats(report: &Report, other: &Report) -> bool {
-    let hosts = report.ranks.iter().map(|rank| &rank.host);
-    report.run.id == other.run.id
-        && hosts.eq(other.ranks.iter().map(|rank| &rank.host))
-        && report.results.len() <= other.results.len()
-        && report.run.complete <= other.run.complete
-        && report.results.iter().zip(&other.results).all(|(own, others)| {
-            own.name == others.name && own.status == others.status && own.per_rank == others.per_rank
-        })
 }
 
 /// The hosts that a fleet has lost. If it has not shrunk, or most of its hosts are new, it is another allocation.

@@ -5,42 +5,90 @@ use std::{
     mem,
 };
 
+use anyhow::Result;
 use itertools::Itertools;
 
 use super::{
     coverage::{self, has_run},
-    identity::{Identity, Seat, identities, without_repeats},
+    identity::{Identity, Seat, identities},
+    shelf::{Shelf, Shelved, Ticket, without_repeats},
     speed::rows,
 };
-use crate::{
-    report::{
-        Earlier, Finding, Gap, GapCause, Health, HostStatus, Label, Merged, MergedRun, Outcome, PerRank,
-        Rank, Record, Report, Spread, Status, Telemetry, Worst, case::Judged,
-    },
-    types::IdSet,
+use crate::report::{
+    Earlier, Finding, Gap, GapCause, Health, HostStatus, Label, Merged, MergedRun, Outcome, PerRank, Rank,
+    Record, Report, Spread, Status, Telemetry, Worst, case::Judged,
 };
 
+/// Joins reports. A run counts once, and where two measured the same, the later one counts.
+pub struct Merger {
+    shelf: Shelf,
+    shelved: Vec<Shelved>,
+    /// It stays off the shelf until another follows, since a lone report needs no merging.
+    latest: Option<Report>,
+}
+
+impl Merger {
+    pub fn new() -> Self {
+        Self { shelf: Shelf::new(), shelved: Vec::new(), latest: None }
+    }
+
+    pub fn add(&mut self, report: Report) -> Result<()> {
+        if let Some(earlier) = self.latest.replace(report) {
+            self.shelved.push(self.shelf.put(earlier)?);
+        }
+        Ok(())
+    }
+
+    /// `None` if no report was added.
+    pub fn finish(self) -> Result<Option<Report>> {
+        let Self { mut shelf, mut shelved, latest } = self;
+        match latest {
+            Some(latest) if !shelved.is_empty() => shelved.push(shelf.put(latest)?),
+            lone => return Ok(lone),
+        }
+        let mut shelved = without_repeats(shelved);
+        if shelved.len() == 1 {
+            let Shelved { report, results, .. } = shelved.remove(0);
+            let results = results.into_iter().map(|ticket| shelf.get(ticket)).try_collect()?;
+            return Ok(Some(Report { results, ..report }));
+        }
+        shelved.sort_by_key(|own| own.report.run.started);
+        let mut fleet = Fleet::new(&shelved[0].report);
+        for own in shelved {
+            fleet.add(own);
+        }
+        fleet.finish(&mut shelf).map(Some)
+    }
+}
+
+/// A report that has joined the fleet.
+struct Source {
+    /// The merged number of each of its ranks.
+    numbers: Vec<usize>,
+    is_merged: bool,
+    /// Those of its ranks whose GPU a later run found replaced.
+    replaced: Vec<usize>,
+}
+
 /// One run's result for a case.
-struct Attempt {
+struct Attempt<'a> {
     record: Record,
     /// The ranks of its run, by their merged numbers.
-    ranks: std::rc::Rc<IdSet>,
+    ranks: &'a [usize],
     /// Whether its run's gaps already say which hosts caused it to be skipped.
     is_explained: bool,
 }
 
-/// A run counts once, and where two measured the same, the later one counts. Returns `None` if there are no reports.
-pub fn merge(reports: Vec<Report>) -> Option<Report> {
-    let mut reports = without_repeats(reports);
-    if reports.len() < 2 {
-        return reports.pop();
+impl Source {
+    /// A GPU that was replaced takes all evidence about it along, and with it the groups that it spoiled.
+    fn attempt(&self, ranks: &[Rank], record: Record) -> Option<Attempt<'_>> {
+        let is_explained = self.is_merged || !record.refused_by.is_empty();
+        let mut record = renumbered(record, &self.numbers);
+        for &gone in &self.replaced {
+            record = without(ranks, record, gone)?;
+        }
+        Some(Attempt { record, ranks: &self.numbers, is_explained })
     }
-    reports.sort_by_key(|report| report.run.started);
-    let mut fleet = Fleet::new(&reports[0]);
-    for report in reports {
-        fleet.add(report);
-    }
-    Some(fleet.finish())
 }
 
 struct Fleet {
@@ -50,9 +98,10 @@ struct Fleet {
     seats: HashMap<Seat, (usize, Identity)>,
     /// The local ranks in use on each host.
     local_ranks: HashSet<(String, usize)>,
-    /// Each case's attempts, in the order in which the cases first appear.
-    cases: Vec<Vec<Attempt>>,
-    places: HashMap<String, usize>,
+    sources: Vec<Source>,
+    /// Each case's results with their places in `sources`, in the order in which the cases first appear.
+    cases: Vec<Vec<(usize, Ticket)>>,
+    places: HashMap<usize, usize>,
 }
 
 impl Fleet {
@@ -69,13 +118,14 @@ impl Fleet {
             merged: Merged::default(),
             seats: HashMap::new(),
             local_ranks: HashSet::new(),
+            sources: Vec::new(),
             cases: Vec::new(),
             places: HashMap::new(),
         }
     }
 
-    fn add(&mut self, report: Report) {
-        self.merged.gaps.extend(coverage::gaps(&report));
+    fn add(&mut self, Shelved { report, gaps, results }: Shelved) {
+        self.merged.gaps.extend(gaps);
         self.report.roster.extend(&report.roster);
         let numbers = (report.ranks.iter().zip(identities(&report.ranks)))
             .map(|(rank, identity)| {
@@ -88,17 +138,12 @@ impl Fleet {
             ranks.filter_map(|&rank| numbers.get(rank).copied()).collect_vec()
         };
 
-        let Report { run, results, merged, .. } = report;
-        let ranks: std::rc::Rc<IdSet> = std::rc::Rc::new(numbers.iter().copied().collect());
-        for record in results {
-            let is_explained = merged.is_some() || !record.refused_by.is_empty();
-            let place = *self.places.entry(record.name.clone()).or_insert(self.cases.len());
+        let Report { run, merged, .. } = report;
+        let is_merged = merged.is_some();
+        for ticket in results {
+            let place = *self.places.entry(ticket.case).or_insert(self.cases.len());
             self.cases.resize_with(self.places.len(), Vec::new);
-            self.cases[place].push(Attempt {
-                record: renumbered(record, &numbers),
-                ranks: ranks.clone(),
-                is_explained,
-            });
+            self.cases[place].push((self.sources.len(), ticket));
         }
         let itself = MergedRun { id: run.id, ranks: (0..numbers.len()).collect() };
         for MergedRun { id, ranks } in merged.map_or(vec![itself], |merged| merged.runs) {
@@ -121,6 +166,7 @@ impl Fleet {
         all.notes.extend(
             run.notes.into_iter().map(|note| Finding { ranks: renumber(&mut note.ranks.iter()), ..note }),
         );
+        self.sources.push(Source { numbers, is_merged, replaced: Vec::new() });
     }
 
     /// Returns the rank's number in the fleet. Jobs of one GPU each all have local rank 0, so later ones get the next free.
@@ -148,27 +194,32 @@ impl Fleet {
         number
     }
 
-    /// A GPU that was replaced takes all evidence about it along, and with it the groups that it spoiled.
     fn forget(&mut self, rank: usize) {
         self.report.ranks[rank].health = None;
-        for attempts in &mut self.cases {
-            for attempt in mem::take(attempts) {
-                attempts.extend(
-                    without(&self.report.ranks, attempt.record, rank)
-                        .map(|record| Attempt { record, ..attempt }),
-                );
-            }
+        for source in self.sources.iter_mut().filter(|source| source.numbers.contains(&rank)) {
+            source.replaced.push(rank);
         }
     }
 
-    fn finish(self) -> Report {
-        let Self { mut report, mut merged, cases, .. } = self;
+    /// Only one case's results are in memory at a time.
+    fn finish(self, shelf: &mut Shelf) -> Result<Report> {
+        let Self { mut report, mut merged, sources, cases, .. } = self;
+        let mut skipped = Vec::new();
+        for tickets in cases {
+            let mut attempts = Vec::with_capacity(tickets.len());
+            for (source, ticket) in tickets {
+                attempts.extend(sources[source].attempt(&report.ranks, shelf.get(ticket)?));
+            }
+            skipped.extend(skipped_unlike_others(&report.ranks, &attempts));
+            let records = attempts.into_iter().map(|attempt| attempt.record).collect();
+            report.results.extend(combined(&report.ranks, records));
+        }
         // A run in which nothing ran is better described by the reason for its first skip.
         let is_vague = |gap: &Gap| gap.cause == GapCause::NothingRan;
         let mut explained: HashSet<String> =
             merged.gaps.iter().filter(|gap| !is_vague(gap)).flat_map(|gap| gap.nodes.clone()).collect();
         let mut skips = Vec::new();
-        for mut gap in cases.iter().flat_map(|attempts| skipped_unlike_others(&report.ranks, attempts)) {
+        for mut gap in skipped {
             gap.nodes.retain(|node| !explained.contains(node));
             explained.extend(gap.nodes.iter().cloned());
             if !gap.nodes.is_empty() {
@@ -177,10 +228,7 @@ impl Fleet {
         }
         merged.gaps.retain(|gap| !is_vague(gap) || !gap.nodes.iter().all(|node| explained.contains(node)));
         merged.gaps.extend(skips);
-        let records = |attempts: Vec<Attempt>| attempts.into_iter().map(|attempt| attempt.record).collect();
-        report.results =
-            cases.into_iter().filter_map(|attempts| combined(&report.ranks, records(attempts))).collect();
-        Report { merged: Some(merged), ..report }
+        Ok(Report { merged: Some(merged), ..report })
     }
 }
 

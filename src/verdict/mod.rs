@@ -3,7 +3,7 @@
 //! [`analyse`] gives every host a status and the run its outcome, from the evidence that the other modules gather:
 //! `speed` holds every timed part to its peers, its hardware and its past, `wrong` finds who caused a wrong result,
 //! `coverage` what was left undone, `hardware` and `inventory` read the sensors and the settings, and `network` and
-//! `launch` recognise a poor set-up. [`merge`] joins several runs into one. `compare` and `history` follow parts from run
+//! `launch` recognise a poor set-up. [`Merger`] joins several runs into one, with their results on a `shelf`. `compare` and `history` follow parts from run
 //! to run, by their `identity`. `parts` gives pages and exports the same rows that were judged.
 
 pub mod compare;
@@ -18,12 +18,13 @@ mod launch;
 mod merge;
 mod network;
 pub mod parts;
+mod shelf;
 pub mod speed;
 mod unused_rows;
 mod wrong;
 
 pub use judge::Criteria;
-pub use merge::merge;
+pub use merge::Merger;
 
 use crate::{figures, report::Report};
 
