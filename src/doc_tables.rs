@@ -68,7 +68,6 @@ fn a_stale_table_is_replaced_and_the_prose_is_kept() {
 }
 
 #[test]
-#[ignore = "the manual has no markers yet"]
 fn the_manual_has_each_table_once_and_current() {
     let tables = tables();
     let mut found = Vec::new();
