@@ -3,6 +3,7 @@
 mod attention;
 mod background;
 pub mod blas;
+mod crew;
 mod fp8;
 mod gemm;
 mod memory;

@@ -3,12 +3,13 @@
 use std::{ops::Range, sync::Arc};
 
 use anyhow::Result;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::crew::Crew;
 
 /// One thread per core. A rank with one core uses the calling thread.
 #[derive(Clone)]
 pub struct Threads {
-    pool: Option<Arc<ThreadPool>>,
+    crew: Option<Arc<Crew>>,
     size: usize,
 }
 
@@ -20,16 +21,13 @@ pub fn share(length: usize, unit: usize, index: usize, parts: usize) -> Range<us
 
 impl Threads {
     /// Only the calling thread.
-    pub const CALLER: Self = Self { pool: None, size: 1 };
+    pub const CALLER: Self = Self { crew: None, size: 1 };
 
     pub fn new(threads: usize, pin: &(dyn Fn(usize) + Sync)) -> Result<Self> {
         if threads <= 1 {
             return Ok(Self::CALLER);
         }
-        let name = |index: usize| format!("tpbench-{index}");
-        let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(name).build()?;
-        pool.broadcast(|thread| pin(thread.index()));
-        Ok(Self { pool: Some(Arc::new(pool)), size: threads })
+        Ok(Self { crew: Some(Arc::new(Crew::new(threads, pin)?)), size: threads })
     }
 
     pub fn size(&self) -> usize {
@@ -43,15 +41,8 @@ impl Threads {
 
     /// Runs `task` once on every thread, with that thread's index.
     pub fn each<T: Send>(&self, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
-        match &self.pool {
-            Some(pool) => {
-                let outcomes = pool.broadcast(|thread| {
-                    let scaled = thread.index() * self.size;
-                    let all = thread.num_threads();
-                    (scaled % all < self.size).then(|| task(scaled / all))
-                });
-                outcomes.into_iter().flatten().collect()
-            }
+        match &self.crew {
+            Some(crew) => crew.each(self.size, task),
             None => vec![task(0)],
         }
     }

@@ -1,13 +1,19 @@
 //! GEMM on the CPU. Each thread multiplies its own block of C, on one of three rungs.
 
+mod pack;
 mod packed;
+mod prefetch;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::{io, ops::Range};
 
 use anyhow::{Context, Result};
 use num_traits::Float;
+use pulp::Arch;
 
+use self::prefetch::Lines;
 pub use self::tile::Lane;
 use super::{
     blas::Blas,
@@ -22,10 +28,12 @@ use crate::{
     types::{Dtype, Kernel, Shape},
 };
 
-/// Below this many rows or columns of C, packing an operand costs as much as multiplying it.
+/// The columns of the widest vector. No tile is narrower than a vector.
 const THIN: usize = 16;
-/// Up to this many multiply-adds times the bytes of an element, one core is done before the others have woken.
-const SMALL: f64 = 16e6;
+/// A thread is worth its start from this many multiply-adds times the bytes of an element, which take about 6 us.
+const THREADS_WORTH: f64 = 3e6;
+/// Reading an element of A or B takes about as long as this many multiply-adds.
+const READ_COST: usize = 16;
 
 /// Fails with a `Skip` unless the CPU can run this GEMM.
 pub fn require(gemm: &Gemm) -> Result<()> {
@@ -43,10 +51,13 @@ pub fn run(pool: &Threads, gemm: &Gemm) -> Result<()> {
         Blas::for_gemm(gemm)?.run(pool.size(), gemm);
         return Ok(());
     }
-    let pool = if is_small(gemm) { &Threads::CALLER } else { pool };
+    let pool = match useful_threads(gemm) {
+        ..=1 => Threads::CALLER,
+        useful => pool.only(useful.min(pool.size())),
+    };
     match gemm.dtype() {
-        Dtype::Fp64 => multiply::<f64>(pool, gemm),
-        _ => multiply::<f32>(pool, gemm),
+        Dtype::Fp64 => multiply::<f64>(&pool, Arch::new(), gemm),
+        _ => multiply::<f32>(&pool, Arch::new(), gemm),
     }
 }
 
@@ -57,14 +68,20 @@ pub fn resolved(pool: &Threads, gemm: &Gemm) -> Resolved {
     Resolved { kernel: Some(gemm.kernel), threads: Some(pool.size()), ..Resolved::default() }
 }
 
-fn is_small(gemm: &Gemm) -> bool {
-    gemm.kernel == Kernel::Best && gemm.shape().flops() / 2.0 * gemm.dtype().bytes() as f64 <= SMALL
+fn useful_threads(gemm: &Gemm) -> usize {
+    let work = gemm.shape().flops() / 2.0 * gemm.dtype().bytes() as f64;
+    if gemm.kernel == Kernel::Best { (work / THREADS_WORTH) as usize } else { usize::MAX }
 }
 
-/// The rows and columns of a grid of `threads` blocks that are as nearly square as can be.
+/// The rows and columns of the grid of `threads` blocks whose largest block is done soonest.
 fn grid(threads: usize, m: usize, n: usize) -> (usize, usize) {
     let grids = (1..=threads).filter(|&rows| threads.is_multiple_of(rows)).map(|rows| (rows, threads / rows));
-    grids.min_by_key(|&(rows, cols)| m.div_ceil(rows) + n.div_ceil(cols)).unwrap_or((1, 1))
+    let cost = |&(rows, cols): &(usize, usize)| {
+        let height = m.div_ceil(rows);
+        let width = (n / THIN).div_ceil(cols) * THIN + n % THIN;
+        height * width + READ_COST * (height + width)
+    };
+    grids.min_by_key(cost).unwrap_or((1, 1))
 }
 
 /// A or B, indexed by row or column of C and by term of the sum, whatever its layout.
@@ -92,6 +109,23 @@ impl<T: Copy> Operand<'_, T> {
         Self { elements: &self.elements[side * self.side_step + term * self.term_step..], ..self }
     }
 
+    /// Whether it has so many rows or columns of C and so many terms, of which there are some.
+    #[inline(always)]
+    fn holds(&self, sides: usize, terms: usize) -> bool {
+        (sides - 1) * self.side_step + (terms - 1) * self.term_step < self.elements.len()
+    }
+
+    /// The cache lines of its first rows or columns of C and its first terms.
+    #[inline(always)]
+    fn lines(&self, sides: usize, terms: usize) -> Lines {
+        let first = self.elements.as_ptr();
+        if self.term_step == 1 {
+            Lines::new(first, sides, terms, self.side_step)
+        } else {
+            Lines::new(first, terms, sides, self.term_step)
+        }
+    }
+
     fn at(&self, side: usize, term: usize) -> &T {
         &self.elements[side * self.side_step + term * self.term_step]
     }
@@ -107,7 +141,7 @@ struct Block<'a, T> {
     k: usize,
 }
 
-fn multiply<T: Lane>(pool: &Threads, gemm: &Gemm) -> Result<()> {
+fn multiply<T: Lane>(pool: &Threads, arch: Arch, gemm: &Gemm) -> Result<()> {
     let Shape { m, n, k } = gemm.shape();
     let [a_k_major, b_k_major] = gemm.layout.k_major();
     // SAFETY: `T` is the GEMM's type, and its views outlive this call.
@@ -118,15 +152,19 @@ fn multiply<T: Lane>(pool: &Threads, gemm: &Gemm) -> Result<()> {
     let (grid_rows, grid_cols) = grid(pool.size(), m, n);
 
     let outcomes = pool.each(|index| {
-        let rows = share(m, 8, index / grid_cols, grid_rows);
-        let cols = share(n, 16, index % grid_cols, grid_cols);
+        let rows = share(m, 1, index / grid_cols, grid_rows);
+        let mut cols = share(n / THIN * THIN, THIN, index % grid_cols, grid_cols);
+        // The last block takes the odd columns, so that none is thin unless C is.
+        if index % grid_cols == grid_cols - 1 {
+            cols.end = n;
+        }
         let mut block = Block { a, b, c, rows, cols, k };
         match kernel {
             _ if block.rows.is_empty() || block.cols.is_empty() => {}
             Kernel::Naive => block.naive(),
             Kernel::Tiled => block.tiled(),
-            _ if m.min(n) < THIN || !packed::is_suited() => block.by_library(),
-            _ => packed::multiply(block)?,
+            _ if m == 1 || block.cols.len() < THIN || matches!(arch, Arch::Scalar) => block.by_library(),
+            _ => packed::multiply(arch, block)?,
         }
         Ok(())
     });
@@ -181,7 +219,7 @@ impl<T: Float + 'static> Block<'_, T> {
         }
     }
 
-    /// The `gemm` crate, which has kernels for thin shapes and for older processors.
+    /// The `gemm` crate, which has kernels for one row, for a few columns and for older processors.
     fn by_library(&mut self) {
         let a = self.a;
         let b = self.b;
