@@ -4,14 +4,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 use itertools::Itertools;
 
-use super::{
-    Benchmark, Experiments,
-    harness::Session,
-    tp::{WIDEST_IN_SUITE, job_info},
-};
+use super::{Benchmark, Experiments, harness::Session, tp::job_info};
 use crate::{
     flags::{LayerOptions, SeriesOptions},
-    layer::LayerRun,
+    layer::{LayerRun, WIDEST_BY_DEFAULT},
     types::{Regime, ScalingMode, Sizes, group_sizes, or_default},
 };
 
@@ -36,7 +32,7 @@ fn doubling(most: usize) -> Vec<usize> {
 fn usual_sizes(ranks: usize, tp: Option<usize>) -> Vec<usize> {
     match tp {
         Some(tp) => doubling((ranks / tp).max(1)).into_iter().map(|replicas| replicas * tp).collect(),
-        None => doubling(ranks.min(WIDEST_IN_SUITE)),
+        None => doubling(ranks.min(WIDEST_BY_DEFAULT)),
     }
 }
 

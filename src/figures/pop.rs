@@ -4,6 +4,9 @@ use itertools::Itertools;
 
 use crate::report::{DevicePop, Efficiencies, GpuTimes, HostPop, Pop, Rank, Times};
 
+/// A load balance below this is worth the name of a rank.
+const POOR_BALANCE: f64 = 0.9;
+
 fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
@@ -25,6 +28,7 @@ fn efficiencies(elapsed: f64, useful: f64, communication: f64, load_balance: f64
         load_balance,
         computation_scalability: None,
         global: None,
+        busiest_rank: None,
         elapsed_seconds: elapsed,
         useful_seconds: useful,
     }
@@ -33,8 +37,20 @@ fn efficiencies(elapsed: f64, useful: f64, communication: f64, load_balance: f64
 pub fn trees(ranks: &[Rank], times: &[Times]) -> Option<Pop> {
     let gpus: Option<Vec<GpuTimes>> = times.iter().map(|rank| rank.gpu).collect();
     let node = |times: &Times| ranks.get(times.rank).map(|rank| &rank.host);
-    (!times.is_empty())
-        .then(|| Pop { host: host(times, node, gpus.as_deref()), device: gpus.as_deref().map(device) })
+    let name_busiest = |tree: &mut Efficiencies, work: fn(&Times) -> f64| {
+        let busiest = times.iter().max_by(|a, b| work(a).total_cmp(&work(b)));
+        tree.busiest_rank = busiest.filter(|_| tree.load_balance < POOR_BALANCE).map(|times| times.rank);
+    };
+    let mut pop = Pop { host: host(times, node, gpus.as_deref()), device: gpus.as_deref().map(device) };
+    name_busiest(&mut pop.host.common, outside_mpi);
+    if let Some(device) = &mut pop.device {
+        name_busiest(&mut device.common, |times| times.gpu.map_or(0.0, |gpu| gpu.useful));
+    }
+    (!times.is_empty()).then_some(pop)
+}
+
+fn outside_mpi(times: &Times) -> f64 {
+    (times.elapsed - times.mpi).max(0.0)
 }
 
 /// The elapsed time is the slowest rank's, since a rank that ends early would wait for it in MPI.
@@ -43,7 +59,6 @@ fn host<Node: Eq + std::hash::Hash>(
     node: impl Fn(&Times) -> Node,
     gpus: Option<&[GpuTimes]>,
 ) -> HostPop {
-    let outside_mpi = |times: &Times| (times.elapsed - times.mpi).max(0.0);
     let elapsed = most(times.iter().map(|times| times.elapsed));
     let by_node = times.iter().map(|times| (node(times), outside_mpi(times))).into_group_map();
     let average = mean(times.iter().map(outside_mpi));
@@ -112,9 +127,11 @@ mod tests {
             useful,
             active,
         });
-        let times = gpus.map(|gpu| Times { rank: 0, elapsed: 10.0, mpi: 0.0, gpu: Some(gpu) });
+        let times =
+            [0, 1].map(|index| Times { rank: 4 + index, elapsed: 10.0, mpi: 0.0, gpu: Some(gpus[index]) });
         let pop = trees(&[], &times).unwrap();
         assert_eq!((pop.host.offload, pop.host.common.parallel), (Some(0.25), 0.25));
+        assert_eq!((pop.host.common.busiest_rank, pop.working().busiest_rank), (None, Some(4)));
         let DevicePop { common, orchestration, .. } = scaled(pop.clone(), &pop, 0.5).device.unwrap();
         assert_eq!(
             (common.parallel, common.communication, common.load_balance, orchestration),

@@ -41,7 +41,7 @@ pub use operation::{
     Action, AttentionOp, AttentionOpGradients, Communication, Compute, GemmOp, Message, Operation, SliceCopy,
 };
 pub use replicas::GRADIENT_QUEUE;
-pub use run::{JobInfo, LayerRun, NCCL_SMS, StepSeconds};
+pub use run::{JobInfo, LayerRun, NCCL_SMS, StepSeconds, WIDEST_BY_DEFAULT};
 pub use schedule::Schedule;
 #[cfg(test)]
 pub use sharding::Form;

@@ -19,6 +19,9 @@ use crate::{
 /// The SMs that Transformer Engine leaves to its reduce-scatter.
 pub const NCCL_SMS: usize = 16;
 
+/// The widest layer that runs unless a flag asks for a wider one. Real jobs add replicas beyond it.
+pub const WIDEST_BY_DEFAULT: usize = 16;
+
 /// What the cases of a layer depend on, besides the flags.
 pub struct JobInfo {
     pub device: DeviceKind,

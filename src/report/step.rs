@@ -22,7 +22,7 @@ pub struct Interval {
     pub across_replicas: bool,
     pub start: f64,
     pub end: f64,
-    /// Of a fused GEMM that waits for its input inside the kernel: how much longer it took than without overlap.
+    /// Of a fused GEMM that waits for its input inside the kernel: how much longer it took than without communication.
     pub wait: Option<f64>,
     /// Of a GEMM or of attention.
     pub flops: Option<f64>,
@@ -147,6 +147,8 @@ pub struct Efficiencies {
     pub computation_scalability: Option<f64>,
     /// On scaling points: parallel efficiency times computation scalability.
     pub global: Option<f64>,
+    /// Where the load balance is under 90%: the rank with the most work, for which the others wait.
+    pub busiest_rank: Option<usize>,
     pub elapsed_seconds: f64,
     pub useful_seconds: f64,
 }

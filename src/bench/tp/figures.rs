@@ -10,7 +10,7 @@ use crate::{
     layer::{LayerRun, StepSeconds},
     report::{GpuTimes, Interval, Label, Record, Timeline, Times},
     statistics::{median, sorted},
-    types::{DeviceKind, Overlap, Transport},
+    types::{DeviceKind, Transport},
 };
 
 /// The ranks whose timelines a record keeps.
@@ -61,7 +61,7 @@ impl ScheduleTimes {
             runtime: mean(|sample| sample.runtime),
             forward: mean(|sample| sample.forward),
             backward: mean(|sample| sample.backward),
-            compute: mean(|sample| sample.busy(|interval| !interval.communicates)),
+            compute: mean(SampleTimes::compute),
             communication: mean(|sample| sample.busy(|interval| interval.communicates)),
             active: mean(|sample| sample.busy(|_| true)),
             per_gradient_byte: mean(|sample| Interval::per_gradient_byte(&sample.intervals)),
@@ -111,11 +111,9 @@ impl StepTimes {
         self.case.noise.max(self.compute_only().noise).max(self.serial().noise)
     }
 
-    /// A fused GEMM waits for its input inside the kernel, so no more of its time is useful than it takes alone.
-    fn for_pop(&self, rank: usize, device: DeviceKind, is_fused: bool) -> Times {
+    fn for_pop(&self, rank: usize, device: DeviceKind) -> Times {
         let ScheduleTimes { host, mpi, runtime, forward, backward, compute, active, .. } = self.case;
-        let useful = if is_fused { compute.min(self.compute_only().compute) } else { compute };
-        let gpu = GpuTimes { runtime, elapsed: (forward + backward).max(active), useful, active };
+        let gpu = GpuTimes { runtime, elapsed: (forward + backward).max(active), useful: compute, active };
         Times { rank, elapsed: host, mpi, gpu: (device == DeviceKind::Cuda).then_some(gpu) }
     }
 
@@ -154,9 +152,8 @@ impl LayerRun {
         let staged = self.device == DeviceKind::Cuda && self.comm == Transport::Mpi && self.ranks() > 1;
         record.labels.extend(staged.then_some(Label::Staged));
         let timelines = group.iter().map(|(rank, times)| times.timeline(*rank));
-        let is_fused = record.resolved.overlap == Some(Overlap::Fused);
         Record {
-            times: group.iter().map(|(rank, times)| times.for_pop(*rank, self.device, is_fused)).collect(),
+            times: group.iter().map(|(rank, times)| times.for_pop(*rank, self.device)).collect(),
             timeline: timelines.filter(|line| !line.overlapped.is_empty()).collect(),
             ..record
         }
@@ -166,35 +163,6 @@ impl LayerRun {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn schedule(step: f64, compute: f64) -> ScheduleTimes {
-        ScheduleTimes {
-            step,
-            noise: 0.0,
-            host: step,
-            mpi: 0.0,
-            runtime: step,
-            forward: step / 2.0,
-            backward: step / 2.0,
-            compute,
-            communication: step,
-            active: step,
-            per_gradient_byte: 0.0,
-            intervals: Vec::new(),
-        }
-    }
-
-    #[test]
-    fn the_waits_inside_a_fused_gemm_are_not_useful() {
-        let times = StepTimes {
-            case: schedule(100.0, 68.0),
-            compute_only: Some(schedule(42.0, 42.0)),
-            unreduced: None,
-            serial: None,
-        };
-        let useful = |is_fused| times.for_pop(0, DeviceKind::Cuda, is_fused).gpu.unwrap().useful;
-        assert_eq!([useful(true), useful(false)], [42.0, 68.0]);
-    }
 
     #[test]
     fn a_hidden_share_needs_an_exposure_well_above_the_noise() {

@@ -15,13 +15,10 @@ use super::{Benchmark, Experiment, Experiments, harness::Session};
 use crate::{
     cluster::comm,
     flags::LayerOptions,
-    layer::{JobInfo, LayerRun},
+    layer::{JobInfo, LayerRun, WIDEST_BY_DEFAULT},
     report::Record,
     types::{DeviceKind, Overlap, Sizes, Transport},
 };
-
-/// The suite's widest group, so that it takes no longer on thousands of ranks.
-pub const WIDEST_IN_SUITE: usize = 16;
 
 /// The job as the layer's flags need to know it. All ranks must call it.
 pub fn job_info(session: &Session) -> JobInfo {
@@ -55,7 +52,7 @@ impl Benchmark for Options {
 }
 
 pub fn suite(session: &Session) -> Result<Experiments> {
-    let ranks = Some(Sizes(vec![session.nodes.ranks().min(WIDEST_IN_SUITE)]));
+    let ranks = Some(Sizes(vec![session.nodes.ranks().min(WIDEST_BY_DEFAULT)]));
     Options { ranks, ..Options::default() }.experiments(session)
 }
 

@@ -14,6 +14,7 @@ mod links;
 mod megatron;
 mod overview;
 mod plan;
+mod pop;
 pub mod roofline;
 mod scaling;
 mod step;

@@ -23,6 +23,11 @@ const SHORTLIST: usize = 8;
 const MOST_ROWS: usize = 300;
 const GIB: f64 = (1 << 30) as f64;
 const CAVEAT: &str = "These times are what the hardware allows. A framework has overheads of its own, so expect a longer step.";
+const KEY: [&str; 3] = [
+    "tp, pp, dp, cp: tensor-, pipeline-, data- and context-parallel widths; virtual: interleaved chunks per stage",
+    "SP: sequence-parallel; MFU: the model's FLOP/s over the GPUs' peak; memory: that of the fullest GPU",
+    "compute to data: shares of the step. Each kind of parallelism counts only where nothing hides it",
+];
 
 /// One part of a step's time or of a GPU's memory.
 struct Part {
@@ -154,7 +159,7 @@ pub fn layouts(report: &Report, view: View) -> Topic {
     let shortlist = shortlist(report);
     let best = with_columns(Table::of(shortlist.iter().copied())).block();
     let all = format!("All {}", plural(report.layouts.len(), "layout"));
-    let blocks = match view {
+    let mut blocks = match view {
         View::Text => vec![best, Block::Note(format!("{all}, and what they rest on: --format tables"))],
         View::Tables | View::Markdown => vec![with_columns(Table::of(&report.layouts)).block()],
         View::Html if report.layouts.len() == shortlist.len() => vec![figures(report, &shortlist), best],
@@ -163,6 +168,7 @@ pub fn layouts(report: &Report, view: View) -> Topic {
             vec![figures(report, &shortlist), best, rest]
         }
     };
+    blocks.insert(if view == View::Html { 2 } else { 1 }, Block::lines(KEY.map(str::to_owned)));
     Topic::new("Layouts", blocks)
 }
 

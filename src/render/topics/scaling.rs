@@ -2,15 +2,16 @@
 
 use itertools::Itertools;
 
-use super::{grouped, step};
+use super::{grouped, pop, step};
 use crate::{
+    layer::WIDEST_BY_DEFAULT,
     render::{
         View,
         block::{Block, Table, Topic},
         chart::{Axis, Chart, Figure, Hue, Line, MOST_FIGURES, MOST_LINES, Mark, Pen, heights},
         words::{Contrast, bracketed, common_labels, other_labels, plural},
     },
-    report::{BenchmarkName, Heads, Label, Point, Report, Series},
+    report::{BenchmarkName, Heads, Kind, Label, Point, Report, Series},
     types::{
         DeviceKind, LayerKind, ScalingMode, format_bytes,
         units::{Quantity, byte_rate, percent, ratio, seconds, seconds_between},
@@ -19,6 +20,7 @@ use crate::{
 
 const SEE_PLAN: &str =
     "For the layout to train with, ask `tpbench plan`: it also weighs pipelines, replicas and ZeRO.";
+const POP_KEY: &str = "POP: efficiency = compute (the kernels' speed) x load balance x communication (x orchestration, on a GPU)";
 
 /// The series with at least `fewest_widths`. A page joins a layer's kernels and overlaps in one chart and one table.
 pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
@@ -34,10 +36,45 @@ pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
     } else {
         blocks.extend(shown.flat_map(|series| Study::of(&[series]).blocks(report, view)));
     }
+    if !blocks.is_empty() {
+        blocks.push(Block::lines(left_out(report).into_iter().chain(key(report))));
+    }
     if matches!(view, View::Tables | View::Markdown) {
-        blocks.extend(step::efficiencies(report.measured(BenchmarkName::Scale)));
+        blocks.extend(pop::efficiencies(report.measured(BenchmarkName::Scale), view));
     }
     Topic::new("Scaling", blocks)
+}
+
+/// The widths at which a run has not measured a layer, although the job has the ranks.
+fn left_out(report: &Report) -> Vec<String> {
+    let sharded =
+        report.scaling.iter().filter(|series| series.layer.tp.is_none() && report.kind == Kind::Run);
+    let widths = sharded.clone().flat_map(|series| &series.points).map(|point| point.rank_count);
+    let widths = widths.sorted().dedup().collect_vec();
+    let mut lines = Vec::new();
+    let strong = sharded.filter(|series| series.mode == ScalingMode::Strong);
+    for block in strong.filter_map(|series| series.layer.layer().block).unique() {
+        lines.extend(widths.iter().filter(|&&width| !block.splits_over(width)).map(|width| {
+            format!(
+                "The block leaves out width {width}, which cannot divide its {} query and {} KV heads.",
+                block.heads, block.kv_heads
+            )
+        }));
+    }
+    if widths.last() == Some(&WIDEST_BY_DEFAULT) && report.ranks.len() > WIDEST_BY_DEFAULT {
+        lines.push(format!(
+            "Widths above {WIDEST_BY_DEFAULT} are left out: `scale --ranks` runs them, and `scale --tp` adds replicas instead."
+        ));
+    }
+    lines
+}
+
+/// What the terms in the series' titles and tables mean, as far as those have them.
+fn key(report: &Report) -> impl Iterator<Item = String> {
+    let has_settings =
+        report.scaling.iter().any(|series| series.layer.chunks.or(series.layer.comm_sms).is_some());
+    let has_pop = report.scaling.iter().flat_map(|series| &series.points).any(|point| point.pop.is_some());
+    has_settings.then_some(step::OVERLAP_KEY).into_iter().chain(has_pop.then_some(POP_KEY)).map(str::to_owned)
 }
 
 /// What a prediction of scaling advises, in a few words.
@@ -259,7 +296,7 @@ fn speed_table(rows: Table<(&String, &Point)>, common: &[Label]) -> Block {
         .right("POP: compute", |(_, point)| {
             point.pop.as_ref()?.working().computation_scalability.map(percent)
         })
-        .right("balance", |(_, point)| Some(percent(point.pop.as_ref()?.working().load_balance)))
+        .right("balance", |(_, point)| Some(pop::load_balance(point.pop.as_ref()?.working())))
         .right("comm", |(_, point)| Some(percent(point.pop.as_ref()?.working().communication)))
         .right("orchestration", |(_, point)| {
             Some(percent(point.pop.as_ref()?.device.as_ref()?.orchestration))

@@ -5,8 +5,9 @@ use std::{cmp::Reverse, collections::HashSet};
 use itertools::Itertools;
 use maud::html;
 
-use super::{grouped, usable};
+use super::{grouped, pop, usable};
 use crate::{
+    layer::GRADIENT_QUEUE,
     render::{
         View,
         block::{Block, Table, Topic},
@@ -17,17 +18,19 @@ use crate::{
         words::{Contrast, labelled, plural},
     },
     report::{
-        BenchmarkName, DevicePop, Efficiencies, Interval, Pop, Record, Report,
+        BenchmarkName, Interval, Record, Report, Timeline,
         case::{LayerCase, overlap_name},
     },
     types::{
-        LayerKind, ScalingMode,
-        units::{Quantity, byte_rate, flop_rate, percent, ratio, seconds},
+        LayerKind, Overlap, ScalingMode,
+        units::{Quantity, byte_rate, flop_rate, ratio, seconds},
     },
 };
 
 const MOST_STEPS_IN_TEXT: usize = 4;
 const MOST_STEPS_ON_PAGE: usize = 8;
+pub const OVERLAP_KEY: &str =
+    "an overlap such as chunked4-sms16: its kind, its 4 chunks, and the 16 SMs that it leaves to NCCL";
 
 /// For text: the step of the fastest result of each layer and width.
 pub fn fastest(report: &Report, records: &[&Record], view: View) -> Vec<Block> {
@@ -36,9 +39,8 @@ pub fn fastest(report: &Report, records: &[&Record], view: View) -> Vec<Block> {
     let alike = grouped(steps, |step| (step.case.title(), step.record.rank_count)).into_iter();
     let fastest = alike.filter_map(|steps| steps.into_iter().min_by(|a, b| time(a).total_cmp(&time(b))));
     let mut blocks = fastest.take(MOST_STEPS_IN_TEXT).flat_map(|step| step.blocks()).collect_vec();
-    if view != View::Text {
-        blocks.extend(efficiencies(records.iter().copied()));
-    }
+    blocks.extend(pop::efficiencies(records.iter().copied(), view));
+    blocks.push(key(records));
     blocks
 }
 
@@ -54,13 +56,52 @@ pub fn topic(report: &Report) -> Topic {
     let mut blocks = steps.next().iter().flat_map(Step::blocks).collect_vec();
     blocks.push(Block::folded(plural(steps.len(), "more step"), steps.flat_map(|step| step.blocks())));
     blocks.push(Block::Figures(against_speed(report)));
-    blocks.extend(efficiencies(usable(report).filter(|record| record.benchmark() == BenchmarkName::Tp)));
+    let of_tp = usable(report).filter(|record| record.benchmark() == BenchmarkName::Tp);
+    blocks.extend(pop::efficiencies(of_tp, View::Html));
+    blocks.push(key(&usable(report).filter(|record| !record.timeline.is_empty()).collect_vec()));
     Topic::new("Inside a step", blocks)
 }
 
-/// A point of weak scaling is a layer that no model has.
+/// What the terms in the tables of these layers mean, as far as those have them.
+fn key(records: &[&Record]) -> Block {
+    let any = |applies: fn(&Record) -> bool| records.iter().any(|record| applies(record));
+    let terms = [
+        (any(has_overlap_settings), OVERLAP_KEY),
+        (
+            any(ran_another_overlap),
+            "an overlap in brackets: the one that ran, since `best` chose it or one rank has none",
+        ),
+        (
+            any(|record| record.rank_count > 1),
+            "exposed: what communication adds to the step; hidden: how much of that without overlap is saved",
+        ),
+        (
+            any(|record| record.timeline.iter().any(|line| !line.serial.is_empty())),
+            "alone: an operation's time in the step without overlap; slowdown: its time in this step over that",
+        ),
+        (
+            any(|record| {
+                record.timeline.iter().flat_map(|line| &line.overlapped).any(|own| own.wait.is_some())
+            }),
+            "waiting: the part of a fused GEMM's time in which it lacks its input. Slowdown and rate leave it out",
+        ),
+    ];
+    Block::lines(terms.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line.to_owned()))
+}
+
+fn has_overlap_settings(record: &Record) -> bool {
+    let asked = record.case.of().and_then(|case: &LayerCase| case.chunks.or(case.comm_sms));
+    asked.or(record.resolved.chunks).or(record.resolved.comm_sms).is_some()
+}
+
+fn ran_another_overlap(record: &Record) -> bool {
+    let asked = record.case.of().map(|case: &LayerCase| case.overlap);
+    record.resolved.overlap != asked && (record.rank_count > 1 || asked != Some(Overlap::Best))
+}
+
+/// A point of weak scaling is a layer that no model has, unless it has replicas.
 fn is_weak(record: &Record) -> bool {
-    record.case.of().is_some_and(|case: &LayerCase| case.mode == Some(ScalingMode::Weak))
+    record.case.of().is_some_and(|case: &LayerCase| case.mode == Some(ScalingMode::Weak) && case.tp.is_none())
 }
 
 /// A result that has a timeline.
@@ -81,7 +122,7 @@ impl<'a> Step<'a> {
             Block::Heading(format!("step of {}", self.record.name)),
             Block::Figures(Vec::from_iter(self.timeline())),
             self.operations(),
-            Block::Lines(self.record.pop.as_deref().map(pop_products).unwrap_or_default()),
+            Block::Lines(self.record.pop.as_deref().map(pop::products).unwrap_or_default()),
         ]
     }
 
@@ -101,14 +142,22 @@ impl<'a> Step<'a> {
     }
 
     /// A row for all launches of each operation of the first timeline. With overlap, the shares add up to over 100%.
+    /// The slowdown and the rate are of its work, without a fused GEMM's waits.
     fn operations(&self) -> Block {
-        let intervals = &self.record.timeline[0].overlapped;
+        let Timeline { overlapped: intervals, serial, .. } = &self.record.timeline[0];
         let step = intervals.iter().map(|interval| interval.end).fold(f64::MIN_POSITIVE, f64::max);
         let operations = grouped(intervals, |interval| (&interval.name, interval.phase));
         let time = |launches: &[&Interval]| Interval::busy(launches.iter().copied());
         let longest = operations.iter().map(|launches| time(launches)).fold(0.0, f64::max);
+        let wait = |launches: &[&Interval]| launches.iter().filter_map(|launch| launch.wait).sum1::<f64>();
+        let work = |launches: &[&Interval]| time(launches) - wait(launches).unwrap_or(0.0);
+        let alone = |launches: &[&Interval]| {
+            let same =
+                serial.iter().filter(|own| own.name == launches[0].name && own.phase == launches[0].phase);
+            Some(Interval::busy(same)).filter(|&seconds| seconds > 0.0)
+        };
         let rate = |launches: &[&Interval]| {
-            let seconds = Some(time(launches)).filter(|&seconds| seconds > 0.0)?;
+            let seconds = Some(work(launches)).filter(|&seconds| seconds > 0.0)?;
             let flops: Option<f64> = launches.iter().map(|launch| launch.flops).sum();
             let bytes: Option<f64> = launches.iter().map(|launch| launch.bytes).sum();
             match flops {
@@ -120,6 +169,9 @@ impl<'a> Step<'a> {
             .left("pass", |launches| Some(launches[0].phase))
             .left("operation", |launches| Some(&launches[0].name))
             .right("time", |launches| Some(seconds(time(launches))))
+            .right("waiting", |launches| wait(launches).map(seconds))
+            .right("alone", |launches| alone(launches).map(seconds))
+            .right("slowdown", |launches| Some(ratio(work(launches) / alone(launches)?)))
             .right("share", |launches| Some(format!("{:.1}%", 100.0 * (time(launches) / step))))
             .right("rate", rate)
             .pictures("", |launches| Some(bar(time(launches) / longest, self.hue(launches[0]).colour())))
@@ -145,7 +197,11 @@ impl<'a> Step<'a> {
                         end: *end,
                         hue: self.hue(interval),
                     });
-                queues_shown.push((format!("{prefix}queue {}", intervals[0].queue), stretches.collect_vec()));
+                let lane = match intervals[0].queue {
+                    GRADIENT_QUEUE if intervals[0].across_replicas => "replicas".to_owned(),
+                    queue => format!("queue {queue}"),
+                };
+                queues_shown.push((format!("{prefix}{lane}"), stretches.collect_vec()));
             }
         }
         let all = || queues_shown.iter().flat_map(|(_, stretches)| stretches);
@@ -160,52 +216,6 @@ impl<'a> Step<'a> {
         let figure = Figure::new(labelled("Timeline", &[record]), body).width(Width::Whole);
         Some(figure.note(rank.unwrap_or_default()))
     }
-}
-
-fn factors(Efficiencies { load_balance, communication, .. }: &Efficiencies) -> String {
-    format!("load balance {} x communication {}", percent(*load_balance), percent(*communication))
-}
-
-/// The device's parallel efficiency as a product of its factors.
-pub fn device_product(DevicePop { common, orchestration, .. }: &DevicePop) -> String {
-    format!(
-        "POP device: parallel efficiency {} = {} x orchestration {}",
-        percent(common.parallel),
-        factors(common),
-        percent(*orchestration)
-    )
-}
-
-/// The device's and the host's parallel efficiency, each as a product of its factors.
-fn pop_products(Pop { host, device }: &Pop) -> Vec<String> {
-    // A host that only launches kernels has an offload efficiency near 0, which as a factor would hide the others.
-    let of_host = match host.offload {
-        None => format!("parallel efficiency {} = {}", percent(host.common.parallel), factors(&host.common)),
-        Some(offload) => format!(
-            "MPI parallel efficiency {} = {}; offload {}",
-            percent(host.common.load_balance * host.common.communication),
-            factors(&host.common),
-            percent(offload)
-        ),
-    };
-    device.iter().map(device_product).chain([format!("POP host: {of_host}")]).collect()
-}
-
-/// The POP efficiencies of whatever runs the GEMMs. A lone rank neither waits nor communicates, so it has no row.
-pub fn efficiencies<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Block> {
-    let shared = records.into_iter().filter(|record| record.rank_count > 1);
-    let rows = shared.filter_map(|record| Some((&record.name, record.pop.as_deref()?))).collect_vec();
-    if rows.is_empty() {
-        return Vec::new();
-    }
-    let title = "POP efficiencies: parallel = load balance x communication x orchestration (on a GPU)";
-    let table = Table::of(rows)
-        .left("case", |(name, _)| Some(name))
-        .shares("parallel", |(_, pop)| Some(pop.working().parallel))
-        .shares("load balance", |(_, pop)| Some(pop.working().load_balance))
-        .shares("communication", |(_, pop)| Some(pop.working().communication))
-        .shares("orchestration", |(_, pop)| Some(pop.device.as_ref()?.orchestration));
-    vec![Block::Heading(title.to_owned()), table.block()]
 }
 
 /// The faster a layer's kernel, the more its communication weighs.

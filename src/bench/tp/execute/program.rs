@@ -61,6 +61,8 @@ pub struct Prepared {
     pub dependencies: Vec<Dependency>,
     /// The parts of a later GEMM that may start once this has ended.
     pub opens: Vec<GemmPart>,
+    /// Whether it is a GEMM that waits for parts of its input inside the kernel.
+    pub is_gated: bool,
     /// Whether another queue waits for its end.
     pub awaited: bool,
     pub span: Span,
@@ -144,6 +146,7 @@ impl Program<'_> {
             launch,
             dependencies,
             opens: Vec::new(),
+            is_gated: false,
             awaited: false,
             span: prepared_span!(kind, size = size, "{}", operation.name),
             start: self.device().event()?,
@@ -217,6 +220,7 @@ impl Program<'_> {
         }
         let operation = Operation { action: Action::Compute(Compute::Gemm(unsplit)), ..blocks[0].clone() };
         let launch = self.add(&operation, gemm.clone(), &after)?;
+        self.prepared[launch].is_gated = !parts.gated.is_empty();
         self.places.extend(parts.order.iter().map(|&index| Place { launch, part: Some(part(index)) }));
         Ok(true)
     }

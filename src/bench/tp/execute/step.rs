@@ -40,6 +40,22 @@ impl SampleTimes {
     pub fn busy(&self, chosen: impl Fn(&Interval) -> bool) -> f64 {
         Interval::busy(self.intervals.iter().filter(|interval| chosen(interval)))
     }
+
+    /// The time during which kernels worked.
+    pub fn compute(&self) -> f64 {
+        let waits: f64 = self.intervals.iter().filter_map(|interval| interval.wait).sum();
+        self.busy(|interval| !interval.communicates) - waits
+    }
+
+    /// No event can time a wait inside a kernel. It is what a gated GEMM takes beyond its FLOP at the rate that it has
+    /// in a step of compute `alone`.
+    pub fn find_waits(&mut self, alone: &Self) {
+        for gated in self.intervals.iter_mut().filter(|interval| interval.wait.is_some()) {
+            let whole = alone.intervals.iter().find(|own| own.name == gated.name && own.phase == gated.phase);
+            let work = whole.and_then(|whole| Some(whole.seconds() * gated.flops? / whole.flops?));
+            gated.wait = work.map(|work| (gated.seconds() - work).max(0.0));
+        }
+    }
 }
 
 /// The events around a step's two passes.
@@ -210,8 +226,9 @@ impl<'a> Step<'a> {
             let communication = prepared.operation.action.communication();
             !matches!(communication, Some(Communication::ClearToSend { .. } | Communication::Wait { .. }))
         });
-        let interval = |Prepared { operation, start, end, .. }: &Prepared| {
-            Ok(operation.interval(start.seconds_since(origin)?, end.seconds_since(origin)?))
+        let interval = |Prepared { operation, start, end, is_gated, .. }: &Prepared| {
+            let interval = operation.interval(start.seconds_since(origin)?, end.seconds_since(origin)?);
+            Ok(Interval { wait: is_gated.then_some(0.0), ..interval })
         };
         working.map(interval).collect()
     }
@@ -280,24 +297,41 @@ impl Measurable for Step<'_> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn overlapping_intervals_count_once() {
-        let interval = |(start, end)| Interval {
-            name: String::new(),
+    fn interval(name: &str, start: f64, end: f64) -> Interval {
+        Interval {
+            name: name.to_owned(),
             phase: Phase::Forward,
             queue: 0,
-            communicates: true,
+            communicates: false,
             across_replicas: false,
-            wait: None,
             start,
             end,
-            flops: None,
+            wait: None,
+            flops: Some(2.0),
             bytes: None,
-        };
-        let sample = SampleTimes {
-            intervals: [(6.0, 7.0), (1.0, 4.0), (2.0, 3.0), (3.0, 5.0)].map(interval).into(),
-            ..SampleTimes::default()
-        };
-        assert_eq!(sample.busy(|_| true), 5.0);
+        }
+    }
+
+    fn sample(intervals: &[Interval]) -> SampleTimes {
+        SampleTimes { intervals: intervals.to_vec(), ..SampleTimes::default() }
+    }
+
+    #[test]
+    fn overlapping_intervals_count_once() {
+        let spans = [(6.0, 7.0), (1.0, 4.0), (2.0, 3.0), (3.0, 5.0)];
+        assert_eq!(sample(&spans.map(|(start, end)| interval("", start, end))).busy(|_| true), 5.0);
+    }
+
+    /// `up` runs in two launches, and `down` is slowed but never waits.
+    #[test]
+    fn the_waits_inside_a_fused_gemm_are_not_compute() {
+        let half = |start, end| Interval { wait: Some(0.0), flops: Some(1.0), ..interval("up", start, end) };
+        let mut fused = sample(&[half(0.0, 7.0), half(7.0, 8.5), interval("down", 8.5, 13.5)]);
+        fused.find_waits(&sample(&[interval("up", 0.0, 4.0), interval("down", 4.0, 8.0)]));
+        assert_eq!(
+            fused.intervals.iter().map(|interval| interval.wait).collect_vec(),
+            [Some(5.0), Some(0.0), None]
+        );
+        assert_eq!(fused.compute(), 8.5);
     }
 }

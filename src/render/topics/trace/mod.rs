@@ -5,7 +5,7 @@ mod pictures;
 
 use itertools::Itertools;
 
-use super::{about, findings, step};
+use super::{about, findings, pop};
 use crate::{
     render::{
         View,
@@ -117,7 +117,7 @@ fn ranks(report: &Report, trace: &Trace, most: usize) -> Vec<Block> {
             .left("host", |rank| rank.host.as_ref().filter(|_| has_hosts).map(|host| shorten(host, 24)));
         with_parts(table, |rank| by_rank.get(&rank.time.rank).cloned().unwrap_or_default())
     }));
-    blocks.push(Block::Lines(vec![step::device_product(&trace.pop)]));
+    blocks.push(Block::Lines(vec![pop::device_product(&trace.pop)]));
     blocks
 }
 
