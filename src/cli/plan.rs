@@ -18,7 +18,7 @@ use crate::{
     },
     report::{AttentionForm, Case, Kind, Recompute, Report, Status},
     types::{
-        DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, format_bytes, parse_count_up_to,
+        DeviceKind, Dtype, Kernel, ModelConfig, Overlap, Sizes, format_bytes, or_sizes, parse_count_up_to,
         parse_memory, parse_percent,
     },
 };
@@ -91,10 +91,6 @@ pub struct Options {
     machine: MachineOptions,
 }
 
-fn listed(sizes: &Option<Sizes>) -> Vec<usize> {
-    sizes.clone().map(|sizes| sizes.0).unwrap_or_default()
-}
-
 impl Options {
     fn gpu_memory(&self, source: &Report) -> Result<usize> {
         let smallest = source.ranks.iter().filter_map(|rank| rank.device.memory_bytes).min();
@@ -129,11 +125,11 @@ impl Options {
                 ranks_per_node,
                 can_overlap: !self.no_overlap,
                 has_userbuffers: !self.no_overlap && job.device == DeviceKind::Cuda && dtype.bytes() <= 2,
-                tp: listed(&self.tp),
-                pp: listed(&self.pp),
-                virtual_stages: listed(&self.virtual_stages),
-                cp: listed(&self.cp),
-                micro_batch: listed(&self.micro_batch),
+                tp: or_sizes(&self.tp, &[]),
+                pp: or_sizes(&self.pp, &[]),
+                virtual_stages: or_sizes(&self.virtual_stages, &[]),
+                cp: or_sizes(&self.cp, &[]),
+                micro_batch: or_sizes(&self.micro_batch, &[]),
                 recompute: self.recompute.clone(),
                 zero: self.zero.clone(),
                 sequence_parallel: self.sequence_parallel.clone(),

@@ -59,7 +59,7 @@ pub fn keep(report: &mut Report, model: Option<&str>) -> Option<Finding> {
             BenchmarkName::Tp | BenchmarkName::Scale | BenchmarkName::Copy => &from_layers,
             _ => &from_devices,
         };
-        without(record, &report.ranks, left_out)
+        at_healthy_median(record, &report.ranks, left_out)
     });
     report.results = results.collect();
     report.ranks.retain(|rank| !is_other(rank));
@@ -70,7 +70,7 @@ pub fn keep(report: &mut Report, model: Option<&str>) -> Option<Finding> {
 }
 
 /// The result at the median of the groups that have none of `left_out`, if there is such a group.
-fn without(mut record: Record, ranks: &[Rank], left_out: &BTreeSet<usize>) -> Option<Record> {
+fn at_healthy_median(mut record: Record, ranks: &[Rank], left_out: &BTreeSet<usize>) -> Option<Record> {
     let is_clean = |group: &[usize]| group.iter().all(|rank| !left_out.contains(rank));
     if record.members.iter().all(|rank| !left_out.contains(rank)) {
         return Some(record);

@@ -69,6 +69,13 @@ fn scaling_follows_the_given_mode_and_widths() {
 }
 
 #[test]
+fn a_width_that_the_block_leaves_out_is_named() {
+    let layers = "--layer column,block --tokens 4 --hidden 8 --ffn 8 --heads 2 --head-dim 4";
+    let ran = quick_cpu(&format!("scale {layers} --mode strong --ranks 2,3")).on_ranks(3).exits(0);
+    assert!(ran.stdout.contains("The block leaves out width 3, which cannot divide its 2 query"), "{ran}");
+}
+
+#[test]
 fn points_with_unequal_cores_per_rank_give_no_advice() {
     let mut report = quick_cpu("scale --mode strong --tokens 5 --hidden 7 --ffn 11").on_ranks(2).passes();
     let mut with_cores = |cores: [usize; 2]| {

@@ -176,6 +176,41 @@ fn a_result_explains_its_step() {
     );
 }
 
+/// The cells of the first line of `text` that starts with `first`, after those words.
+#[track_caller]
+fn row(text: &str, first: &str) -> String {
+    let mut lines = text.lines().map(|line| line.split_whitespace().join(" "));
+    lines
+        .find_map(|line| Some(line.strip_prefix(first)?.trim().to_owned()))
+        .unwrap_or_else(|| panic!("{first}: {text}"))
+}
+
+#[test]
+fn the_trees_of_several_overlaps_stand_side_by_side_and_name_the_slow_rank() {
+    let layer = "tp --layer column --overlap none,backward --tokens 16 --hidden 16 --ffn 32";
+    let ran = quick_cpu(&format!("{layer} --inject slow:1")).on_ranks(2).exits(0);
+    let (_, trees) = ran.stdout.split_once("POP trees: column").unwrap_or_else(|| panic!("{ran}"));
+    assert_eq!(row(trees, "overlap"), "none backward");
+    assert_eq!(row(trees, "= load balance"), "75% (waits for rank 1) 75% (waits for rank 1)");
+}
+
+#[test]
+fn an_operation_has_its_time_alone_and_a_fused_gemm_its_wait() {
+    let layer = "tp --layer column --sequence-parallel --tokens 100 --hidden 100 --ffn 100";
+    let mut report = quick_cpu(&format!("{layer} --emulate-ranks 2 --overlap backward")).passes();
+    let timeline = &mut report["results"][0]["timeline"][0];
+    let gemm =
+        timeline["overlapped"].as_array_mut().unwrap().iter_mut().find(|own| own["name"] == "Y").unwrap();
+    // Its million FLOP take 200 us on the scripted clock. Here it is slowed to 250 us, and waits besides.
+    gemm["end"] = (number(&gemm["start"]) + 650e-6).into();
+    gemm["wait"] = 400e-6.into();
+    let text = with_files("report", &[report]).exits(0).stdout;
+    assert_eq!(row(&text, "pass operation"), "time waiting alone slowdown share rate");
+    let cells = row(&text, "forward Y");
+    assert!(cells.starts_with("650 us 400 us 200 us 1.25 ") && cells.ends_with(" 4.00 GFLOP/s"), "{text}");
+    assert!(["\nalone: ", "\nwaiting: ", "; hidden: "].iter().all(|term| text.contains(term)), "{text}");
+}
+
 #[test]
 fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
     let host_factors = |inject: &str| {
@@ -190,10 +225,12 @@ fn a_slow_rank_lowers_load_balance_and_a_slow_link_communication() {
     let delay: f64 = messages.map(link_delay).iter().sum();
     let healthy = host_factors("");
     assert_scripted(&healthy["load_balance"], 1.0);
+    assert!(healthy.get("busiest_rank").is_none());
     assert_scripted(&healthy["communication"], compute / (compute + transfer));
     for rank in [0, 1] {
         let slow = host_factors(&format!("--inject slow:{rank}"));
         assert_scripted(&slow["load_balance"], 0.75);
+        assert_eq!(slow["busiest_rank"], rank);
         assert_scripted(&slow["communication"], 2.0 * compute / (2.0 * compute + transfer));
         let slow_link = host_factors(&format!("--inject slow-link:{rank}"));
         assert_scripted(&slow_link["load_balance"], 1.0);

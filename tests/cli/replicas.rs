@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::{injection::drill, overlap::check_pop, support::*};
+use crate::{injection::drill, models::tiny_llama, overlap::check_pop, support::*};
 
 /// Five sequences, in sizes that no number of ranks divides.
 const BLOCK: &str = "--tokens 15 --seq-len 3 --hidden 19 --ffn 23 --heads 4 --kv-heads 2 --head-dim 4";
@@ -78,6 +78,39 @@ fn strong_scaling_divides_the_batch_and_weak_scaling_keeps_each_replicas() {
         ran.stdout.contains("48x64x256 per replica of width 2") && ran.stdout.contains("data-parallel"),
         "{ran}"
     );
+}
+
+/// Two nodes, whose only measured link between them is that of the replicas' all-reduce.
+#[test]
+fn predict_and_plan_take_the_network_from_measured_replicas() {
+    let series = "--layer column --tokens 64 --hidden 256 --ffn 256 --tp 2 --mode weak --overlap none";
+    let mut report = quick_cpu(&format!("scale {series}")).on_ranks(4).passes();
+    for (index, rank) in report["ranks"].as_array_mut().unwrap().iter_mut().enumerate() {
+        rank["host"] = format!("n{}", index / 2).into();
+        rank["local_rank"] = (index % 2).into();
+    }
+    let predict = format!("predict {series} --format json");
+    let predicted = with_files(&predict, std::slice::from_ref(&report)).exits(0).json();
+    check_replicas(&predicted, 2, &[2, 4, 8, 16, 32, 64, 128]);
+    let exposed =
+        |report| points(report).map(|point| number(&point["exposed_data_parallel_seconds"])).collect_vec();
+    assert!(exposed(&predicted).is_sorted_by(|fewer, more| fewer < more), "{predicted:#}");
+    assert_scripted(&exposed(&predicted)[1].into(), exposed(&report)[1]);
+
+    let plan = |report: &Value| {
+        let job = "--gpus 4 --tp 2 --pp 1 --cp 1 --zero 0 --global-batch 2 --seq-len 8 --gpu-memory 1G";
+        with_files(&format!("plan --model tiny.json {job} --format json"), std::slice::from_ref(report))
+            .file("tiny.json", &tiny_llama().to_string())
+    };
+    let data_parallel =
+        |report: &Value| number(&plan(report).exits(0).json()["layouts"][0]["parts"]["data_parallel"]);
+    let as_measured = data_parallel(&report);
+    let step = report["results"][1]["timeline"][0]["overlapped"].as_array_mut().unwrap();
+    let all_reduce = step.iter_mut().find(|interval| interval["across_replicas"] == true).unwrap();
+    all_reduce["end"] = (number(&all_reduce["end"]) + 1e-2).into();
+    assert!(data_parallel(&report) > 10.0 * as_measured);
+    report["results"].as_array_mut().unwrap().pop();
+    plan(&report).exits(2).says_once(&["no inter-node bandwidth"]);
 }
 
 #[test]

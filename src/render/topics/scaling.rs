@@ -20,7 +20,7 @@ use crate::{
 
 const SEE_PLAN: &str =
     "For the layout to train with, ask `tpbench plan`: it also weighs pipelines, replicas and ZeRO.";
-const POP_KEY: &str = "POP: efficiency = compute (the kernels' speed) x load balance x communication (x orchestration, on a GPU)";
+const POP_KEY: &str = "POP's factors: compute is the kernels' speed against the first row's, balance is load balance, comm is communication";
 
 /// The series with at least `fewest_widths`. A page joins a layer's kernels and overlaps in one chart and one table.
 pub fn topic(report: &Report, view: View, fewest_widths: usize) -> Topic {
@@ -133,7 +133,10 @@ impl<'a> Study<'a> {
             let mut words = vec![layer.regime.to_string()];
             words.extend(layer.comm.map(|comm| comm.to_string()));
             words.extend([format!("kernel {}", layer.kernel), format!("overlap {}", layer.overlap_name())]);
-            words.extend((*base_rank_count > 1).then(|| format!("against {base_rank_count} ranks")));
+            words.extend(
+                (*base_rank_count != layer.tp.unwrap_or(1))
+                    .then(|| format!("against {base_rank_count} ranks")),
+            );
             words
         }));
         let Series { mode, layer, .. } = series[0];
@@ -312,7 +315,8 @@ fn fit_table(rows: Table<(&String, &Point)>, device: DeviceKind) -> Block {
         Heads::Replicated => "with key and value heads copied",
         Heads::Uneven => "no",
     };
-    rows.right("width", |(_, point)| Some(point.rank_count / point.replicas.unwrap_or(1).max(1)))
+    rows.right("width", |(_, point)| point.replicas.is_none().then_some(point.rank_count))
+        .right("ranks", |(_, point)| point.replicas.map(|_| point.rank_count))
         .right("replicas", |(_, point)| point.replicas)
         .right(format!("tokens/s per {device}"), |(_, point)| point.tokens_per_second.map(f64::round))
         .right("exposed: tensor-parallel", |(_, point)| point.exposed_tensor_parallel_seconds.map(seconds))
