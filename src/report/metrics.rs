@@ -105,6 +105,10 @@ impl Metrics {
 
 /// A ratio with its interval, as tables show it.
 fn ratio_text(value: f64, interval: Option<RatioInterval>) -> String {
+    // `naive` is hundreds of times slower than a library, which two decimals would show as zero.
+    if value < 0.0095 {
+        return format!("{value:.4}");
+    }
     let interval = interval.map(|found| format!(" [{}, {}]", ratio(found.low), ratio(found.high)));
     ratio(value) + &interval.unwrap_or_default()
 }

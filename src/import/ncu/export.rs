@@ -123,7 +123,7 @@ impl Columns {
     fn note_units(&mut self, row: &Row) {
         if let Layout::Wide { units: units @ None } = &mut self.layout
             && row.cells.get(self.id) == Some(&"")
-            && row.cells.iter().any(|cell| !cell.is_empty())
+            && row.cells.iter().any(|cell| !cell.is_empty() && scale(cell).is_some())
         {
             *units = Some(row.cells.iter().map(|&unit| unit.to_owned()).collect());
         }

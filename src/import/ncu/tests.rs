@@ -145,6 +145,15 @@ proptest! {
 }
 
 #[test]
+fn a_row_without_any_unit_is_not_taken_for_the_units() {
+    let counts = [2000, 3000, 5, 6, 7];
+    let text = String::from_utf8(saved(&[metrics(counts)], Style { wide: true, ..PLAIN })).unwrap();
+    let units = text.find("\n\"\",").unwrap();
+    let text = format!("{}\n\"\",\"-\",\"-\"{}", &text[..units], &text[units..]);
+    assert_counts(&profile(text.as_bytes()).unwrap().records[0], counts);
+}
+
+#[test]
 fn tensor_operations_count_once_and_instructions_only_without_them() {
     let flops = |extra: &[(&str, u64)]| {
         let mut all = metrics([1, 1, 0, 0, 0]);

@@ -15,8 +15,8 @@ const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 
 const OPEN_FIGURES: usize = 6;
 /// A table with more columns is set more tightly.
 const MOST_LOOSE_COLUMNS: usize = 11;
-/// A word with more characters, such as a case's name, may be broken anywhere to make its table fit.
-const LONGEST_WHOLE_WORD: usize = 24;
+/// A cell with more characters, such as a case's name, may be broken anywhere to make its table fit.
+const LONGEST_WHOLE_CELL: usize = 28;
 
 pub fn document(Document { headline, topics }: Document) -> Result<String> {
     let Headline { outcome, summary, labels, answer, source, context, status } = headline;
@@ -85,7 +85,6 @@ fn finding(Item { index, severity, code, message, status, links }: Item) -> Mark
 }
 
 fn table(columns: &[Column]) -> Markup {
-    let is_long = |cell: &str| cell.split(' ').any(|word| word.len() > LONGEST_WHOLE_WORD);
     html! {
         div.table {
             table.tight[columns.len() > MOST_LOOSE_COLUMNS] {
@@ -93,7 +92,7 @@ fn table(columns: &[Column]) -> Markup {
                 @for row in 0..columns[0].cells.len() {
                     tr {
                         @for Column { is_words, cells, drawings, .. } in columns {
-                            td.words[*is_words].long[is_long(&cells[row])] {
+                            td.words[*is_words].long[cells[row].len() > LONGEST_WHOLE_CELL] {
                                 @if drawings.is_empty() { (cells[row]) } @else { (drawings[row]) }
                             }
                         }

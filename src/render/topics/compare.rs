@@ -80,6 +80,6 @@ fn with_columns(table: Table<&Case>) -> Table<&Case> {
         .right("old", |case| case.old.map(seconds))
         .right("new", |case| case.new.map(seconds))
         .right("time", |case| Some(signed_percent(case.new? / case.old? - 1.0)))
-        .right("margin", |case| case.margin.map(percent))
+        .right("tolerated", |case| case.margin.map(percent))
         .left("", |case| Some(case.labels.iter().join(", ")))
 }

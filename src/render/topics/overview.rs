@@ -12,7 +12,7 @@ use crate::{
         chart::{Hue, bar},
         words::{common_labels, describe, other_labels, quoted_rate},
     },
-    report::{BenchmarkName, Record, Report, Status, case::HeadlineKind},
+    report::{BenchmarkName, Kind, Record, Report, Status, case::HeadlineKind},
     types::{
         DeviceKind,
         units::{percent, ratio, seconds},
@@ -75,9 +75,9 @@ pub fn comparisons(Record { metrics, .. }: &Record) -> Vec<String> {
 pub fn tiles(report: &Report, headline: &Headline) -> Topic {
     let mut records = chosen(report);
     records.retain(|record| record.benchmark() != BenchmarkName::Roofline || record.status == Status::Failed);
-    if let ([only], Some(source)) = (&records[..], &headline.source)
-        && source.starts_with(&describe(only))
-    {
+    let is_quoted =
+        |record| headline.source.as_ref().is_some_and(|source| source.starts_with(&describe(record)));
+    if matches!(records[..], [only] if is_quoted(only) || report.kind == Kind::Prediction) {
         records.clear();
     }
     let common = common_labels(report);
