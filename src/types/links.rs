@@ -17,6 +17,15 @@ named_enum! {
 }
 
 impl PairTest {
+    pub(crate) fn in_words(self) -> &'static str {
+        match self {
+            Self::Bandwidth => "bandwidth",
+            Self::BothWays => "two-way bandwidth",
+            Self::Latency => "latency",
+            Self::MessageRate => "message rate",
+        }
+    }
+
     /// The directions in which a window of messages goes. Latency has no window.
     pub fn directions(self) -> Option<usize> {
         match self {
@@ -130,6 +139,15 @@ named_enum! {
 }
 
 impl Buffers {
+    pub(crate) fn in_words(self) -> &'static str {
+        match self {
+            Self::HostHost => "host-to-host",
+            Self::DeviceDevice => "GPU-to-GPU",
+            Self::HostDevice => "host-to-GPU",
+            Self::DeviceHost => "GPU-to-host",
+        }
+    }
+
     /// Whether the first rank's are on its GPU, and whether the second's are.
     pub fn on_gpu(self) -> [bool; 2] {
         [Self::DeviceHost, Self::HostDevice].map(|mixed| self == mixed || self == Self::DeviceDevice)

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::named_enum;
+use super::{DeviceKind, named_enum};
 
 /// The kind of memory that arrays are in.
 #[derive(
@@ -94,12 +94,34 @@ named_enum! {
     }
 }
 
+impl CopyTest {
+    pub(crate) fn in_words(self) -> &'static str {
+        match self {
+            Self::HostToDevice => "host-to-GPU",
+            Self::DeviceToHost => "GPU-to-host",
+            Self::BothWays => "two-way",
+            Self::DeviceToDevice => "GPU-to-GPU",
+            Self::Local => "local",
+        }
+    }
+}
+
 named_enum! {
     /// What moves the bytes of a copy.
     Engine {
         /// A copy engine; on the CPU, memcpy
         CopyEngine = "ce",
         Kernel = "kernel",
+    }
+}
+
+impl Engine {
+    pub(crate) fn in_words(self, device: DeviceKind) -> &'static str {
+        match (self, device) {
+            (Self::CopyEngine, DeviceKind::Cuda) => "copy engine",
+            (Self::CopyEngine, DeviceKind::Cpu) => "memcpy",
+            (Self::Kernel, _) => "kernel",
+        }
     }
 }
 

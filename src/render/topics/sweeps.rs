@@ -66,13 +66,16 @@ pub fn over_size(records: &[&Record]) -> Vec<Figure> {
     figures
 }
 
+/// The device and the case in words, or else the parts of its name, without the size.
+fn legend(record: &Record) -> Vec<String> {
+    let case = record.case.definition();
+    let size = record.swept_bytes().iter().join("");
+    let words = case.legend(record.scope()).unwrap_or_else(|| case.name(record.scope()));
+    [record.device.to_string()].into_iter().chain(words).filter(|word| *word != size).collect()
+}
+
 fn size_chart(measure: &Measure, sweeps: &[Vec<&Record>]) -> Figure {
-    let words = |sweep: &Vec<&Record>| {
-        let size = sweep[0].swept_bytes().iter().join("");
-        let parts = sweep[0].case.name_parts(sweep[0].scope());
-        parts.into_iter().skip(1).filter(|part| *part != size).collect_vec()
-    };
-    let names = Contrast::of(sweeps.iter().map(words));
+    let names = Contrast::of(sweeps.iter().map(|sweep| legend(sweep[0])));
     let line = |(index, (sweep, name)): (usize, (&Vec<&Record>, &String))| {
         let by_size = sweep.iter().sorted_by_key(|record| record.swept_bytes());
         let marks = by_size.filter_map(|record| {

@@ -22,19 +22,24 @@ pub struct CopyCase {
 }
 
 impl CopyCase {
-    /// As in `d2d+1`.
+    /// As in `GPU n to n+1`.
     fn route(&self) -> String {
-        self.peer.map_or_else(|| self.test.to_string(), |distance| format!("{}+{distance}", self.test))
+        self.peer.map_or_else(|| self.test.in_words().to_owned(), |distance| format!("GPU n to n+{distance}"))
     }
 }
 
 impl Definition for CopyCase {
     fn name(&self, _: Scope) -> Vec<String> {
-        words![self.route(), self.engine, self.concurrency, self.bytes]
+        let peer = self.peer.map(|distance| format!("+{distance}")).unwrap_or_default();
+        words![format!("{}{peer}", self.test), self.engine, self.concurrency, self.bytes]
     }
 
     fn summary(&self, _: Scope) -> Vec<String> {
-        words![self.test, format_bytes(self.bytes)]
+        words![self.test.in_words(), format_bytes(self.bytes)]
+    }
+
+    fn legend(&self, scope: Scope) -> Option<Vec<String>> {
+        Some(words![self.route(), self.engine.in_words(scope.device), self.concurrency])
     }
 
     fn work(&self, _: Scope) -> Option<Amount> {
@@ -77,7 +82,7 @@ impl Definition for CopyCase {
     fn columns(&self, figures: &Figures) -> Vec<Cell> {
         vec![
             Cell::words("copy", self.route()),
-            Cell::words("engine", self.engine),
+            Cell::words("by", self.engine.in_words(figures.scope.device)),
             Cell::words("ranks", self.concurrency),
             Cell::figure("size", Some(format_bytes(self.bytes))),
             figures.time("time"),

@@ -27,6 +27,11 @@ pub trait Definition: Any {
         self.name(scope)
     }
 
+    /// What its name says apart from the size that is swept, in the words of a chart's legend.
+    fn legend(&self, _scope: Scope) -> Option<Vec<String>> {
+        None
+    }
+
     /// What one rank does in one operation. A case that is quoted by its time alone has none.
     fn work(&self, scope: Scope) -> Option<Amount>;
 

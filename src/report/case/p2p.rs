@@ -30,9 +30,9 @@ pub struct P2pCase {
 }
 
 impl P2pCase {
-    /// As in `bw dd nccl`.
+    /// As in `GPU-to-GPU bandwidth nccl`.
     pub(crate) fn title(&self) -> String {
-        words![self.test, self.buffers; self.comm_unless_mpi()].join(" ")
+        words![self.buffers.in_words(), self.test.in_words(); self.comm_unless_mpi()].join(" ")
     }
 
     fn comm_unless_mpi(&self) -> Option<Transport> {
@@ -48,7 +48,13 @@ impl Definition for P2pCase {
     }
 
     fn summary(&self, _: Scope) -> Vec<String> {
-        words![self.test, self.buffers, self.link, format_bytes(self.bytes)]
+        words![self.buffers.in_words(), self.test.in_words(), self.link, format_bytes(self.bytes)]
+    }
+
+    fn legend(&self, _: Scope) -> Option<Vec<String>> {
+        let window = self.window.map(|window| format!("window of {window}"));
+        let pairs = self.pairs.filter(|&pairs| pairs != Pairing::One).map(|pairs| format!("{pairs} pairs"));
+        Some(words![self.test.in_words(), self.buffers.in_words(), self.link, self.comm; window, pairs])
     }
 
     /// An operation is one message in each direction that the test uses.
@@ -67,7 +73,7 @@ impl Definition for P2pCase {
     }
 
     fn topic(&self) -> String {
-        format!("p2p {} ({})", self.test, self.buffers)
+        format!("p2p {} ({})", self.test.in_words(), self.buffers.in_words())
     }
 
     fn judged(&self, _: Scope) -> Judged {
