@@ -2,9 +2,11 @@
 //!
 //! `roofline` places kernels under a device's roofs, `energy` gives FLOP and bytes per joule, and `pop` the POP
 //! efficiencies of a layer. `scaling` joins a layer's widths into series. For each width, `limit` names what bounds
-//! the step, and `advice` says what the width means for a model.
+//! the step, and `advice` says what the width means for a model. `bus` follows each collective over the sizes of its
+//! groups.
 
 mod advice;
+pub mod bus;
 mod energy;
 mod limit;
 pub mod pop;

@@ -232,6 +232,11 @@ impl Record {
         self.labels.contains(&Label::Reused)
     }
 
+    /// Whether a profiler or a sanitizer may have slowed it.
+    pub(crate) fn is_profiled(&self) -> bool {
+        self.labels.contains(&Label::Profiled)
+    }
+
     /// Whether its times are new evidence about the hardware.
     pub(crate) fn is_evidence(&self) -> bool {
         self.status == Status::Passed && !self.is_reused()

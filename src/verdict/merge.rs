@@ -333,8 +333,7 @@ fn combined(ranks: &[Rank], mut records: Vec<Record>) -> Option<Record> {
     let median = |record: &Record| record.seconds.map_or(0.0, |seconds| seconds.median);
     // Times under a profiler or on a shared GPU are no evidence, and must not replace those that are.
     let is_disturbed = |record: &Record| {
-        record.status == Status::Passed
-            && [Label::Profiled, Label::SharedGpu].iter().any(|label| record.labels.contains(label))
+        record.status == Status::Passed && (record.is_profiled() || record.labels.contains(&Label::SharedGpu))
     };
     if records.iter().any(|record| has_run(record) && !is_disturbed(record)) {
         records.retain(|record| !is_disturbed(record));

@@ -17,9 +17,8 @@ const SATURATING_BYTES: usize = 64 << 20;
 const LARGEST_SWITCH: usize = 4 << 20;
 
 pub fn find(report: &Report) -> Vec<Finding> {
-    let is_clean = |record: &&Record| {
-        record.status == Status::Passed && !record.took_turns() && !record.labels.contains(&Label::Profiled)
-    };
+    let is_clean =
+        |record: &&Record| record.status == Status::Passed && !record.took_turns() && !record.is_profiled();
     let clean = report.results.iter().filter(is_clean).collect_vec();
     let bulk = clean.iter().copied().filter(|record| record.swept_bytes() >= Some(BULK_BYTES)).collect_vec();
     let nic = fastest(&bulk, |record| {

@@ -8,7 +8,7 @@ use crate::support::*;
 const CABLE_BYTES_PER_SECOND: f64 = 400e6 / 8.0;
 
 /// See `network.sh`.
-fn on_hosts(slots: &str, slow_host: &str, launch: Launch) -> Option<Launch> {
+fn on_hosts(slots: &str, slow: &str, launch: Launch) -> Option<Launch> {
     let search = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
     let trial = "ip link add one type veth peer name two && tc qdisc add dev one root tbf rate 1mbit burst 9kb limit 9kb";
     let able =
@@ -18,7 +18,7 @@ fn on_hosts(slots: &str, slow_host: &str, launch: Launch) -> Option<Launch> {
         return None;
     }
     let launch = launch.file("network.sh", include_str!("network.sh")).env("PATH", search);
-    Some(launch.under(&format!("unshare --net --mount --uts bash network.sh {slots} {slow_host}")))
+    Some(launch.under(&format!("unshare --net --mount --uts bash network.sh {slots} {slow}")))
 }
 
 fn hosts(report: &Value) -> Vec<&str> {
@@ -40,6 +40,22 @@ fn slow_link_names_the_host_with_the_slow_cable_once() {
         "{finding}"
     );
     assert!(number(&report["results"][0]["metrics"]["bytes_per_second"]) < 1.1 * CABLE_BYTES_PER_SECOND);
+}
+
+#[test]
+fn a_slow_trunk_between_two_halves_is_found_at_its_size() {
+    let all_reduce = || {
+        tpbench(
+            "collective --op all-reduce --bytes 1M --ranks 2,4 --device cpu --iterations 1 --warmup 0 --strict",
+        )
+    };
+    let Some(launch) = on_hosts("1,1,1,1", "trunk", all_reduce().on_the_real_clock()) else { return };
+    let report = launch.exits(1).report();
+    let warnings = list(&report["findings"]).iter().filter(|finding| finding["severity"] != "info");
+    let [finding] = warnings.collect_vec()[..] else { panic!("{report:#}") };
+    assert!(text(&finding["message"]).contains("breaks down at 4 ranks on 4 hosts"), "{finding}");
+    assert!(finding["figures"]["repeated"] == true && list(&finding["hosts"]).is_empty(), "{finding}");
+    on_hosts("1,1,1,1", "none", all_reduce().on_the_real_clock()).unwrap().passes();
 }
 
 #[test]

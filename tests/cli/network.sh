@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Usage: unshare --net --mount --uts bash network.sh SLOTS SLOW_HOST PROGRAM [ARGUMENT...]
+# Usage: unshare --net --mount --uts bash network.sh SLOTS SLOW PROGRAM [ARGUMENT...]
 #
 # Runs PROGRAM under mpirun on hosts n0, n1 and so on, with the ranks in SLOTS, such as 2,1,1. Each host has its own
-# name and network namespace, and a cable to one switch. Cables carry 400 Mbit/s, and that of SLOW_HOST a fifth.
+# name and network namespace, and a cable to a switch. Cables carry 400 Mbit/s. If SLOW is a host, its cable carries a
+# fifth. If it is `trunk`, the hosts from n2 on have a second switch, and the cable between the two carries a twentieth.
 # All of it lies inside the caller's namespaces, and ends with them.
 set -euo pipefail
 slots=$1 slow=$2 index=0 hosts=()
@@ -11,12 +12,22 @@ shift 2
 mount --types tmpfs none /run
 ip link add switch type bridge
 ip link set switch up
+if [[ $slow == trunk ]]; then
+    ip link add switch2 type bridge
+    ip link set switch2 up
+    ip link add trunk type veth peer name trunk2
+    for end in "" 2; do
+        ip link set "trunk$end" master "switch$end" up
+        tc qdisc add dev "trunk$end" root tbf rate 20mbit burst 64kb limit 8mb
+    done
+fi
 for count in ${slots//,/ }; do
-    host=n$index rate=400mbit
+    host=n$index rate=400mbit switch=switch
+    [[ $slow != trunk ]] || ((index < 2)) || switch=switch2
     [[ $host != "$slow" ]] || rate=80mbit
     ip netns add "$host"
     ip link add "to-$host" type veth peer name cable netns "$host"
-    ip link set "to-$host" master switch up
+    ip link set "to-$host" master "$switch" up
     ip -netns "$host" address add "10.0.0.$((index + 1))/24" dev cable
     ip -netns "$host" link set cable up
     ip -netns "$host" link set lo up
@@ -30,6 +41,7 @@ for host in "${hosts[@]%:*}"; do
     until ip -netns "$host" link show cable | grep --quiet 'state UP' &&
         bridge link show dev "to-$host" | grep --quiet 'state forwarding'; do sleep 0.1; done
 done
+while bridge link show | grep --invert-match 'state forwarding' >/dev/null; do sleep 0.1; done
 echo "127.0.0.1 localhost" >>hosts
 mount --bind hosts /etc/hosts
 

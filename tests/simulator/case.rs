@@ -8,7 +8,11 @@ use super::{Machine, Variation};
 const COPY_BYTES: usize = 256 << 20;
 const MESSAGE_BYTES: usize = 4 << 20;
 const COLLECTIVE_BYTES: usize = 64 << 20;
-/// The most ranks in one of the suite's groups.
+/// One hop of a collective from host to host.
+const HOP_SECONDS: f64 = 8e-6;
+/// The share of a ring's bandwidth that a tree reaches.
+const TREE_EFFICIENCY: f64 = 0.65;
+/// The most ranks in one of the suite's groups, apart from its series of all-reduces.
 const WIDEST: usize = 16;
 
 /// What a fault can slow.
@@ -95,10 +99,18 @@ pub fn suite(machine: &Machine, hosts: usize) -> Vec<Case> {
         let ranks = hosts * machine.gpus;
         let widths = [2, machine.gpus, 2 * machine.gpus, WIDEST].map(|width| width.min(ranks));
         let widths = widths.into_iter().filter(|&width| width > 1).unique().collect_vec();
-        cases.extend(widths.iter().map(|&width| AllReduce { width }));
+        cases.extend(all_reduces(machine, hosts));
         cases.extend(widths.iter().filter(|width| width.is_power_of_two()).map(|&width| Layer { width }));
     }
     cases
+}
+
+/// On a few narrow groups, and from one host to the whole job in steps of four times.
+pub fn all_reduces(machine: &Machine, hosts: usize) -> Vec<Case> {
+    let steps = (0..8).map(|step| machine.gpus << (2 * step));
+    let widths =
+        [2, 2 * machine.gpus, WIDEST].into_iter().chain(steps).map(|width| width.min(hosts * machine.gpus));
+    widths.filter(|&width| width > 1).sorted().dedup().map(|width| AllReduce { width }).collect()
 }
 
 pub fn health_cases(machine: &Machine) -> Vec<Case> {
@@ -192,7 +204,11 @@ impl Case {
             AllReduce { width } => {
                 let of_node = inside(if width == 2 { 0.75 * machine.pair_rate } else { machine.bus_rate });
                 let of_nics = if width > machine.gpus { 4.0 * machine.nic_rate } else { of_node };
-                of_node.min(of_nics) / bus_factor(width)
+                // As NCCL does, it takes the faster of a ring and a tree.
+                let transfer = self.work() * bus_factor(width) / of_node.min(of_nics);
+                let hosts = width.div_ceil(machine.gpus) as f64;
+                let ring = transfer + 2.0 * (hosts - 1.0) * HOP_SECONDS;
+                return ring.min(transfer / TREE_EFFICIENCY + 2.0 * hosts.log2() * HOP_SECONDS);
             }
             Layer { width } => {
                 let compute = self.work() / (machine.sustained * machine.peak("bf16"));
@@ -238,6 +254,8 @@ impl Case {
             HostCopy { .. } => noise(0.01, 0.005, 0.99, 1.01),
             P2p { test: "latency", .. } => noise(0.03, 0.06, 0.95, 1.1),
             P2p { buffers: "hh", link: "intra-node", .. } => noise(0.01, 0.04, 0.93, 1.05),
+            // Wide groups take different routes. This is an estimate.
+            AllReduce { width } if width > WIDEST => noise(0.08, 0.03, 0.95, 1.15),
             P2p { .. } | AllReduce { .. } => noise(0.005, 0.015, 0.985, 1.02),
         }
     }

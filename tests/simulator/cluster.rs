@@ -147,7 +147,8 @@ impl Cluster {
         run
     }
 
-    fn noise(&self, case: Case, name: &str, gpus: &[usize], night: usize) -> f64 {
+    /// The factor by which chance changes the time of a case, whose `name` this is.
+    pub fn noise(&self, case: Case, name: &str, gpus: &[usize], night: usize) -> f64 {
         // A GPU that is slow in one GEMM is as slow in the others.
         let kind = if case.computes() { "compute" } else { name };
         let mut of_part = self.generator(kind, gpus, 0);

@@ -206,6 +206,11 @@ fn result(machine: &Machine, case: Case, times: &[Timed]) -> Value {
         result["per_rank"]["telemetry"] =
             own.iter().map(|&seconds| telemetry(machine, case, seconds)).collect();
     }
+    if matches!(case, Case::AllReduce { .. }) && times.len() > 1 {
+        let slowest = times.iter().max_by(|a, b| a.seconds.total_cmp(&b.seconds)).unwrap();
+        result["worst"] =
+            json!({"members": slowest.ranks.iter().join(","), "seconds": rounded(slowest.seconds)});
+    }
     if case == Case::Burn {
         let burn =
             |(rank, seconds)| json!({"rank": rank, "operations": (60.0 / seconds) as usize, "seconds": 60.0});

@@ -2,6 +2,7 @@
 
 pub mod about;
 mod answer;
+mod bus;
 mod cases;
 pub mod compare;
 mod findings;
@@ -59,13 +60,14 @@ pub fn report(report: &Report, view: View) -> Result<Document> {
     let of_benchmark = |&benchmark: &BenchmarkName| cases::topic(report, benchmark, view);
     let mut about = about::run(report, view);
     if view == View::Html {
-        topics.extend([scaling::topic(report, view, 2), step::topic(report)]);
+        topics.extend([scaling::topic(report, view, 2), bus::topic(report, view), step::topic(report)]);
         topics.extend(benchmarks.filter(|&&name| name != BenchmarkName::Scale).map(of_benchmark));
     } else if view == View::Text && has_several_benchmarks(report) {
-        topics.extend([overview::table(report), scaling::topic(report, view, 2)]);
+        topics.extend([overview::table(report), scaling::topic(report, view, 2), bus::topic(report, view)]);
         about.blocks.push(Block::Lines(vec!["Every case: tpbench report FILE --format tables".to_owned()]));
     } else {
         topics.extend(benchmarks.map(of_benchmark));
+        topics.push(bus::topic(report, view));
     }
     topics.extend([about::placement(report, view), about::basis(report), about]);
     Ok(Document { headline, topics })

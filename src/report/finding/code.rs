@@ -18,6 +18,8 @@ named_enum! {
         /// One group of ranks is slower than the others, or the links of one switch are. Host: faulty for a group
         /// inside one host, else suspect
         SlowGroup = "slow_group",
+        /// An all-reduce across hosts is slow from some size of group on, while the narrower groups inside are fine. Host: suspect, unless all groups of that size are slow
+        ScalingCliff = "scaling_cliff",
         /// A GPU or a link is slow part of the time. Host: faulty if it repeats, else suspect
         Unsteady = "unsteady",
         /// In merged runs, most hosts have become slower at once

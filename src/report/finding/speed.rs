@@ -34,6 +34,7 @@ pub enum Reference {
     Peers,
     Hardware,
     Past,
+    Subgroups,
 }
 
 #[derive(Serialize)]
@@ -54,6 +55,19 @@ pub enum Speed {
         floor: f64,
         is_arithmetic: bool,
         source: String,
+    },
+    /// Wide groups that are slow while the narrower ones inside them are not. The rates are bus bandwidths.
+    Cliff {
+        #[serde(flatten)]
+        worst: Slowness,
+        group_ranks: usize,
+        group_hosts: usize,
+        /// Of the `groups` of that size.
+        slow_groups: usize,
+        groups: usize,
+        rate: f64,
+        subgroup_ranks: usize,
+        subgroup_rate: f64,
     },
     /// Most hosts have become slower at once.
     AllSlower {
@@ -162,6 +176,34 @@ impl Evidence for Speed {
                     format(*floor)
                 );
                 worst.words(BelowExpectation, cause, worst.usual_action())
+            }
+            Self::Cliff {
+                worst,
+                group_ranks,
+                group_hosts,
+                slow_groups,
+                groups,
+                rate,
+                subgroup_ranks,
+                subgroup_rate,
+            } => {
+                let some = if slow_groups < groups {
+                    format!(" in {slow_groups} of {groups} groups")
+                } else {
+                    String::new()
+                };
+                let cause = format!(
+                    "{} breaks down at {group_ranks} ranks on {group_hosts} hosts{some}: its bus bandwidth falls to {}, \
+                     from {} on {subgroup_ranks} ranks",
+                    worst.work,
+                    byte_rate(*rate),
+                    byte_rate(*subgroup_rate)
+                );
+                let action = format!(
+                    "check the switches and links between groups of {subgroup_ranks} ranks, other jobs' traffic on them, \
+                     and the library's algorithm"
+                );
+                worst.words(ScalingCliff, cause, &action)
             }
             Self::AllSlower { worst } => worst.grade.words(
                 FleetSlower,

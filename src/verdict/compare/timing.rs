@@ -42,9 +42,9 @@ fn half_range(times: Spread) -> f64 {
 
 impl<'a> Timing<'a> {
     pub fn of_medians(old: &Record, record: &'a Record, tolerance: f64) -> Option<Self> {
-        let runs_with = |label| [old, record].iter().filter(|run| run.labels.contains(&label)).count();
+        let both_shared_cores = [old, record].iter().all(|run| run.labels.contains(&Label::Oversubscribed));
         let is_disturbed =
-            runs_with(Label::Profiled) > 0 || (runs_with(Label::Oversubscribed) == 2 && needs_cores(record));
+            old.is_profiled() || record.is_profiled() || (both_shared_cores && needs_cores(record));
         let old = old.seconds?.into();
         let new = record.seconds?.into();
         let margin = tolerance.max(half_range(old) + half_range(new));

@@ -1,10 +1,10 @@
 //! From the table's slow rows to findings. Each part gets one, about its gravest evidence.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use itertools::Itertools;
 
-use super::{Check, Row, Table, links, table::Slow};
+use super::{Row, Table, links, table::Slow};
 use crate::report::{Finding, Grade, HostStatus, Part, Reference, Speed, Unjudged};
 
 /// Why a host is faulty. The references are asked in turn, and a rank that one of them accuses needs no further finding:
@@ -12,6 +12,8 @@ use crate::report::{Finding, Grade, HostStatus, Part, Reference, Speed, Unjudged
 pub fn findings(table: &Table) -> Vec<Finding> {
     let (under_floor, others): (Vec<Slow>, Vec<Slow>) =
         slow_rows(table).into_iter().partition(|slow| slow.reference == Reference::Hardware);
+    let (cliffs, others): (Vec<Slow>, Vec<Slow>) =
+        others.into_iter().partition(|slow| slow.reference == Reference::Subgroups);
     let (fleet_wide, others): (Vec<Slow>, Vec<Slow>) =
         others.into_iter().partition(|slow| slow.check.grade == Grade::ADVICE);
     let mut blame = Blame { table, findings: Vec::new(), accused: BTreeSet::new() };
@@ -20,6 +22,7 @@ pub fn findings(table: &Table) -> Vec<Finding> {
     blame.floors(&under_floor, |row| row.ranks.len() == 1);
     blame.add(links::explain(table, &others, blame.accused.clone()));
     blame.floors(&under_floor, |row| row.part == Part::PeerLink);
+    blame.cliffs(&cliffs);
     blame.each_part(&others, |row| row.part == Part::Group);
     blame.floors(&under_floor, |row| matches!(row.part, Part::Group | Part::Nic));
     blame
@@ -33,13 +36,8 @@ fn slow_rows<'a>(table: &'a Table) -> Vec<Slow<'a>> {
     let mut slow = Vec::new();
     for case in &table.cases {
         for row in &case.rows {
-            let floor = row.floor.map(|(check, _)| check);
-            for (reference, check) in
-                [(Reference::Peers, row.peers), (Reference::Hardware, floor), (Reference::Past, row.past)]
-            {
-                if let Some(check) = check.filter(Check::is_reported) {
-                    slow.push(Slow { case, row, reference, check });
-                }
+            for (reference, check) in row.references().filter(|(_, check)| check.is_reported()) {
+                slow.push(Slow { case, row, reference, check });
             }
         }
     }
@@ -81,11 +79,14 @@ impl<'a> Blame<'a> {
         let normal = normal.map(|(case, row)| (&row.ranks, case.record)).into_group_map();
         // A small group comes before the larger ones that it explains.
         for (&members, slow) in by_part.iter().sorted_by_key(|(members, _)| (members.len(), *members)) {
-            if members.iter().any(|rank| self.accused.contains(rank)) {
+            let spans_hosts = slow[0].row.hosts(ranks) > 1;
+            if members.iter().any(|rank| self.accused.contains(rank))
+                || (spans_hosts && self.has_suspects(members))
+            {
                 continue;
             }
             let mut worst = slow[0].slowness();
-            if slow[0].row.hosts(ranks) > 1 {
+            if spans_hosts {
                 worst.grade = worst.grade.min(Grade::SUSPECT);
             }
             let is_sure = worst.grade >= Grade::SUSPECT;
@@ -99,6 +100,63 @@ impl<'a> Blame<'a> {
                 members.clone(),
                 Speed::Slow { worst, also_slow, normal },
             )]);
+        }
+    }
+
+    /// Whether a suspect link or group lies inside `group`. One slow cable would otherwise make ever wider groups suspect,
+    /// up to half of the job.
+    fn has_suspects(&self, group: &[usize]) -> bool {
+        let group: HashSet<&usize> = group.iter().collect();
+        let mut suspects = self.findings.iter().filter(|finding| finding.grade() == Grade::SUSPECT);
+        suspects.any(|finding| {
+            matches!(finding.part, Part::Nic | Part::Group)
+                && finding.ranks.iter().all(|rank| group.contains(rank))
+        })
+    }
+
+    /// One finding for each size at which groups are slow while the narrower ones inside them are not. It names their
+    /// ranks, unless all groups of that size are slow.
+    ///
+    /// A large job nearly always has an accused rank. That explains nothing here if its narrower group has been timed.
+    fn cliffs(&mut self, all: &[Slow]) {
+        let ranks = self.table.ranks;
+        let is_explained = |slow: &&Slow| {
+            let mut untried = slow.row.subgroups.iter().flat_map(|subgroups| &subgroups.untried);
+            untried.any(|rank| self.accused.contains(rank))
+        };
+        let by_size = all
+            .iter()
+            .filter(|slow| !is_explained(slow))
+            .into_group_map_by(|slow| slow.case.record.rank_count);
+        for (size, mut alike) in by_size.into_iter().sorted_by_key(|(size, _)| *size) {
+            let first = *alike[0];
+            let Slow { case, row, .. } = first;
+            alike.retain(|slow| slow.case.index == case.index && slow.check.grade == first.check.grade);
+            let Some((subgroups, rate)) = row.subgroups.as_ref().zip(case.record.rate_at(row.times.median))
+            else {
+                continue;
+            };
+            let is_everywhere = alike.len() == case.rows.len();
+            let mut worst = first.slowness();
+            if is_everywhere && first.check.is_slow() {
+                worst.grade = Grade::ADVICE;
+            }
+            let evidence = Speed::Cliff {
+                worst,
+                group_ranks: size,
+                group_hosts: row.hosts(ranks),
+                slow_groups: alike.len(),
+                groups: case.rows.len(),
+                rate,
+                subgroup_ranks: subgroups.ranks,
+                subgroup_rate: subgroups.rate,
+            };
+            let these = alike.iter().flat_map(|slow| &slow.row.ranks).copied().sorted().collect();
+            self.findings.push(if is_everywhere {
+                Finding::new(evidence)
+            } else {
+                Finding::on_ranks(ranks, these, evidence)
+            });
         }
     }
 

@@ -1,11 +1,12 @@
 //! Parts that are slow.
 //!
 //! Everything that a run has timed is a [`Row`] of one [`Table`]: a part, a case and its samples. Each row is held to
-//! three references, by the one model of `noise`:
+//! up to four references, by the one model of `noise`:
 //!
 //! - `peers`: the parts of the same kind in the same case.
 //! - `floor`: what the hardware should do, and a site's own figures.
 //! - `past`: the part's own earlier times.
+//! - `subgroups`: for an all-reduce across hosts, the narrower groups inside it.
 //!
 //! A live run asks `repeats` what to measure again, and those repeats confirm or clear a row. `blame` then words the
 //! rows that are still slow as findings, and `links` finds the common cause of slow links. A part that has no reference
@@ -18,6 +19,7 @@ pub mod noise;
 pub mod past;
 mod peers;
 pub mod repeats;
+mod subgroups;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -38,11 +40,12 @@ impl<'a> Table<'a> {
         table
     }
 
-    /// Compares each row with all three references.
+    /// Compares each row with all its references.
     pub fn judged(report: &'a Report, expected: &'a Expected) -> Self {
         let mut table = Self::beside_peers(report);
         floor::compare(&mut table, expected);
         past::compare(&mut table);
+        subgroups::compare(&mut table);
         table
     }
 }

@@ -21,7 +21,7 @@ const GROUP: f64 = 0.223;
 /// Below this size, a message's rate depends mostly on the software.
 const BULK_BYTES: usize = 64 << 10;
 /// A collective divides its bytes into many messages.
-const BULK_COLLECTIVE_BYTES: usize = 16 * BULK_BYTES;
+pub const BULK_COLLECTIVE_BYTES: usize = 16 * BULK_BYTES;
 /// A time this many standard deviations from the usual one is no noise.
 pub const DEVIATIONS: f64 = 6.0;
 

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::noise;
+use super::{noise, subgroups::Subgroups};
 use crate::{
     report::{
-        Grade, Health, Label, Part, Rank, Record, Reference, Report, Slowness, Spread,
+        Grade, Health, Part, Rank, Record, Reference, Report, Slowness, Spread,
         case::{Judged, need::Resource},
     },
     types::DeviceKind,
@@ -44,6 +44,7 @@ pub struct Row<'a> {
     /// With where the reference comes from.
     pub floor: Option<(Check, &'a str)>,
     pub past: Option<Check>,
+    pub subgroups: Option<Subgroups>,
 }
 
 /// A row beside one reference.
@@ -95,7 +96,7 @@ impl Check {
 
 impl Row<'_> {
     pub fn new(part: Part, ranks: Vec<usize>, times: Spread) -> Self {
-        Self { part, ranks, times, is_evidence: false, peers: None, floor: None, past: None }
+        Self { part, ranks, times, is_evidence: false, peers: None, floor: None, past: None, subgroups: None }
     }
 
     pub fn is_link(&self) -> bool {
@@ -106,8 +107,19 @@ impl Row<'_> {
         self.ranks.iter().map(|&rank| all[rank].node()).dedup().count()
     }
 
+    /// Each reference that it has.
+    pub fn references(&self) -> impl Iterator<Item = (Reference, Check)> {
+        let all = [
+            (Reference::Peers, self.peers),
+            (Reference::Hardware, self.floor.map(|(check, _)| check)),
+            (Reference::Past, self.past),
+            (Reference::Subgroups, self.subgroups.as_ref().map(|subgroups| subgroups.check)),
+        ];
+        all.into_iter().filter_map(|(reference, check)| Some((reference, check?)))
+    }
+
     pub fn checks(&self) -> impl Iterator<Item = Check> {
-        [self.peers, self.floor.map(|(check, _)| check), self.past].into_iter().flatten()
+        self.references().map(|(_, check)| check)
     }
 }
 
@@ -207,9 +219,7 @@ impl<'a> Table<'a> {
             let is_undisturbed =
                 |rank: &Rank| (!on_gpu || has_own_gpu(rank)) && !(needs_cores && rank.shares_cores);
             let mut rows = rows(ranks, record);
-            for row in
-                rows.iter_mut().filter(|_| tolerance.is_some() && !record.labels.contains(&Label::Profiled))
-            {
+            for row in rows.iter_mut().filter(|_| tolerance.is_some() && !record.is_profiled()) {
                 // Between GPUs that cannot see each other, the launch has chosen a slow path.
                 let is_cut_off = on_gpu
                     && matches!(row.part, Part::PeerLink | Part::Group)

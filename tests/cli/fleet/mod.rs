@@ -1,6 +1,7 @@
 //! The verdict on simulated and on replayed fleets.
 
 mod blame;
+mod cliffs;
 mod known_inputs;
 mod over_time;
 mod properties;

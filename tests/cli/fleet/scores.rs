@@ -61,7 +61,7 @@ fn seeded_fleets_meet_the_targets_for_misses_and_false_alarms() {
     assert!(100 * all_missed.max(all_warned) <= total);
 }
 
-fn rows_of(name: &str) -> Option<Vec<Row>> {
+pub fn rows_of(name: &str) -> Option<Vec<Row>> {
     let path = test_data("machines")?.join(name);
     Some(csv::Reader::from_path(path).unwrap().deserialize().try_collect().unwrap())
 }
