@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use itertools::Itertools;
 use strum::IntoEnumIterator;
 
-use crate::{error::Exit, report::FindingCode};
+use crate::{error::Exit, render::export::gauges, report::FindingCode};
 
 const START: &str = "<!-- generated: ";
 const END: &str = "<!-- end generated -->";
@@ -18,7 +18,12 @@ const END: &str = "<!-- end generated -->";
 fn tables() -> Vec<(&'static str, String)> {
     let exit = |exit: Exit| [(exit as u8).to_string(), exit.meaning().replace("--strict", "`--strict`")];
     let findings = FindingCode::value_variants().iter().map(finding);
+    let gauges = gauges().into_iter().map(|gauge| {
+        let labels = gauge.labels.iter().map(|label| format!("`{label}`")).join(", ");
+        [format!("`{}`", gauge.name), labels, gauge.help.to_owned()]
+    });
     vec![
+        ("gauges", table(["gauge", "labels", "meaning"], gauges)),
         ("findings", table(["code", "meaning", "status of its host"], findings)),
         ("exit-statuses", table(["exit status", "meaning"], Exit::iter().map(exit))),
     ]

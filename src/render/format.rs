@@ -74,7 +74,7 @@ impl Format {
             Self::Devices => export::devices(report)?,
             Self::Expected => export::expected(report)?,
             Self::Bencher => export::bencher(report)?,
-            Self::Prometheus => export::prometheus(report)?,
+            Self::Prometheus => export::prometheus(report),
             Self::Perfetto => export::perfetto(report)?,
             Self::Osu => export::osu(report),
             Self::NcclTests => export::nccl_tests(report),

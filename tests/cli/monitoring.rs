@@ -1,4 +1,4 @@
-//! The Prometheus textfile, the Grafana dashboard and the ReFrame check, under the real programs.
+//! The Prometheus textfile, the alert rules, the Grafana dashboard and the ReFrame check, under the real programs.
 
 use std::{fs, net::TcpListener};
 
@@ -8,6 +8,7 @@ use tempfile::TempDir;
 
 use crate::{
     daemons::{Daemons, wait_until},
+    simulator::{Case, GH200, Run},
     support::*,
 };
 
@@ -15,7 +16,7 @@ const ODD_HOST: &str = "n\"1\\\n} 5";
 
 /// A real GPU report with a CPU run's links, on a host with an odd name, as a textfile in `folder`.
 fn write_textfile(folder: &TempDir) -> Value {
-    let (mut report, linked) = (real_report(), quick_cpu("--only p2p,collective").on_ranks(2).passes());
+    let (mut report, linked) = (real_report(), quick_cpu("--only p2p,collective,scale").on_ranks(2).passes());
     report["ranks"] = json!([report["ranks"][0], linked["ranks"][1]]);
     report["ranks"][0]["host"] = json!(ODD_HOST);
     report["results"].as_array_mut().unwrap().extend(list(&linked["results"]).iter().cloned());
@@ -58,12 +59,42 @@ fn prometheus_scrapes_the_textfile_and_answers_every_query_of_the_dashboard() {
         value(&format!("tpbench_case_flops_per_second{{case={}}}", first["case"])),
     );
     assert_eq!(ask("tpbench_rank_faulty{local_rank=\"0\"}")[0]["metric"]["host"], ODD_HOST);
+    let widest =
+        results_of(&report, "collective").into_iter().rfind(|result| result["params"]["op"] == "all-reduce");
+    assert_close(
+        &widest.unwrap()["metrics"]["bus_bytes_per_second"],
+        value(r#"tpbench_group_bus_bytes_per_second{op="all-reduce", nodes="2", ranks="2"}"#),
+    );
+    let of_block =
+        |gauge: &str, labels: &str| value(&format!(r#"{gauge}{{layer="block", ranks="2", {labels}}}"#));
+    let factors = ["load_balance", "communication", "parallel"];
+    let [balance, communication, parallel] =
+        factors.map(|factor| of_block("tpbench_scaling_pop_ratio", &format!("factor={factor:?}")));
+    assert!(parallel < 1.0);
+    assert_close(&json!(balance * communication), parallel);
     let dashboard: Value =
         serde_json::from_str(include_str!("../../scripts/monitoring/grafana.json")).unwrap();
     let queries = list(&dashboard["panels"]).iter().flat_map(|panel| list(&panel["targets"])).collect_vec();
     assert!(queries.len() >= 10);
     for query in queries.iter().map(|target| text(&target["expr"]).replace("$instance", ".*")) {
         assert!(!ask(&query).is_empty(), "no data for {query}");
+    }
+}
+
+#[test]
+#[ignore = "needs Prometheus"]
+fn the_alert_rules_pass_their_unit_tests_and_use_only_gauges_that_exist() {
+    let root = env!("CARGO_MANIFEST_DIR");
+    let rules = format!("{root}/scripts/monitoring/alerts.yml");
+    Launch::of(["promtool", "check", "rules", "--lint-fatal", &rules]).exits(0);
+    Launch::of(["promtool", "test", "rules", &format!("{root}/tests/fixtures/alerts-test.yml")]).exits(0);
+
+    let run = Run::new(GH200, 0..1).measure(Case::AllReduce { width: 4 }, |_| 9.0);
+    let gauges = with_files("report --format prometheus", &[run.json]).exits(0).stdout;
+    let rules = fs::read_to_string(rules).unwrap();
+    let words = rules.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    for name in words.filter(|word| word.starts_with("tpbench_")) {
+        assert!(gauges.contains(&format!("# TYPE {name} gauge")), "there is no {name}");
     }
 }
 

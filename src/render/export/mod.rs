@@ -13,6 +13,8 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
+#[cfg(test)]
+pub use self::prometheus::gauges;
 pub use self::{
     babelstream::babelstream,
     bencher::bencher,
