@@ -17,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-HEATING_SECONDS, TIMED_SECONDS, SAMPLE_SECONDS = 3.0, 2.0, 0.2
+# As in tpbench, a sample spans the window of the GPU's power controller.
+HEATING_SECONDS, TIMED_SECONDS, SAMPLE_SECONDS = 3.0, 2.5, 1.0
 EPSILON, THETA = 1e-5, 500_000.0
 
 # Causal attention on Q, K and V, each as [sequence, token, head, column].
@@ -196,12 +197,13 @@ def median_over(seconds: float, step: Step) -> float:
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         samples.append(seconds_of(step, count))
+        count = math.ceil(SAMPLE_SECONDS / samples[-1])
     return statistics.median(samples)
 
 
 def fastest_attention(params: Params, allowed: list[str]) -> str:
     times = {
-        name: median_over(2 * SAMPLE_SECONDS, captured(attention_step(params, attend)))
+        name: median_over(SAMPLE_SECONDS, captured(attention_step(params, attend)))
         for name, attend in attentions().items()
         if name in allowed
     }

@@ -194,8 +194,12 @@ impl BurnIn {
 
     /// The tasks beside the GPU's get a thread of their own, and leave one core to the thread that drives the GPU.
     fn burn(&self, session: &Session, skipped: &mut Vec<Record>) -> Result<Vec<(Task, Outcome)>> {
-        let sampling =
-            &Sampling { heating: 0.0, duration: self.seconds, ..session.sampling(Regime::Sustained) };
+        let sampling = &Sampling {
+            heating: 0.0,
+            spans_power_window: false,
+            duration: self.seconds,
+            ..session.sampling(Regime::Sustained)
+        };
         let all = &session.world.all;
         let rank = all.rank();
         let fault = session.fault();

@@ -146,6 +146,7 @@ impl<'a> Session<'a> {
             warmup: warmup.unwrap_or(sampling.warmup),
             duration: duration.unwrap_or(sampling.duration),
             reported: true,
+            spans_power_window: sampling.spans_power_window && !profiler::replays(),
             batch: if profiler::replays() { Batch::Operations(1) } else { sampling.batch },
             ..sampling
         }

@@ -43,8 +43,8 @@ impl ScheduleTimes {
         let slowest = group.max_each(&timing.samples);
         let by_time = samples
             .iter()
-            .zip(&slowest)
-            .sorted_by(|a, b| a.1.total_cmp(b.1))
+            .zip(group.max_each(&timing.batches))
+            .sorted_by(|a, b| a.1.total_cmp(&b.1))
             .map(|(sample, _)| sample)
             .collect_vec();
         let outliers = (by_time.len() + 1) / 4;

@@ -15,7 +15,7 @@ use crate::{
         harness::{
             Measured, RankGroups, Session,
             check::{Checked, compounded_limit, gemm_limit},
-            measure::{Batch, Measurable, Sampling, is_cache_resident, measure},
+            measure::{Measurable, Sampling, is_cache_resident, measure},
         },
     },
     cluster::comm::Peers,
@@ -147,9 +147,7 @@ impl<'a> LayerTimer<'a> {
         let active = &self.groups.active;
         let usual = Sampling { reported: false, ..self.session.sampling(self.run.regime) };
         let sampling = match self.run.regime {
-            Regime::Sustained => {
-                Sampling { heating: 0.3, batch: Batch::Seconds(0.1), samples: Some(3), warmup: 1, ..usual }
-            }
+            Regime::Sustained => usual.one_sample(),
             Regime::Burst => Sampling { samples: Some(usual.samples.unwrap_or(5).min(5)), ..usual },
         };
         let rank_step = self.rank_step(choice)?;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub use energy::Draw;
+use itertools::{Itertools, izip};
 pub use rotation::{Rotation, buffer_sets, is_cache_resident};
 pub use tune::{Choices, Tuner};
 
@@ -25,6 +26,10 @@ use crate::{
 
 /// A GPU's clocks swing for about this long after load begins.
 const HEATING_SECONDS: f64 = 3.0;
+/// A GPU holds its mean power over the last second at the cap. Under a steady load its clock therefore swings by a
+/// tenth, with that period, and a shorter sample would depend on its place in the swing and on what ran before it.
+const POWER_WINDOW_SECONDS: f64 = 1.0;
+const SUSTAINED_BATCH_SECONDS: f64 = 0.2;
 const FEWEST_SAMPLES: usize = 3;
 const LONGEST_REST: f64 = 0.1;
 /// Energy counters change about ten times per second.
@@ -69,6 +74,8 @@ pub fn time_kernels(
 pub struct Timing {
     /// Seconds per operation.
     pub samples: Vec<f64>,
+    /// Seconds per operation in each batch since the outputs were reset, whether or not it counts toward a sample.
+    pub batches: Vec<f64>,
     /// Operations per sample.
     pub batch: usize,
     /// One for each sample, where there are sensors.
@@ -127,6 +134,9 @@ pub struct Sampling {
     /// Seconds under load before the first sample.
     pub heating: f64,
     pub batch: Batch,
+    /// Whether a sample is as many batches as fill the window of a GPU's power controller, at the rate that the heating
+    /// showed. After another candidate, one more batch comes first, untimed, while the clock settles.
+    pub spans_power_window: bool,
     /// Idle time after a sample, as a multiple of the batch's time.
     pub rest: f64,
     /// Samples to take. `None` takes as many as fit in `duration`.
@@ -144,19 +154,50 @@ impl Sampling {
     pub fn new(regime: Regime, on_gpu: bool, quick: bool) -> Self {
         let (heating, sample_seconds, rest, duration) = match regime {
             Regime::Burst => (0.0, 2e-3, if on_gpu { 4.0 } else { 0.0 }, if quick { 0.03 } else { 0.4 }),
-            // A sample outlasts the power controller's response, so no candidate inherits another's clock.
-            Regime::Sustained => (HEATING_SECONDS, 0.2, 0.0, if quick { 0.6 } else { 2.0 }),
+            Regime::Sustained => {
+                (HEATING_SECONDS, SUSTAINED_BATCH_SECONDS, 0.0, if quick { 0.6 } else { 2.0 })
+            }
         };
         Self {
             warmup: 2,
             heating,
             batch: Batch::Seconds(sample_seconds),
+            spans_power_window: on_gpu && regime == Regime::Sustained,
             rest,
             samples: None,
             duration,
             in_step: false,
             reported: false,
         }
+    }
+
+    /// This sustained sampling, cut to the least that can choose between candidates.
+    pub fn one_sample(self) -> Self {
+        Self { heating: SUSTAINED_BATCH_SECONDS, samples: Some(1), warmup: 1, ..self }
+    }
+}
+
+/// What one sample of a candidate consists of.
+#[derive(Clone, Copy)]
+struct SamplePlan {
+    /// In each batch.
+    operations: usize,
+    batches: usize,
+}
+
+impl SamplePlan {
+    /// The sample nearest to the power window, for an operation of so many seconds.
+    fn for_power_window(seconds: f64) -> Self {
+        let operations = ((SUSTAINED_BATCH_SECONDS / seconds).round() as usize).clamp(1, LARGEST_BATCH);
+        let batches = (POWER_WINDOW_SECONDS / (operations as f64 * seconds)).round() as usize;
+        Self { operations, batches: batches.clamp(1, 10) }
+    }
+
+    /// Returns the mean seconds of an operation, and adds each batch's to `batches`.
+    fn take(self, candidate: &mut (impl Measurable + ?Sized), batches: &mut Vec<f64>) -> Result<f64> {
+        let times: Vec<f64> = (0..self.batches).map(|_| candidate.run(self.operations)).try_collect()?;
+        batches.extend(&times);
+        Ok(times.iter().sum::<f64>() / times.len() as f64)
     }
 }
 
@@ -175,11 +216,10 @@ pub fn measure(
     for candidate in candidates.iter_mut() {
         batches.push(calibrate(&mut **candidate, sampling, &slowest)?);
     }
-    let heating = clock::now();
-    while sampling.heating > 0.0 && slowest(clock::since(heating).as_secs_f64()) < sampling.heating {
-        for (candidate, &batch) in candidates.iter_mut().zip(&batches) {
-            candidate.run(batch)?;
-        }
+    let when_hot = heat(candidates, &batches, sampling.heating, &slowest)?;
+    let mut plans = batches.into_iter().map(|operations| SamplePlan { operations, batches: 1 }).collect_vec();
+    if sampling.spans_power_window {
+        plans = when_hot.into_iter().map(|seconds| SamplePlan::for_power_window(slowest(seconds))).collect();
     }
     candidates.iter_mut().try_for_each(|candidate| candidate.reset_outputs())?;
     drop(warm_up);
@@ -189,21 +229,27 @@ pub fn measure(
     let mut timings = vec![Timing::default(); candidates.len()];
     let mut spent = vec![0.0; candidates.len()];
     let mut order: Vec<usize> = (0..candidates.len()).collect();
+    let mut previous = candidates.len().saturating_sub(1);
     while !order.is_empty() {
         for &index in &order {
+            let plan = plans[index];
+            if sampling.spans_power_window && index != previous {
+                timings[index].batches.push(candidates[index].run(plan.operations)?);
+            }
+            previous = index;
             if let Some(group) = group {
                 group.barrier();
             }
             let started = clock::now();
-            let Timing { energy, batch, metered, .. } = &mut timings[index];
-            let seconds = energy.during(|| candidates[index].run(batches[index]))?;
-            *batch = batches[index];
+            let Timing { energy, batch, batches, metered, .. } = &mut timings[index];
+            let seconds = energy.during(|| plan.take(&mut *candidates[index], batches))?;
+            *batch = plan.operations * plan.batches;
             *metered += if sampling.rest > 0.0 { 0.0 } else { clock::since(started).as_secs_f64() };
             timings[index].samples.push(seconds);
             timings[index].readings.extend(candidates[index].sensors().map(Sensors::read));
             if sampling.rest > 0.0 {
                 clock::sleep(Duration::from_secs_f64(
-                    (sampling.rest * seconds * batches[index] as f64).min(LONGEST_REST),
+                    (sampling.rest * seconds * plan.operations as f64).min(LONGEST_REST),
                 ));
             }
             spent[index] += clock::since(started).as_secs_f64();
@@ -242,6 +288,25 @@ pub fn measure_alone(
     node.idle_barrier();
     // The node's energy would be divided among ranks that slept.
     Ok(timings.into_iter().map(|timing| Timing { energy: EnergyUsed::default(), ..timing }).collect())
+}
+
+/// Runs the candidates in turn for `seconds`, and returns the mean seconds that an operation of each took.
+fn heat(
+    candidates: &mut [&mut (impl Measurable + ?Sized)],
+    batches: &[usize],
+    seconds: f64,
+    slowest: &dyn Fn(f64) -> f64,
+) -> Result<Vec<f64>> {
+    let began = clock::now();
+    let mut totals = vec![0.0; candidates.len()];
+    let mut rounds = 0.0;
+    while seconds > 0.0 && (rounds == 0.0 || slowest(clock::since(began).as_secs_f64()) < seconds) {
+        for (candidate, &batch, total) in izip!(candidates.iter_mut(), batches, &mut totals) {
+            *total += candidate.run(batch)?;
+        }
+        rounds += 1.0;
+    }
+    Ok(totals.into_iter().map(|total| total / rounds).collect())
 }
 
 /// Warms a candidate up, and returns the operations in one of its samples.
@@ -286,6 +351,23 @@ mod tests {
             self.2.borrow_mut().push(format!("arm-{}", self.0));
             Ok(())
         }
+    }
+
+    #[test]
+    fn a_sustained_sample_on_a_gpu_lasts_a_second_and_follows_a_batch_of_its_own_kernel() {
+        let log = RefCell::default();
+        let mut slow = Logged('a', 0.1, &log);
+        let mut fast = Logged('b', 0.05, &log);
+        let sampling =
+            Sampling { heating: 1e-9, samples: Some(2), ..Sampling::new(Regime::Sustained, true, true) };
+        let timings = measure(None, &mut [&mut slow, &mut fast], &sampling).unwrap();
+        let log = log.borrow();
+        let timed = log.iter().skip_while(|entry| *entry != "arm-b").skip(1).dedup_with_count();
+        assert_eq!(timed.map(|(count, entry)| format!("{count}x{entry}")).join(" "), "6xa2 11xb4 6xa2");
+        assert_eq!(
+            timings.iter().map(|timing| (timing.samples.len(), timing.batch)).collect_vec(),
+            [(2, 10), (2, 20)]
+        );
     }
 
     #[test]

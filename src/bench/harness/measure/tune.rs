@@ -165,20 +165,13 @@ impl Tuner<'_> {
             batch: Batch::Seconds(5e-4),
             ..Sampling::new(Regime::Burst, true, true)
         };
-        let sustained = |seconds, samples| Sampling {
-            heating: 0.3,
-            rest: 0.0,
-            batch: Batch::Seconds(seconds),
-            samples: Some(samples),
-            ..burst
-        };
         // At the power cap the most frugal variant wins, and a burst does not show which that is.
-        let rounds = match self.regime {
-            Regime::Burst => [burst, Sampling { duration: 0.06, ..Sampling::new(Regime::Burst, true, true) }],
-            Regime::Sustained => [sustained(0.1, 2), sustained(0.2, 3)],
+        let last_round = match self.regime {
+            Regime::Burst => Sampling { duration: 0.06, ..Sampling::new(Regime::Burst, true, true) },
+            Regime::Sustained => Sampling::new(Regime::Sustained, true, true).one_sample(),
         };
         let mut remaining: Vec<usize> = (0..names.len()).collect();
-        for (sampling, go_on) in rounds.into_iter().zip([FINALISTS, 1]) {
+        for (sampling, go_on) in [(burst, FINALISTS), (last_round, 1)] {
             let ranked = self.rank(sets, &remaining, &sampling)?;
             for &(variant, seconds) in &ranked {
                 tracing::debug!(
