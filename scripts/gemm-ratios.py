@@ -30,7 +30,7 @@ def llama_flags() -> Iterator[str]:
         yield f"--dtype bf16 --layout {layout} --shape {shapes}"
 
 
-def drawn_flags(seed: int, count: int) -> Iterator[str]:
+def drawn_flags(seed: int, count: int, dtype: str) -> Iterator[str]:
     """Shapes in multiples of 8, log-uniform up to 16384: M from 16, N and K from 256. The layouts take turns."""
     generator = random.Random(seed)
 
@@ -39,7 +39,7 @@ def drawn_flags(seed: int, count: int) -> Iterator[str]:
 
     shapes = [f"{side(16)}x{side(256)}x{side(256)}" for _ in range(count)]
     for turn, layout in enumerate(LAYOUTS[:count]):
-        yield f"--dtype bf16 --layout {layout} --shape {','.join(shapes[turn :: len(LAYOUTS)])}"
+        yield f"--dtype {dtype} --layout {layout} --shape {','.join(shapes[turn :: len(LAYOUTS)])}"
 
 
 def cpu_flags(seed: int, count: int) -> Iterator[str]:
@@ -56,11 +56,13 @@ def cpu_flags(seed: int, count: int) -> Iterator[str]:
         yield f"--device cpu --dtype {dtype} --layout {layout} --shape {own}"
 
 
+DRAWN_SETS = {"drawn": "bf16"} | {f"drawn-{name}": name for name in ["fp32", "fp64", "tf32", "fp8"]}
 FIXED_SETS = {
     "square": ["--dtype bf16 --size 512:8192"],
     "sustained": ["--dtype bf16,fp8 --size 8192 --regime sustained"],
     "llama": list(llama_flags()),
     "ragged": ["--dtype bf16 --shape 4000x4104x4040,16x14336x4096,256x256x65536"],
+    "odd": ["--dtype bf16 --shape 8192x768x50257,8192x50257x768"],
     "fp8-tf32": ["--dtype fp8,tf32 --size 4096,8192"],
     "fp32-fp64": ["--dtype fp32,fp64 --size 4096,8192"],
     "fp64-sustained": ["--dtype fp64 --size 4096,8192 --regime sustained"],
@@ -120,18 +122,19 @@ def compare_on_cpu(binary: Path, flag_sets: list[str], rest: list[str]) -> None:
 
 
 def main() -> None:
-    names = ["drawn", *FIXED_SETS]
+    names = [*DRAWN_SETS, *FIXED_SETS]
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to tpbench.", allow_abbrev=False
     )
     parser.add_argument("--binary", type=Path, default=Path("tpbench"))
     parser.add_argument("--sets", nargs="+", choices=[*names, "cpu"], default=names)
-    parser.add_argument(
-        "--seed", type=int, default=1225, help="of the drawn shapes; 1 and 2 were used for tuning"
-    )
-    parser.add_argument("--count", type=int, help="how many shapes to draw; 100, or 24 for cpu")
+    parser.add_argument("--seed", type=int, default=2027, help="of the drawn shapes")
+    parser.add_argument("--count", type=int, help="how many shapes to draw; 50, or 24 for cpu")
     arguments, rest = parser.parse_known_args()
-    sets = {"drawn": list(drawn_flags(arguments.seed, arguments.count or 100)), **FIXED_SETS}
+    sets = FIXED_SETS | {
+        name: list(drawn_flags(arguments.seed, arguments.count or 50, dtype))
+        for name, dtype in DRAWN_SETS.items()
+    }
     for name in arguments.sets:
         if name == "cpu":
             flag_sets = list(cpu_flags(arguments.seed, arguments.count or 24))
@@ -143,9 +146,9 @@ def main() -> None:
             for one in compare(arguments.binary, "cublas", flags.split() + rest)
         ]
         summarise(name, found)
-        if name == "drawn":
+        if name in DRAWN_SETS:
             summarise(
-                "drawn, of 10 us or longer",
+                f"{name}, of 10 us or longer",
                 [one for one in found if one.rival_seconds >= LONG_SECONDS],
             )
 

@@ -10,16 +10,19 @@ template <bool K_MAJOR, int SIDE>
 struct Fetcher {
   static constexpr int WIDTH = Vector<In>::SIZE;
   static constexpr int ACROSS = (K_MAJOR ? BK : SIDE) / WIDTH;
-  static constexpr int COUNT = SIDE * BK / WIDTH / THREADS;
-  static_assert(COUNT > 0 && THREADS % ACROSS == 0);
+  static constexpr int VECTORS = SIDE * BK / WIDTH;
+  static constexpr int COUNT = (VECTORS + THREADS - 1) / THREADS;
 
   Vector<In> held[COUNT];
   const In* from[COUNT];
   u64 advance;
 
-  // Where the `i`th held vector lies in the step, as the operand is stored.
-  static INLINE int row(int i) { return threadIdx.x / ACROSS + i * (THREADS / ACROSS); }
-  static INLINE int col() { return threadIdx.x % ACROSS * WIDTH; }
+  // Whether the thread has an `i`th vector, and where that lies in the step, as the operand is stored.
+  static INLINE bool has(int i) { return (i + 1) * THREADS <= VECTORS || threadIdx.x + i * THREADS < VECTORS; }
+  static INLINE int row(int i) {
+    return THREADS % ACROSS ? (threadIdx.x + i * THREADS) / ACROSS : threadIdx.x / ACROSS + i * (THREADS / ACROSS);
+  }
+  static INLINE int col(int i) { return (threadIdx.x + i * (THREADS % ACROSS)) % ACROSS * WIDTH; }
 
   // Starts out holding the block's last step. `first` is the tile's first row of A or column of B.
   INLINE Fetcher(const Matrix& matrix, int first, const Block& block) {
@@ -27,11 +30,12 @@ struct Fetcher {
     const int terms_left = int(K_MAJOR ? matrix.cols : matrix.rows) - block.k - (block.steps - 1) * BK;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      from[i] = K_MAJOR ? matrix.at<In>(min(first + row(i), int(matrix.rows) - 1), block.k + col())
-                        : matrix.at<In>(block.k + row(i), min(first + col(), (int(matrix.cols) - 1) / WIDTH * WIDTH));
-      const int term = K_MAJOR ? col() : row(i);
+      from[i] = K_MAJOR ? matrix.at<In>(min(first + row(i), int(matrix.rows) - 1), block.k + col(i))
+                        : matrix.at<In>(block.k + row(i), min(first + col(i), (int(matrix.cols) - 1) / WIDTH * WIDTH));
+      const int term = K_MAJOR ? col(i) : row(i);
       held[i] = {};
-      if (term < terms_left) held[i] = *reinterpret_cast<const Vector<In>*>(from[i] + (block.steps - 1) * advance);
+      if (has(i) && term < terms_left)
+        held[i] = *reinterpret_cast<const Vector<In>*>(from[i] + (block.steps - 1) * advance);
 #pragma unroll
       for (int j = 1; K_MAJOR && j < WIDTH; ++j)
         if (term + j >= terms_left) held[i].at[j] = 0;
@@ -42,7 +46,7 @@ struct Fetcher {
   INLINE void fetch() {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      held[i] = load_read_only(from[i]);
+      if (has(i)) held[i] = load_read_only(from[i]);
       from[i] += advance;
     }
   }

@@ -215,6 +215,14 @@ INLINE void store_shared(u32 to, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" : : "r"(to), "f"(first), "f"(second) : "memory");
 }
 
+INLINE void store_shared(u32 to, double value) {
+  asm volatile("st.shared.f64 [%0], %1;" : : "r"(to), "d"(value) : "memory");
+}
+
+INLINE void store_shared(u32 to, double first, double second) {
+  asm volatile("st.shared.v2.f64 [%0], {%1, %2};" : : "r"(to), "d"(first), "d"(second) : "memory");
+}
+
 INLINE void store_shared(u32 to, float4 x) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
                :

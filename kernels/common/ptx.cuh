@@ -10,6 +10,14 @@
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The value, of which the compiler then knows nothing. That keeps arithmetic where it is written: out of a main loop,
+// or behind one that has no registers to hold its results.
+template <class T>
+INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Programmatic dependent launch: once all blocks have called this, the next kernel starts while this one
 // still runs. Its waiting blocks take every SM that is free.
 INLINE void admit_next_kernel() {

@@ -33,7 +33,7 @@ struct MainLoop {
   u32 filling = ring;
   u32 reading = ring;
   Fragments fragments[2];
-  Sum sums[DOWN][2 * ACROSS][4] = {};
+  Sum sums[DOWN * 2 * ACROSS][4] = {};
 
   INLINE u32 after(u32 stage) const { return stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES; }
 
@@ -92,7 +92,7 @@ struct MainLoop {
         for (int turn = 0; turn < 2 * ACROSS; ++turn) {
           // Back and forth, so that every instruction reuses an operand of the one before.
           const int j = i % 2 ? 2 * ACROSS - 1 - turn : turn;
-          mma(sums[i][j], now.a[i], now.b[j / 2][j % 2 * 2], now.b[j / 2][j % 2 * 2 + 1]);
+          mma(sums[i * 2 * ACROSS + j], now.a[i], now.b[j / 2][j % 2 * 2], now.b[j / 2][j % 2 * 2 + 1]);
         }
       }
       if (!INSIDE && slice == 0) copy_at_edge(more);
@@ -100,31 +100,37 @@ struct MainLoop {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const Operands p, const Signals signals) {
+INLINE void compute(const Operands& p, const Block& block) {
   extern __shared__ __align__(128) u8 shared[];
-  const Block block(p, signals);
-  const int warp = threadIdx.x / 32;
+  const int warp = (STREAM_K ? opaque(threadIdx.x) : threadIdx.x) / 32;
   const int down = warp / WARPS_N * DOWN * 16;
   const int across = warp % WARPS_N * ACROSS * 16;
-  await_previous_kernel();
-  if constexpr (SIGNALLED) {
-    if (threadIdx.x == 0) signals.await(block.row);
-    __syncthreads();
-  }
-
   MainLoop loop{
       p, {p.a, block.row, block.k, u32(down)}, {p.b, block.col, block.k, u32(across)}, shared_address(shared)};
   loop.start(block.steps);
   // Only the steps that touch an edge of A or B pay for bounds tests.
   const bool inner_tile = block.row + BM <= p.c.rows && block.col + BN <= p.c.cols;
-  const int inside = inner_tile ? min(block.steps, (p.depth() - block.k) / BK) : 0;
+  // fp64 with stream-K has no registers for two loops.
+  const bool spares_tests = inner_tile && !(STREAM_K && DTYPE == FP64);
+  const int inside = spares_tests ? min(block.steps, (p.depth() - block.k) / BK) : 0;
   int copying = STAGES - 1;
 #pragma unroll 1
   for (; copying < inside; ++copying) loop.step<true>(true);
 #pragma unroll 1
   for (; copying < block.steps + STAGES - 1; ++copying) loop.step<false>(copying < block.steps);
 
-  store_sums(loop.sums, p, block, inner_tile, shared, down, across);
+  if (block.complete(p, loop.sums)) store_sums<DOWN, 2 * ACROSS>(loop.sums, p, block, inner_tile, shared, down, across);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_mma(const Operands p, const Signals signals) {
+  Block block(p, signals);
+  await_previous_kernel();
+  if constexpr (SIGNALLED) {
+    if (threadIdx.x == 0) signals.await(block.row);
+    __syncthreads();
+  }
+  do compute(p, block);
+  while (block.advance(p));
   if constexpr (SIGNALLED) {
     __syncthreads();
     if (threadIdx.x == 0) signals.count(block.row);

@@ -1,4 +1,4 @@
-// Rung 6 for the 16-bit GEMMs that fill the GPU only once or twice: wgmma, with one tile per block.
+// The top rung for GEMMs that fill the GPU only once or twice: wgmma, or mma.sync in fp64, with one tile per block.
 //
 // Such a GEMM is bound by latency and by L2, and is fastest when it is cut into as many equal pieces as there are SMs.
 // So the cut is as free as the hardware allows:
@@ -18,9 +18,10 @@ struct Grid {
   u32 tiles_m, tiles_n, group, depth;
   u32 cluster_m, cluster_n, splits;
   u32 stages;
-  u32 a_rows;      // to load; past them the tile is outside C
-  u32 prefetch;    // stages to bring into L2 while the previous kernel ends
-  u32 through_l2;  // the splits are not in one cluster
+  u32 a_rows;       // to load; past them the tile is outside C
+  u32 prefetch;     // stages to bring into L2 while the previous kernel ends
+  u32 through_l2;   // the splits are not in one cluster
+  u32 admits_next;  // the next kernel may start early
 };
 
 // For splits through L2: room for every block's sums, and a count for every tile.
@@ -92,7 +93,7 @@ INLINE void produce(Ring& ring, const TensorMap& map_a, const TensorMap& map_b, 
   const u16 same_cols = ((1 << grid.cluster_m) - 1) << (piece.first_rank + piece.n * grid.cluster_m);
   Operand<A_K_MAJOR, BM> a{map_a, piece.rows, grid.cluster_n, same_rows, piece.n};
   Operand<B_K_MAJOR, B_ROWS> b{map_b, piece.cols, grid.cluster_m, same_cols, piece.m};
-  await_previous_kernel();
+  await_previous_kernel(grid.admits_next);
 #pragma unroll 1
   for (int stage = 0; stage < piece.depth; ++stage, ring.advance()) {
     const u32 full = ring.full(ring.index);
@@ -104,27 +105,44 @@ INLINE void produce(Ring& ring, const TensorMap& map_a, const TensorMap& map_b, 
   }
 }
 
-// A consumer warp.
-INLINE void consume(Ring& ring, const Matrix& c, const Workspace& workspace, const Grid& grid, const Piece& piece,
-                    int warp) {
-  const int consumer_row = warp / 4 * FRAGMENTS * 64;
-  Accumulators sums;
-  await_previous_kernel();
+// A consumer warp's way through K.
+//
+// A stage that will not be filled again is not handed back, so no arrival can find its block gone.
+INLINE void main_loop(Accumulators& sums, Ring& ring, const Piece& piece, int warp) {
+#if IN_FLIGHT
 #pragma unroll 1
   for (int stage = 0; stage < piece.depth; ++stage, ring.advance()) {
     ring.wait();
-    start_stage(sums, ring, consumer_row, stage == 0);
+    start_stage(sums, ring, warp / 4 * FRAGMENTS * 64, stage == 0);
     wgmma_wait<1>();
-    // A stage that will not be filled again is not handed back, so no arrival can find its block gone.
     if (stage > 0 && stage + ring.stages <= piece.depth) ring.release_previous(piece.sharers, piece.first_rank);
   }
   wgmma_wait<0>();
 #pragma unroll
   for (auto& fragment : sums) settle(fragment);
+#else
+#pragma unroll
+  for (int i = 0; i < FRAGMENTS * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
+#pragma unroll 1
+  for (int stage = 0; stage < piece.depth; ++stage) {
+    ring.wait();
+    multiply_stage(sums, ring, warp);
+    ring.advance();
+    if (stage + ring.stages < piece.depth) ring.release_previous(piece.sharers, piece.first_rank);
+  }
+#endif
+}
+
+// A consumer warp.
+INLINE void consume(Ring& ring, const Matrix& c, const Workspace& workspace, const Grid& grid, const Piece& piece,
+                    int warp) {
+  Accumulators sums;
+  await_previous_kernel(grid.admits_next);
+  main_loop(sums, ring, piece, warp);
 
   // Once all consumers are done with the ring, the tile takes its place.
   sync_first<CONSUMER_THREADS>();
-  const OutputTile tile(c, piece.rows.first, piece.cols.first, ring.base, consumer_row + warp % 4 * 16);
+  const OutputTile tile(c, piece.rows.first, piece.cols.first, ring.base, corner_of(warp));
   const u32 place = piece.m + piece.n * grid.cluster_m;
   if (grid.splits > 1) tile.stage_sums(sums);
   if (grid.splits > 1 && !grid.through_l2) {

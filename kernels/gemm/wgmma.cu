@@ -10,9 +10,7 @@
 //
 // SPLIT_K, SHARED_TAIL   see tma/schedule.cuh
 // EVICT_C                C is too large to stay in L2, so it should not push the operands out
-// PROMOTES               an fp8 GEMM adds up partial sums in fp32, rather than leave the whole sum to the tensor cores
-// A_IS_E5M2              A is a gradient, and only B is E4M3
-#include "gemm/tma/handover.cuh"
+#include "gemm/tma/shared_tail.cuh"
 #include "gemm/wgmma/epilogue.cuh"
 
 // A consumer's sums for one task.
@@ -24,7 +22,6 @@ struct Consumer {
   INLINE Consumer(Ring& ring, u32 row, Accumulators& sums) : ring(ring), row(row), sums(sums) {}
 
 #if PROMOTES
-  // The tensor cores sum fp8 GEMMs to about 14 bits, so each 128 terms are added up in fp32.
   float part[SUMS];
   // Whether a stage's last fragment is added up only in the next stage. That is faster with two, and slower with one.
   static constexpr bool DEFERS = FRAGMENTS > 1;
@@ -49,10 +46,7 @@ struct Consumer {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
       if (fragment > 0) promote(fragment - 1);
-      wgmma_begin();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) wgmma_on(part, ring, row + fragment * 64, step, step > 0);
-      wgmma_commit();
+      start_part(part, ring, row + fragment * 64);
     }
     ring.advance();
     if (!DEFERS) promote(FRAGMENTS - 1);

@@ -58,24 +58,22 @@ struct Panel {
 
   INLINE void stash(const Fetcher<K_MAJOR, LENGTH>& from) {
 #pragma unroll
-    for (int i = 0; i < from.COUNT; ++i) *reinterpret_cast<Vector<In>*>(&rows[from.row(i)][from.col()]) = from.held[i];
+    for (int i = 0; i < from.COUNT; ++i) *reinterpret_cast<Vector<In>*>(&rows[from.row(i)][from.col(i)]) = from.held[i];
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const Operands p) {
+INLINE void compute(const Operands& p, const Block& block) {
   __shared__ __align__(32) Panel<A_K_MAJOR, BM> panel_a;
   __shared__ __align__(32) Panel<B_K_MAJOR, BN> panel_b;
   __shared__ __align__(32) float finished[THREADS / 32][SIDE * SIDE];
-  const Block block(p);
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int down = warp / WARPS_N * DOWN * SIDE;
   const int across = warp % WARPS_N * ACROSS * SIDE;
-  await_previous_kernel();
 
   Fetcher<A_K_MAJOR, BM> next_a(p.a, block.row, block);
   Fetcher<B_K_MAJOR, BN> next_b(p.b, block.col, block);
-  float sums[DOWN][ACROSS][8] = {};
+  float sums[DOWN * ACROSS][8] = {};
   for (int left = block.steps; left > 0; --left) {
     panel_a.stash(next_a);
     panel_b.stash(next_b);
@@ -93,19 +91,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const 
       for (int j = 0; j < ACROSS; ++j) {
         LOAD("b", ORDER_B, b, panel_b.at(across + j * SIDE, term), panel_b.PITCH);
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) multiply(sums[i][j], a[i], b);
+        for (int i = 0; i < DOWN; ++i) multiply(sums[i * ACROSS + j], a[i], b);
       }
     }
     __syncthreads();
   }
 
+  if (!block.complete(p, sums)) return;
 #pragma unroll
   for (int fragment = 0; fragment < DOWN * ACROSS; ++fragment) {
     const int i = fragment / ACROSS;
     const int j = fragment % ACROSS;
     asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.f32 [%8], " SUMS ", 16;"
                  :
-                 : EIGHT("f", sums[i][j]), "r"(shared_address(finished[warp]))
+                 : EIGHT("f", sums[fragment]), "r"(shared_address(finished[warp]))
                  : "memory");
     __syncwarp();
     for (int first = 4 * lane; first < SIDE * SIDE; first += 4 * 32) {
@@ -113,4 +112,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const 
     }
     __syncwarp();
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm_wmma(const Operands p) {
+  Block block(p);
+  await_previous_kernel();
+  do compute(p, block);
+  while (block.advance(p));
 }

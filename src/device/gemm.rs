@@ -23,6 +23,8 @@ pub struct Gemm {
     pub scaling: Option<Scaling<Matrix>>,
     /// SMs to leave to communication and casts.
     pub reserved_sms: usize,
+    /// Slightly larger matrices that A, B and C are the corners of. The rest of A and B is zero.
+    pub padded: Option<[Matrix; 3]>,
 }
 
 impl Gemm {
@@ -38,6 +40,7 @@ impl Gemm {
             epilogue: None,
             scaling: None,
             reserved_sms: 0,
+            padded: None,
         };
         let Shape { m, n, k } = gemm.shape();
         assert_eq!(layout.operands(m, n, k), [[a.rows(), a.cols()], [b.rows(), b.cols()]]);
@@ -64,8 +67,14 @@ impl Gemm {
             b: part(&self.b, b),
             c: self.c.part(rows, cols),
             epilogue: None,
+            padded: None,
             ..self.clone()
         }
+    }
+
+    /// The GEMM on the padded matrices, which leaves the same result in C.
+    pub fn on_padded(&self) -> Option<Self> {
+        self.padded.clone().map(|[a, b, c]| Self { a, b, c, padded: None, ..self.clone() })
     }
 
     pub fn dtype(&self) -> Dtype {

@@ -26,6 +26,10 @@ pub struct Resolved {
     #[schemars(with = "Option<String>")]
     pub cluster: Option<Cluster>,
     pub split_k: Option<usize>,
+    /// The shape that cuBLAS ran, as MxNxK, where padding the sides with zeros made it faster.
+    #[serde(default, with = "As::<Option<DisplayFromStr>>")]
+    #[schemars(with = "Option<String>")]
+    pub padded_to: Option<Shape>,
     /// Whether the activation runs inside the GEMM.
     pub fused_epilogue: Option<bool>,
     /// How many variants were timed to choose this one.

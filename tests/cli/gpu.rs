@@ -181,3 +181,16 @@ fn gpus_fall_back_to_mpi_and_say_so() {
         assert!(result["status"] == "passed" && has_label(result, "staged"), "{result:#}");
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cublas_may_pad_odd_sides() {
+    let report =
+        quick_gpu("gemm --kernel best,cublas --dtype bf16,fp8 --layout nt,tn --shape 2047x769x4097").passes();
+    let of_cublas = |result: &&Value| result["params"]["kernel"] == "cublas" && result["status"] == "passed";
+    let padded = list(&report["results"]).iter().filter(of_cublas).collect_vec();
+    assert!(padded.len() >= 2, "{report:#}");
+    for result in padded.into_iter().filter(|result| result["params"]["dtype"] == "bf16") {
+        assert_eq!(result["resolved"]["padded_to"], "2048x776x4104", "{result:#}");
+    }
+}

@@ -42,9 +42,11 @@ struct Panel {
 
   // `first` is the tile's first row of A or column of B, and `side` the warp's first within the tile.
   INLINE Panel(const Matrix& matrix, int first, int k, u32 side) {
-    const int row = threadIdx.x / ACROSS;
-    const int col = threadIdx.x % ACROSS * WIDTH;
-    const int lane = threadIdx.x % 32;
+    // With stream-K, the compiler would keep all this in registers from one tile to the next.
+    const u32 thread = STREAM_K ? opaque(threadIdx.x) : threadIdx.x;
+    const int row = thread / ACROSS;
+    const int col = thread % ACROSS * WIDTH;
+    const int lane = thread % 32;
     const int from_row = (K_MAJOR ? first : k) + row;
     const int from_col = (K_MAJOR ? k : first) + col;
     from = matrix.at<In>(from_row, from_col);

@@ -49,10 +49,24 @@ struct ThroughL2 {
   INLINE void finish() const {}
 };
 
+using Part = Vector<Sum>;
+
+INLINE Part as_part(float4 bits) {
+  Part part;
+  memcpy(&part, &bits, sizeof(part));
+  return part;
+}
+
+#if DTYPE == FP64 || DTYPE == TF32
+INLINE Part rounded(Part sums) { return sums; }
+#else
+INLINE uint2 rounded(Part sums) { return {Output::pack(sums.at[0], sums.at[1]), Output::pack(sums.at[2], sums.at[3])}; }
+#endif
+
 // Adds up the `own` share of a tile. Each thread has eight loads in flight, from `AT_ONCE` splits.
 template <int AT_ONCE, class Route>
 INLINE void add_up(const OutputTile& tile, const Route& route, u32 own, u32 splits) {
-  constexpr int ACROSS = OutputTile::COLS / 4;
+  constexpr int ACROSS = OutputTile::COLS / Part::SIZE;
   constexpr int BATCH = 8 / AT_ONCE;
   const int stride = splits * CONSUMER_THREADS;
   const int end = tile.rows * ACROSS;
@@ -60,31 +74,25 @@ INLINE void add_up(const OutputTile& tile, const Route& route, u32 own, u32 spli
   const int start = (threadIdx.x / 32 * splits + own) * 32 + threadIdx.x % 32;
 #pragma unroll 1
   for (int first = start; first < end; first += BATCH * stride) {
-    float4 totals[BATCH] = {};
+    Part totals[BATCH] = {};
 #pragma unroll 1
     for (u32 done = 0; done < (BATCH > 1 ? 1 : splits); done += AT_ONCE) {
-      float4 parts[8] = {};
+      Part parts[8] = {};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const u32 index = first + i / AT_ONCE * stride;
         const u32 split = done + i % AT_ONCE;
         if (split < splits && index < end)
-          parts[i] = route.read(split, index / ACROSS * OutputTile::SUMS_PITCH + index % ACROSS * 16);
+          parts[i] = as_part(route.read(split, index / ACROSS * OutputTile::SUMS_PITCH + index % ACROSS * 16));
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float4& total = totals[i / AT_ONCE];
-        total.x += parts[i].x;
-        total.y += parts[i].y;
-        total.z += parts[i].z;
-        total.w += parts[i].w;
+#pragma unroll
+        for (int e = 0; e < Part::SIZE; ++e) totals[i / AT_ONCE].at[e] += parts[i].at[e];
       }
     }
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      tile.write(first + i * stride,
-                 uint2{Output::pack(totals[i].x, totals[i].y), Output::pack(totals[i].z, totals[i].w)});
-    }
+    for (int i = 0; i < BATCH; ++i) tile.write(first + i * stride, rounded(totals[i]));
   }
 }
 

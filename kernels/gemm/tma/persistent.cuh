@@ -66,7 +66,7 @@ INLINE Task start_block(const Ring& ring, const TensorMap& a, const TensorMap& b
   const Task first = tasks.nth(0);
   __syncthreads();
   if constexpr (CLUSTER > 1) cluster_sync();
-  await_previous_kernel(!tasks.schedule.leaves_room);
+  await_previous_kernel(tasks.schedule.admits_next);
   return first;
 }
 

@@ -44,9 +44,18 @@ INLINE void each_box(Side side, int k, int skip, Visit visit) {
   if constexpr (K_MAJOR) {
     visit(skip * 128, side.box_at(skip), k);
   } else {
-#pragma unroll
+    // The producer has too few registers for the coordinates of all the boxes of a wide type.
+#pragma unroll 4
     for (int box = 0; box < SIDE; box += BK) visit((box + skip) * 128, k + skip, side.box_at(box));
   }
+}
+
+// Where an operand's stage holds a term of a row of A or a column of B, under TMA's swizzle.
+template <bool K_MAJOR>
+INLINE u32 offset_in_stage(u32 side, u32 term) {
+  const u32 row = K_MAJOR ? side : side / BK * BK + term;
+  const u32 col = K_MAJOR ? term : side % BK;
+  return row * 128 + (col * u32(sizeof(In)) ^ row % 8 * 16);
 }
 
 struct Ring {

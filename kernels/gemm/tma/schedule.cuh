@@ -13,7 +13,7 @@ struct Schedule {
   u32 tiles_m, tiles_n, group, depth;
   u32 splits;
   u32 tail_tiles, tail_parts, tail_depth;  // each tail tile gets `tail_parts` helpers' `tail_depth`
-  u32 leaves_room;                         // some SMs are for another queue
+  u32 admits_next;                         // the next kernel may start early
 };
 
 enum Role { DONE, WHOLE, OWNER, HELPER };

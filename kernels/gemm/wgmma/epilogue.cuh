@@ -69,9 +69,7 @@ struct TileEpilogue {
   // Visits a pass's vectors, each with its row and column of Z and the address of its part of C.
   template <class Visit>
   INLINE void each_vector(int chunk, int pass, Visit visit) const {
-    int lane = threadIdx.x % 32;
-    // Keeps the compiler from computing the addresses ahead of the main loop, which has no registers for them.
-    if constexpr (PROMOTES) asm volatile("" : "+r"(lane));
+    const int lane = PROMOTES ? opaque(threadIdx.x % 32) : threadIdx.x % 32;
     const int across = lane % LANES_ACROSS;
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {

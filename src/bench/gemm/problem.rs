@@ -12,7 +12,7 @@ use crate::{
     device::{Device, Gemm, Matrix, Work},
     reference::Formula,
     report::Record,
-    types::{Dtype, Kernel, Layout, Regime, Shape},
+    types::{DeviceKind, Dtype, Kernel, Layout, Regime, Shape},
 };
 
 /// A GEMM, whichever kernel computes it.
@@ -26,10 +26,13 @@ pub struct GemmProblem {
 /// Sets of A and B that several kernels can share. All hold the same values, so one reference serves them all.
 pub struct Inputs {
     problem: GemmProblem,
+    /// The shape that the matrices are allocated in.
+    stored: Shape,
     sets: Vec<InputSet>,
     expected: Rc<Expected>,
 }
 
+/// A and B as they are allocated.
 struct InputSet {
     a: Matrix,
     b: Matrix,
@@ -50,18 +53,40 @@ impl GemmProblem {
             .saturating_add(b)
     }
 
+    /// The shape with sides that are whole vectors of 16 bytes. Rows are stored that way regardless.
+    fn padded(self) -> Shape {
+        let Shape { m, n, k } = self.shape;
+        let [of_input, of_output] = [self.dtype, self.dtype.output()].map(|dtype| 16 / dtype.bytes());
+        Shape::new(m.next_multiple_of(of_output), n.next_multiple_of(of_output), k.next_multiple_of(of_input))
+    }
+
+    /// The parts of the allocated A and B that hold the problem.
+    fn corners(self, InputSet { a, b }: &InputSet) -> [Matrix; 2] {
+        let [size_a, size_b] = self.layout.operands(self.shape.m, self.shape.n, self.shape.k);
+        [(a, size_a), (b, size_b)].map(|(matrix, [rows, cols])| matrix.part(0..rows, 0..cols))
+    }
+
+    /// On a GPU the matrices are padded with zeros, so that cuBLAS can also run the padded problem.
     pub fn inputs(self, operands: &Operands, sets: usize) -> Result<Inputs> {
-        let Self { dtype, layout, shape: Shape { m, n, k } } = self;
-        let [size_a, size_b] = layout.operands(m, n, k);
+        let Self { dtype, layout, shape: Shape { k, .. } } = self;
+        let stored = if operands.device.info().kind == DeviceKind::Cuda { self.padded() } else { self.shape };
+        let [size_a, size_b] = layout.operands(stored.m, stored.n, stored.k);
         let [data_a, data_b] = [0, 1].map(|index| operands.data(index));
         let set = |_| {
-            let a = operands.input(size_a, dtype, data_a)?.matrix;
-            anyhow::Ok(InputSet { a, b: operands.input(size_b, dtype, data_b)?.matrix })
+            let set = InputSet { a: operands.output(size_a, dtype)?, b: operands.output(size_b, dtype)? };
+            if stored != self.shape {
+                operands.device.run(&Work::Zero(set.a.clone()))?;
+                operands.device.run(&Work::Zero(set.b.clone()))?;
+            }
+            let [a, b] = self.corners(&set);
+            operands.fill(a, data_a)?;
+            operands.fill(b, data_b)?;
+            anyhow::Ok(set)
         };
         let formula =
             Formula::product(layout, &Formula::input(data_a, dtype), &Formula::input(data_b, dtype), k);
         let expected = Expected::matrix("C", formula, gemm_limit(dtype, k));
-        Ok(Inputs { problem: self, sets: (0..sets).map(set).try_collect()?, expected })
+        Ok(Inputs { problem: self, stored, sets: (0..sets).map(set).try_collect()?, expected })
     }
 }
 
@@ -69,9 +94,13 @@ impl Inputs {
     /// The GEMM on each set, with a new C. It is a `Skip` if the device lacks the kernel.
     fn gemms(&self, device: &dyn Device, kernel: Kernel) -> Result<Vec<Gemm>> {
         let GemmProblem { dtype, layout, shape } = self.problem;
-        let gemm = |InputSet { a, b }: &InputSet| {
-            let gemm =
-                Gemm::new(kernel, layout, [a, b, &Matrix::new(device, [shape.m, shape.n], dtype.output())?]);
+        let gemm = |set: &InputSet| {
+            let c = Matrix::new(device, [self.stored.m, self.stored.n], dtype.output())?;
+            let [a, b] = self.problem.corners(set);
+            let gemm = Gemm {
+                padded: (self.stored != shape).then(|| [set.a.clone(), set.b.clone(), c.clone()]),
+                ..Gemm::new(kernel, layout, [&a, &b, &c.part(0..shape.m, 0..shape.n)])
+            };
             device.variants(&gemm).map(|_| gemm)
         };
         self.sets.iter().map(gemm).collect()

@@ -30,8 +30,12 @@ pub(super) fn sources(spec: GpuSpec) -> Vec<Source> {
     let shapes = [Shape::new(16, 4096, 512), Shape::square(4096), Shape::new(256, 256, 65536)];
     let deep = iproduct!(kernels(), [Dtype::Bf16, Dtype::Fp8, Dtype::Fp32, Dtype::Fp64], shapes)
         .flat_map(|(&kernel, dtype, shape)| of(kernel, dtype, Layout::Nt, shape, usize::MAX));
+    // These read an operand through registers, or in many boxes.
+    let transposed =
+        iproduct!([Dtype::Tf32, Dtype::Fp64], [Layout::Nn, Layout::Tn], [shapes[0], Shape::square(1500)])
+            .flat_map(|(dtype, layout, shape)| of(Kernel::Best, dtype, layout, shape, 3));
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    chain!(broad, deep, others, layer_sources(spec), per_token::sources(false), fp8_sources(spec))
+    chain!(broad, deep, transposed, others, layer_sources(spec), per_token::sources(false), fp8_sources(spec))
         .unique()
         .collect()
 }

@@ -191,6 +191,12 @@ fn every_variant_is_right_on_ragged_shapes(device: &dyn Device) {
         (Bf16, Tn, Shape::new(301, 328, 9545)),
         (Bf16, Nt, Shape::new(1129, 1448, 1001)),
         (Fp64, Nn, Shape::new(2100, 1223, 701)),
+        (Fp64, Tn, Shape::new(75, 530, 1733)),
+        (Fp32, Nt, Shape::new(21, 533, 2731)),
+        (Fp32, Tn, Shape::new(1301, 2023, 301)),
+        (Tf32, Nn, Shape::new(137, 1092, 1433)),
+        (Tf32, Tn, Shape::new(45, 328, 2545)),
+        (Fp8, Nn, Shape::new(137, 1096, 2433)),
     ];
     let on_cpu = [(Fp32, Tn, Shape::new(137, 97, 533))];
     for &(dtype, layout, shape) in if device.info().kind == DeviceKind::Cuda { &on_gpu[..] } else { &on_cpu }

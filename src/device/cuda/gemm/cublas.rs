@@ -117,7 +117,7 @@ struct Description {
 
 /// The scratch for K-major copies of the operands: cuBLASLt has fp8 in no other layout.
 fn repack_scratch(problem: GemmSpec) -> [([usize; 2], Dtype); 2] {
-    if problem.dtype == Dtype::Fp8 { problem } else { problem.repacked() }.repack_scratch()
+    problem.repack_scratch(problem.to_repack([problem.dtype == Dtype::Fp8; 2]))
 }
 
 impl Description {
@@ -273,12 +273,14 @@ impl Description {
 struct LtVariant {
     description: Rc<Description>,
     algorithm: Algorithm,
+    /// Whether it multiplies the padded matrices.
+    padded: bool,
 }
 
 impl Variant for LtVariant {
     fn name(&self) -> String {
         let words: Vec<String> = self.algorithm.data.iter().map(|word| format!("{word:x}")).collect();
-        format!("cublas-{}", words.join("."))
+        format!("cublas-{}{}", words.join("."), if self.padded { "-padded" } else { "" })
     }
 
     fn sources(&self) -> Vec<Source> {
@@ -286,6 +288,8 @@ impl Variant for LtVariant {
     }
 
     fn prepare(&self, context: &Rc<Context>, gemm: &Gemm) -> Result<Rc<dyn Launch>> {
+        let padded = gemm.on_padded().filter(|_| self.padded);
+        let gemm = padded.as_ref().unwrap_or(gemm);
         let description = Rc::clone(&self.description);
         let algorithm = self.algorithm;
         let problem = description.problem;
@@ -295,8 +299,7 @@ impl Variant for LtVariant {
             [([1, description.workspace_bytes / size_of::<f32>()], Dtype::Fp32), for_a, for_b],
         )?;
         let mut steps = Vec::new();
-        let a = repack(context, problem, &gemm.a, for_a, &mut steps)?;
-        let b = repack(context, problem, &gemm.b, for_b, &mut steps)?;
+        let [a, b] = repack(context, gemm, [for_a, for_b], &mut steps)?;
         let matrices = [a, b, gemm.c.clone(), workspace];
         let context = Rc::clone(context);
         let scaling = gemm.scaling.clone();
@@ -308,7 +311,11 @@ impl Variant for LtVariant {
         }));
         Ok(Rc::new(Pipeline {
             steps,
-            resolved: Resolved { kernel: Some(Kernel::Cublas), ..Resolved::default() },
+            resolved: Resolved {
+                kernel: Some(Kernel::Cublas),
+                padded_to: padded.as_ref().map(Gemm::shape),
+                ..Resolved::default()
+            },
         }))
     }
 }
@@ -318,7 +325,21 @@ impl Variant for LtVariant {
 pub struct Handle(OnceCell<Opaque>);
 
 impl Handle {
+    /// The library is several times slower on a side that is not a whole number of vectors, so a user who cared would
+    /// pad it. The variants are those of both problems.
     pub fn variants(&self, spec: GpuSpec, gemm: &Gemm) -> Result<Variants> {
+        let exact = self.candidates(spec, gemm, false);
+        let Some(padded) = gemm.on_padded() else { return exact };
+        let mut variants = self.candidates(spec, &padded, true)?;
+        match exact {
+            Ok(exact) => variants.extend(exact),
+            Err(error) if error.is::<Skip>() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(variants)
+    }
+
+    fn candidates(&self, spec: GpuSpec, gemm: &Gemm, padded: bool) -> Result<Variants> {
         let lt = Lt::get().map_err(Skip)?;
         let mut handle = self.0.get().copied().unwrap_or(ptr::null_mut());
         if handle.is_null() {
@@ -327,7 +348,8 @@ impl Handle {
         }
         let description = Rc::new(Description::new(lt, *self.0.get_or_init(|| handle), spec, gemm)?);
         let choice = |algorithm| {
-            Box::new(LtVariant { description: Rc::clone(&description), algorithm }) as Box<dyn Variant>
+            Box::new(LtVariant { description: Rc::clone(&description), algorithm, padded })
+                as Box<dyn Variant>
         };
         Ok(description.candidates(gemm)?.into_iter().map(choice).collect())
     }

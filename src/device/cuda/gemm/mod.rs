@@ -1,7 +1,10 @@
 //! The GEMM kernels of a GPU: which can run a GEMM, in which variants, and launching them.
 
+mod cost;
 mod cublas;
 mod epilogue;
+#[cfg(test)]
+mod fit;
 mod hopper;
 mod signalled;
 mod support;
@@ -11,12 +14,17 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use anyhow::{Context as _, Result};
 pub use cublas::version as cublas_version;
+use itertools::Itertools;
 
+use self::{
+    cost::{Ranked, TOO_SLOW},
+    epilogue::Unfused,
+    signalled::SignalledLaunch,
+};
 pub(super) use self::{
     epilogue::EpilogueKind,
     support::{Pipeline, scratch},
 };
-use self::{epilogue::Unfused, signalled::SignalledLaunch};
 use super::{architecture::GpuSpec, compiler::Source, context::Context};
 use crate::{
     device::{Gemm, Launch, Parts, SignalledGemm, ladder},
@@ -71,6 +79,11 @@ impl GemmSpec {
         self.scaling.is_some_and(|scaling| scaling.fast_accumulation)
     }
 
+    /// Whether partial sums leave the tensor cores, to be added in fp32.
+    fn promotes(self) -> bool {
+        self.dtype == Dtype::Fp8 && !self.has_fast_accumulation()
+    }
+
     /// The SMs that the GEMM may use.
     fn sms(self, spec: GpuSpec) -> usize {
         spec.sms.saturating_sub(self.reserved_sms).max(2)
@@ -106,6 +119,28 @@ pub trait Variant {
 
 pub type Variants = Vec<Box<dyn Variant>>;
 
+/// One kernel's likeliest variants, likeliest first.
+type Shortlist = Vec<Ranked<Box<dyn Variant>>>;
+
+fn boxed(ranked: Vec<Ranked<impl Variant + 'static>>) -> Shortlist {
+    let boxed = |Ranked { variant, clocks }| Ranked { variant: Box::new(variant) as _, clocks };
+    ranked.into_iter().map(boxed).collect()
+}
+
+/// The variants that come near the best of all the lists, likeliest first.
+///
+/// The first list's first always stays, since that is the kernel that can be signalled.
+fn merge(lists: Vec<Shortlist>) -> Variants {
+    let all = lists.into_iter().flatten().collect_vec();
+    let limit = TOO_SLOW * all.iter().map(|ranked| ranked.clocks).fold(f64::INFINITY, f64::min);
+    (all.into_iter().enumerate())
+        .filter_map(|(index, ranked)| (index == 0 || ranked.clocks < limit).then_some(ranked))
+        .sorted_by(|a, b| a.clocks.total_cmp(&b.clocks))
+        .map(|ranked| ranked.variant)
+        .unique_by(|variant| variant.name())
+        .collect()
+}
+
 /// Fails with a `Skip` for a type that the GPU does not have.
 pub fn require_dtype(spec: GpuSpec, dtype: Dtype) -> Result<()> {
     if dtype.is_fp8() && !spec.architecture().has_fp8 {
@@ -123,22 +158,39 @@ fn top_rung(spec: GpuSpec, dtype: Dtype) -> Result<Kernel> {
     }
 }
 
-/// The variants of one of tpbench's own kernels.
-pub fn own_variants(spec: GpuSpec, kernel: Kernel, problem: GemmSpec) -> Result<Variants> {
-    require_dtype(spec, problem.dtype)?;
-    match kernel {
+/// The shortlists of the kernels that make up one of tpbench's own rungs, or `best`.
+fn shortlists(spec: GpuSpec, kernel: Kernel, problem: GemmSpec) -> Result<Vec<Shortlist>> {
+    let tiled = |kernel: Kernel| boxed(tiled::search::shortlist(spec, kernel, problem));
+    let has_tma = spec.architecture().has_wgmma;
+    Ok(match kernel {
         Kernel::Blas => skip!("blas is a CPU kernel: pass --device cpu, or use cublas on the GPU"),
-        Kernel::Best => own_variants(spec, top_rung(spec, problem.dtype)?, problem),
-        Kernel::Wgmma => hopper::wgmma_variants(spec, problem, None),
+        // `mma` needs no launch that transposes an operand, which can outweigh its slower instruction.
+        Kernel::Best if has_tma && problem.dtype == Dtype::Tf32 && problem.layout != Layout::Nt => {
+            hopper::shortlists(spec, problem, None).into_iter().chain([tiled(Kernel::Mma)]).collect()
+        }
+        Kernel::Best => shortlists(spec, top_rung(spec, problem.dtype)?, problem)?,
+        Kernel::Wgmma => {
+            hopper::require_wgmma(spec, problem.dtype)?;
+            hopper::shortlists(spec, problem, None)
+        }
         _ if problem.scaling.is_some() => {
             skip!("{kernel} cannot run a layer in fp8: use --kernel best or cublas")
         }
-        Kernel::Mma => Ok(hopper::mma_variants(spec, problem)
-            .into_iter()
-            .chain(tiled::variants(spec, kernel, problem)?)
-            .collect()),
-        _ => tiled::variants(spec, kernel, problem),
+        Kernel::Mma if has_tma && problem.dtype == Dtype::Fp64 => {
+            [tiled(kernel)].into_iter().chain(hopper::shortlists(spec, problem, None)).collect()
+        }
+        _ => vec![tiled(kernel)],
+    })
+}
+
+/// The variants of one of tpbench's own kernels that are worth timing, likeliest first.
+pub fn own_variants(spec: GpuSpec, kernel: Kernel, problem: GemmSpec) -> Result<Variants> {
+    require_dtype(spec, problem.dtype)?;
+    let variants = merge(shortlists(spec, kernel, problem)?);
+    if variants.is_empty() {
+        skip!("{kernel} has no {} kernel", problem.dtype);
     }
+    Ok(variants)
 }
 
 /// The variants for a GEMM with an epilogue: those of `wgmma` that fuse it, then `plain` ones with a pass.
@@ -150,11 +202,9 @@ pub fn with_epilogue(
     mut plain: Variants,
 ) -> Variants {
     const OF_EACH: usize = 4;
-    let fuses = matches!(kernel, Kernel::Best | Kernel::Wgmma);
-    let mut fused = fuses
-        .then(|| hopper::wgmma_variants(spec, problem, Some(epilogue)).ok())
-        .flatten()
-        .unwrap_or_default();
+    let fuses =
+        matches!(kernel, Kernel::Best | Kernel::Wgmma) && hopper::require_wgmma(spec, problem.dtype).is_ok();
+    let mut fused = if fuses { merge(hopper::shortlists(spec, problem, Some(epilogue))) } else { Vec::new() };
     if !fused.is_empty() {
         fused.truncate(OF_EACH);
         plain.truncate(OF_EACH);
@@ -174,6 +224,7 @@ struct Key {
     /// Of A, B and C.
     pitches: [usize; 3],
     alignments: [usize; 3],
+    padded: bool,
 }
 
 /// Remembers each problem's variants, since every buffer set asks for them again.
@@ -199,6 +250,7 @@ impl Catalogue {
             epilogue,
             pitches: matrices.map(|matrix| matrix.raw().pitch),
             alignments: matrices.map(|matrix| matrix.alignment()),
+            padded: gemm.padded.is_some(),
         };
         if let Some(variants) = self.known.borrow().get(&key) {
             return Ok(Rc::clone(variants));

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::GemmSpec;
 use crate::{
     device::{
-        Launch, Matrix, Queue,
+        Gemm, Launch, Matrix, Queue,
         cuda::{compiler::Source, context::Context, launch::KernelLaunch},
     },
     report::Resolved,
@@ -46,15 +46,30 @@ impl GemmSpec {
         Self { layout: Layout::Nt, ..self }
     }
 
+    /// Which of A and B a kernel must have transposed first, if it reads only K-major those that it `needs` so.
+    pub(super) fn to_repack(self, needs: [bool; 2]) -> [bool; 2] {
+        [0, 1].map(|operand| needs[operand] && !self.layout.k_major()[operand])
+    }
+
+    /// Whether the next launch's blocks may start and wait while this GEMM runs. They crowd onto the SMs that it leaves
+    /// free, which are either reserved, or too few for the transposes that a run of such GEMMs begins with.
+    pub(super) fn admits_next(self, repacked: [bool; 2]) -> bool {
+        self.reserved_sms == 0 && !repacked.contains(&true)
+    }
+
     /// The scratch that [`repack`] needs for A and for B.
-    pub(super) fn repack_scratch(self) -> [([usize; 2], Dtype); 2] {
+    pub(super) fn repack_scratch(self, [a, b]: [bool; 2]) -> [([usize; 2], Dtype); 2] {
         let Shape { m, n, k } = self.shape;
-        let [a, b] = self.layout.k_major();
-        [([if a { 0 } else { m }, k], self.dtype), ([if b { 0 } else { n }, k], self.dtype)]
+        [([if a { m } else { 0 }, k], self.dtype), ([if b { n } else { 0 }, k], self.dtype)]
     }
 
     pub(super) fn transpose_source(self) -> Source {
-        self.repacked().source("gemm/transpose.cu")
+        self.repacked().source("gemm/transpose.cu").with("SIDE", self.transpose_side())
+    }
+
+    /// The side of a tile of 16 KiB.
+    fn transpose_side(self) -> usize {
+        if self.dtype.is_fp8() { 128 } else { 64 }
     }
 
     pub(super) fn sum_splits_source(self) -> Source {
@@ -62,22 +77,25 @@ impl GemmSpec {
     }
 }
 
-/// The operand as it is if `scratch` is empty; otherwise `scratch`, with a step that transposes into it.
+/// A and B as a kernel gets them. One whose `scratch` is not empty is transposed into it, by a step that this adds.
 pub fn repack(
     context: &Rc<Context>,
-    problem: GemmSpec,
-    operand: &Matrix,
-    scratch: Matrix,
+    gemm: &Gemm,
+    scratch: [Matrix; 2],
     steps: &mut Vec<Rc<dyn Launch>>,
-) -> Result<Matrix> {
-    const SIDE: usize = 64;
-    if scratch.is_empty() {
-        return Ok(operand.clone());
+) -> Result<[Matrix; 2]> {
+    let problem = GemmSpec::of(gemm);
+    let side = problem.transpose_side();
+    let [a_blocks, b_blocks] =
+        scratch.each_ref().map(|to| to.rows().div_ceil(side) * to.cols().div_ceil(side));
+    let [for_a, for_b] = scratch;
+    if a_blocks + b_blocks > 0 {
+        let kernel = KernelLaunch::new(context, &problem.transpose_source(), "transpose", 256)?;
+        let kernel = [&gemm.a, &gemm.b, &for_a, &for_b].into_iter().fold(kernel, KernelLaunch::matrix);
+        steps.push(Rc::new(kernel.arg(a_blocks as u32).blocks(a_blocks + b_blocks)?.with_pdl()));
     }
-    let kernel = KernelLaunch::new(context, &problem.transpose_source(), "transpose", 256)?;
-    let kernel = kernel.blocks(operand.rows().div_ceil(SIDE) * operand.cols().div_ceil(SIDE))?;
-    steps.push(Rc::new(kernel.with_pdl().matrix(operand).matrix(&scratch)));
-    Ok(scratch)
+    Ok([(&gemm.a, for_a), (&gemm.b, for_b)]
+        .map(|(stored, packed)| if packed.is_empty() { stored.clone() } else { packed }))
 }
 
 /// Adds the matrices stacked in `partials` into `c`.

@@ -13,8 +13,6 @@ use crate::{
     types::{Activation, Cluster, Dtype, Shape},
 };
 
-/// Handing a tile's sums to another block takes about as long as this many stages.
-const HANDOVER_STAGES: usize = 5;
 const MOST_HELPERS: usize = 3;
 /// Half of Hopper's L2.
 const LARGE_RESULT_BYTES: usize = 25 << 20;
@@ -47,7 +45,7 @@ pub struct Schedule {
     pub tail_tiles: u32,
     pub tail_parts: u32,
     pub tail_depth: u32,
-    pub leaves_room: u32,
+    pub admits_next: u32,
 }
 
 /// A schedule with the grid that it is for.
@@ -104,25 +102,11 @@ impl Config {
     fn epilogue_steps(&self) -> usize {
         let passes = match self.epilogue {
             None => 0,
-            Some(_) if self.promotes() => 1,
+            Some(_) if self.problem.promotes() => 1,
             Some(epilogue) if epilogue.gradient => 2 * epilogue.activation.fold(),
             Some(_) => 2,
         };
         self.chunks() * (1 + passes) + 2 * usize::from(self.signalled)
-    }
-
-    /// Whether partial sums leave the tensor cores, to be added in fp32.
-    pub fn promotes(&self) -> bool {
-        self.problem.dtype == Dtype::Fp8 && !self.problem.has_fast_accumulation()
-    }
-
-    /// Registers that a consumer thread keeps its sums in. Promotion needs a second set for one fragment.
-    fn sum_registers(&self) -> usize {
-        match self.problem.dtype {
-            Dtype::Fp64 => 2 * self.tile.sums(),
-            _ if self.promotes() => self.tile.sums() + self.tile.n / 2,
-            _ => self.tile.sums(),
-        }
     }
 
     /// Whether a finished tile waits in registers and is stored during the next.
@@ -130,16 +114,16 @@ impl Config {
         let halves =
             matches!(self.problem.dtype, Dtype::Bf16 | Dtype::Fp16) || self.problem.scaling.is_some();
         // Promotion needs more registers for its loop.
-        let spare = if self.promotes() { 16 } else { 0 };
+        let spare = if self.problem.promotes() { 16 } else { 0 };
         halves
             && self.splits == 1
             && self.depth() >= self.epilogue_steps()
-            && self.tile.holds(self.sum_registers() + self.tile.sums() / 2 + spare)
+            && self.tile.holds(self.tile.registers(self.problem) + self.tile.sums() / 2 + spare)
     }
 
     /// Registers of data in a consumer thread.
     fn held_registers(&self) -> usize {
-        self.sum_registers() + if self.late_store() { self.tile.sums() / 2 } else { 0 }
+        self.tile.registers(self.problem) + if self.late_store() { self.tile.sums() / 2 } else { 0 }
     }
 
     pub fn threads(&self) -> usize {
@@ -174,24 +158,26 @@ impl Config {
         // tf32's stores need their sums in other registers.
         let spare = if self.problem.dtype == Dtype::Tf32 { 16 } else { 0 };
         // An epilogue pays only behind the next tile, or on the best tile for promotion, which has no room for that.
-        let pays = self.late_store() || (self.promotes() && self.tile.m == 256);
+        let pays = self.late_store() || (self.problem.promotes() && self.tile.m == 256);
         let can_fuse =
             self.epilogue.is_none() || (pays && self.chunk_bytes() == 128 && self.tile.consumers <= 2);
         self.stages >= 3
             && can_fuse
             && (!self.signalled || (self.splits == 1 && !self.is_fp64()))
+            && (self.splits == 1 || !self.is_fp64())
             && countable
-            && self.tile.holds(self.sum_registers() + spare)
+            && self.tile.holds(self.tile.registers(self.problem) + spare)
             && self.splits <= self.depth()
     }
 
-    /// The GEMM as the kernel gets it: wgmma reads fp8 and tf32 only K-major.
+    /// The operands that are transposed first: wgmma reads fp8 and tf32 only K-major.
+    pub fn repacked(&self) -> [bool; 2] {
+        self.problem.to_repack([matches!(self.problem.dtype, Dtype::Fp8 | Dtype::Tf32); 2])
+    }
+
+    /// The GEMM as the kernel gets it.
     pub fn operand_problem(&self) -> GemmSpec {
-        if matches!(self.problem.dtype, Dtype::Fp8 | Dtype::Tf32) {
-            self.problem.repacked()
-        } else {
-            self.problem
-        }
+        if self.repacked().contains(&true) { self.problem.repacked() } else { self.problem }
     }
 
     /// The grid of tiles, counted in clusters.
@@ -227,11 +213,16 @@ impl Config {
             tail_tiles: tail.map_or(0, |_| tasks % most) as u32,
             tail_parts: tail_parts as u32,
             tail_depth: tail_depth as u32,
-            leaves_room: (self.problem.reserved_sms > 0).into(),
+            admits_next: self.problem.admits_next(self.repacked()).into(),
         };
-        let stages =
-            waves * depth.div_ceil(self.splits) - tail_parts * tail_depth + tail_parts * HANDOVER_STAGES;
+        let stages = waves * depth.div_ceil(self.splits) - tail_parts * tail_depth
+            + tail_parts * self.handover_stages();
         Plan { schedule, clusters, waves, stages }
+    }
+
+    /// Handing a tile's sums to another block takes about as long as this many stages.
+    fn handover_stages(&self) -> usize {
+        if self.is_fp64() { 1 } else { 5 }
     }
 
     /// With tf32's stores beside the handover, the compiler no longer keeps wgmma asynchronous. With GELU's gradient
@@ -239,7 +230,8 @@ impl Config {
     fn can_hand_over(&self) -> bool {
         let is_gelu_gradient =
             self.epilogue == Some(EpilogueKind { activation: Activation::Gelu, gradient: true });
-        self.problem.dtype != Dtype::Tf32 && !(is_gelu_gradient && self.promotes() && self.tile.m == 256)
+        self.problem.dtype != Dtype::Tf32
+            && !(is_gelu_gradient && self.problem.promotes() && self.tile.m == 256)
     }
 
     /// The helpers for each of the last wave's `tiles` and the stages that each takes, if that saves time.
@@ -249,13 +241,13 @@ impl Config {
         }
         let options = (1..=MOST_HELPERS).map(|parts| {
             let turns = (tiles * parts).div_ceil(clusters - tiles);
-            (parts, self.depth().saturating_sub(turns * HANDOVER_STAGES) / (turns + parts))
+            (parts, self.depth().saturating_sub(turns * self.handover_stages()) / (turns + parts))
         });
         options
             .filter(|&(_, depth)| {
-                depth > HANDOVER_STAGES && (!self.late_store() || depth >= self.epilogue_steps())
+                depth > self.handover_stages() && (!self.late_store() || depth >= self.epilogue_steps())
             })
-            .max_by_key(|&(parts, depth)| parts * (depth - HANDOVER_STAGES))
+            .max_by_key(|&(parts, depth)| parts * (depth - self.handover_stages()))
     }
 
     /// The rows of A that a stage loads: fewer than the tile's where the whole of A has fewer.
@@ -270,7 +262,7 @@ impl Config {
         let source = self.tile.define(self.operand_problem().source(file), self.held_registers());
         EpilogueKind::define(self.epilogue, source)
             .with("A_IS_E5M2", self.problem.scaling.is_some_and(|scaling| scaling.a_dtype == Dtype::E5m2))
-            .with("PROMOTES", self.promotes())
+            .with("PROMOTES", self.problem.promotes())
             .with("SIGNALLED", self.signalled)
             .with("EPILOGUE_STEPS", self.epilogue_steps())
             .with("STAGES", self.stages)

@@ -1,10 +1,10 @@
-//! The kernels that need Hopper: the `wgmma` rung, and the `mma` rung's fastest fp64.
+//! The kernels that need Hopper's TMA: the `wgmma` rung, and the `mma` rung's fastest fp64.
 //!
 //! `persistent` launches the kernels whose blocks walk through many tiles, as a `Config` describes them. `one_tile`
-//! launches the kernel for GEMMs of few tiles. `search` lists the variants of both that `cost` expects to be fastest.
+//! launches the kernel for GEMMs of few tiles. `search` lists the variants of both that their `demand` ranks first.
 
 mod config;
-mod cost;
+mod demand;
 mod one_tile;
 mod persistent;
 mod search;
@@ -12,29 +12,28 @@ mod tile;
 mod tma;
 
 use anyhow::Result;
+#[cfg(test)]
+pub use search::all;
+pub use search::shortlists;
 
-use super::{EpilogueKind, GemmSpec, Variants};
 use crate::{
     device::{cuda::architecture::GpuSpec, ladder},
     error::skip,
     types::{Dtype, Kernel},
 };
 
-pub fn wgmma_variants(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Result<Variants> {
+/// Fails with a `Skip` where the GPU or the type has no wgmma.
+pub fn require_wgmma(spec: GpuSpec, dtype: Dtype) -> Result<()> {
     if !spec.architecture().has_wgmma {
         skip!("wgmma needs compute capability 9.0, and this GPU has {}", spec.capability);
     }
-    if !ladder::rungs(problem.dtype).contains(&Kernel::Wgmma) {
-        skip!("wgmma has no {} instruction", problem.dtype);
+    if !ladder::rungs(dtype).contains(&Kernel::Wgmma) {
+        skip!("wgmma has no {dtype} instruction");
     }
-    Ok(search::wgmma(spec, problem, epilogue))
+    Ok(())
 }
 
-/// The variants of `mma` that only Hopper has, if any suit the problem.
-pub fn mma_variants(spec: GpuSpec, problem: GemmSpec) -> Variants {
-    if spec.architecture().has_wgmma && problem.dtype == Dtype::Fp64 {
-        search::dmma(spec, problem)
-    } else {
-        Vec::new()
-    }
+/// The rung that a type's kernels belong to.
+fn rung(dtype: Dtype) -> Kernel {
+    if dtype == Dtype::Fp64 { Kernel::Mma } else { Kernel::Wgmma }
 }

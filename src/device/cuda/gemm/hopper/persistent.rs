@@ -7,6 +7,7 @@ use cudarc::driver::sys::CUtensorMap;
 
 use super::{
     config::{Config, Schedule},
+    rung,
     tma::{self, Promotion},
 };
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
         },
     },
     report::Resolved,
-    types::{Kernel, Layout, Shape},
+    types::{Layout, Shape},
 };
 
 impl Config {
@@ -42,14 +43,6 @@ impl Config {
             tma::operand_map(a, a_rows / self.cluster.n, promotion)?,
             tma::operand_map(b, b_rows / self.cluster.m, promotion)?,
         ])
-    }
-
-    fn kernel(&self) -> Kernel {
-        if self.is_fp64() { Kernel::Mma } else { Kernel::Wgmma }
-    }
-
-    fn repacks(&self) -> bool {
-        self.problem.layout != Layout::Nt && self.operand_problem().layout == Layout::Nt
     }
 
     /// This configuration as a signalled GEMM, unless K is split, or repacking would read A before it has arrived.
@@ -73,12 +66,11 @@ impl Config {
         } else {
             [handovers, self.tile.m * self.tile.n]
         };
-        let [for_a, for_b] = if self.repacks() { problem } else { problem.repacked() }.repack_scratch();
+        let [for_a, for_b] = problem.repack_scratch(self.repacked());
         let [sums, for_a, for_b] = scratch(context, [(sums, problem.dtype.accumulator()), for_a, for_b])?;
 
         let mut steps = Vec::new();
-        let a = repack(context, problem, &gemm.a, for_a, &mut steps)?;
-        let b = repack(context, problem, &gemm.b, for_b, &mut steps)?;
+        let [a, b] = repack(context, gemm, [for_a, for_b], &mut steps)?;
         let kernel =
             self.operand_maps(&a, &b)?.into_iter().fold(kernel, KernelLaunch::arg).keep([a, b, c.clone()]);
         let kernel = if self.is_fp64() {
@@ -100,7 +92,7 @@ impl Config {
         };
         let kernel = kernel.with_pdl().blocks(plan.clusters * size)?;
         let resolved = Resolved {
-            kernel: Some(self.kernel()),
+            kernel: Some(rung(problem.dtype)),
             tile: Some(Shape::new(self.tile.m, self.tile.n, self.bk())),
             stages: Some(self.stages),
             cluster: Some(self.cluster),
@@ -122,7 +114,7 @@ impl Variant for Config {
         let fused = if self.epilogue.is_some() { "-fused" } else { "" };
         format!(
             "{}-{}x{}-cluster{}-stages{}-split{}{tail}{fused}",
-            self.kernel(),
+            rung(self.problem.dtype),
             self.tile.m,
             self.tile.n,
             self.cluster,
@@ -133,7 +125,7 @@ impl Variant for Config {
 
     fn sources(&self) -> Vec<Source> {
         let summing = (self.splits > 1).then(|| self.problem.sum_splits_source());
-        let repacking = self.repacks().then(|| self.problem.transpose_source());
+        let repacking = self.repacked().contains(&true).then(|| self.problem.transpose_source());
         [Some(self.source()), summing, repacking].into_iter().flatten().collect()
     }
 

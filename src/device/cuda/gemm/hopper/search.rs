@@ -1,21 +1,22 @@
-//! Which variants are worth timing for a problem: of thousands, `cost` keeps the few likeliest.
-
-use std::collections::HashMap;
+//! Which variants are worth timing for a problem: of thousands, the cost model keeps the few likeliest.
 
 use itertools::{Itertools, iproduct};
 
 use super::{
     config::Config,
-    cost,
-    one_tile::{BK, OneTile},
+    demand,
+    one_tile::OneTile,
     tile::{LARGEST_CLUSTER, Tile, resident_clusters},
 };
 use crate::{
     device::cuda::{
         architecture::GpuSpec,
-        gemm::{EpilogueKind, GemmSpec, Variant, Variants},
+        gemm::{
+            EpilogueKind, GemmSpec, Shortlist, boxed,
+            cost::{Ranked, TOO_SLOW, keep_first, rank},
+        },
     },
-    types::{Cluster, Shape},
+    types::{Cluster, Dtype, Shape},
 };
 
 // A kernel takes about a second to compile, and a shape's kernels compile side by side.
@@ -23,9 +24,7 @@ const PERSISTENT_KERNELS: usize = 8;
 const ONE_TILE_KERNELS: usize = 7;
 /// No tile fills the list with its own variations.
 const VARIANTS_PER_TILE: usize = 4;
-/// A variant whose estimate is this many times the best is not timed.
-const TOO_SLOW: f64 = 1.25;
-/// Beyond so many waves, the persistent kernel wins by hiding each tile's start and end.
+/// Beyond so many waves, the persistent kernel wins by hiding each tile's start and end, unless it has more to transpose.
 const MOST_ONE_TILE_WAVES: usize = 3;
 const MOST_SPLITS: usize = 32;
 /// Stages that a one-tile kernel prefetches. More would delay the loads of a GEMM that is not brief.
@@ -33,38 +32,38 @@ const PREFETCH: usize = 3;
 /// Below so many clocks, about 7 us, much of a GEMM's time is the wait for its first operands.
 const BRIEF: f64 = 13_000.0;
 
-const PERSISTENT_TILES: [Tile; 18] = [
-    Tile::new(128, 256),
-    Tile::new(256, 128),
-    Tile::new(256, 192),
-    Tile::new(256, 160),
-    Tile::new(192, 192),
-    Tile::new(192, 160),
-    Tile::new(192, 128),
-    Tile::new(128, 224),
-    Tile::new(128, 192),
-    Tile::new(128, 160),
-    Tile::new(128, 128),
-    Tile::new(128, 96),
-    Tile::new(128, 64),
-    Tile::new(64, 256),
-    Tile::new(64, 128),
-    Tile::new(64, 96),
-    Tile::new(64, 64),
-    Tile::new(64, 32),
+const PERSISTENT_TILES: &[[usize; 2]] = &[
+    [128, 256],
+    [256, 128],
+    [256, 192],
+    [256, 160],
+    [192, 192],
+    [192, 160],
+    [192, 128],
+    [128, 224],
+    [128, 192],
+    [128, 160],
+    [128, 128],
+    [128, 96],
+    [128, 64],
+    [64, 256],
+    [64, 128],
+    [64, 96],
+    [64, 64],
+    [64, 32],
 ];
-
-/// A variant with its estimated clocks.
-#[derive(Clone, Copy)]
-struct Ranked<T> {
-    variant: T,
-    clocks: f64,
-}
-
-fn rank<T>(variants: impl Iterator<Item = T>, clocks: impl Fn(&T) -> f64) -> Vec<Ranked<T>> {
-    let estimated = variants.map(|variant| Ranked { clocks: clocks(&variant), variant });
-    estimated.sorted_by(|a, b| a.clocks.total_cmp(&b.clocks)).collect()
-}
+const PERSISTENT_FP64_TILES: &[[usize; 2]] = &[
+    [128, 128],
+    [128, 144],
+    [128, 112],
+    [128, 96],
+    [128, 64],
+    [192, 80],
+    [192, 64],
+    [64, 256],
+    [64, 192],
+    [64, 128],
+];
 
 /// With half the shared memory, the next launch's block is resident and waiting when this one ends.
 fn half_shared_bytes(spec: GpuSpec) -> usize {
@@ -89,17 +88,26 @@ fn divisions(plain: Config, spec: GpuSpec) -> Vec<Config> {
     [plain].into_iter().chain(shared).chain(splits.map(|splits| Config { splits, ..plain })).collect()
 }
 
-fn persistent(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Vec<Ranked<Config>> {
+/// Every way in which a persistent kernel can run a problem.
+fn all_persistent(
+    spec: GpuSpec,
+    problem: GemmSpec,
+    epilogue: Option<EpilogueKind>,
+) -> impl Iterator<Item = Config> {
     let clusters = [(2, 1), (1, 2), (1, 1), (2, 2)].map(|(m, n)| Cluster { m, n });
-    let plain = iproduct!(PERSISTENT_TILES, clusters)
-        .filter(|&(tile, cluster)| fills(problem.shape, tile, cluster))
-        .map(|(tile, cluster)| Config { epilogue, ..Config::new(spec, problem, tile, cluster) })
-        .filter(|config| config.is_valid() && config.clusters_on(spec) > 0);
-    let all = plain.flat_map(|plain| divisions(plain, spec)).filter(Config::is_valid);
-    // The model was fitted to bf16, and is less sure of the best tile in an fp8 layer.
+    let tiles = if problem.dtype == Dtype::Fp64 { PERSISTENT_FP64_TILES } else { PERSISTENT_TILES };
+    let plain = iproduct!(tiles.iter().map(move |&[m, n]| Tile::new(m, n, problem.dtype)), clusters)
+        .filter(move |&(tile, cluster)| fills(problem.shape, tile, cluster))
+        .map(move |(tile, cluster)| Config { epilogue, ..Config::new(spec, problem, tile, cluster) })
+        .filter(move |config| config.is_valid() && config.clusters_on(spec) > 0);
+    plain.flat_map(move |plain| divisions(plain, spec)).filter(Config::is_valid)
+}
+
+fn persistent(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Vec<Ranked<Config>> {
+    // An fp8 layer has bf16's rates, so the model is less sure of its best tile.
     let per_tile = if problem.scaling.is_some() { VARIANTS_PER_TILE / 2 } else { VARIANTS_PER_TILE };
     let mut chosen: Vec<Ranked<Config>> = Vec::new();
-    for next in rank(all, |config| cost::of_persistent(config, spec)) {
+    for next in rank(all_persistent(spec, problem, epilogue), |config| demand::of_persistent(config, spec)) {
         let alike = chosen.iter().filter(|other| other.variant.tile == next.variant.tile).count();
         let near_best = chosen.first().is_none_or(|best| next.clocks < TOO_SLOW * best.clocks);
         // The model knows least about split GEMMs, and they are quick to time.
@@ -118,7 +126,7 @@ fn persistent(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) 
 
 /// Every way of splitting K for one tile and cluster of the one-tile kernel.
 fn splittings(whole: OneTile, spec: GpuSpec) -> impl Iterator<Item = OneTile> {
-    let most = (whole.problem.shape.k.div_ceil(BK) / 2).min(MOST_SPLITS);
+    let most = (whole.problem.shape.k.div_ceil(whole.bk()) / 2).min(MOST_SPLITS);
     let in_cluster =
         (2..=most.min(LARGEST_CLUSTER / whole.cluster_size())).map(move |splits| OneTile { splits, ..whole });
     let filling =
@@ -129,11 +137,14 @@ fn splittings(whole: OneTile, spec: GpuSpec) -> impl Iterator<Item = OneTile> {
 
 /// Every way in which the one-tile kernel can run a problem.
 fn all_one_tile(spec: GpuSpec, problem: GemmSpec) -> impl Iterator<Item = OneTile> {
+    // In fp64, each of two consumers takes columns in eights.
+    let step = if problem.dtype == Dtype::Fp64 { 16 } else { 8 };
     // The registers hold a tile of 192 or 256 rows only up to a width of 200.
-    let tiles = iproduct!([64, 128, 192, 256], (8..=256).step_by(8)).filter(|&(m, n)| m <= 128 || n <= 200);
+    let tiles =
+        iproduct!([64, 128, 192, 256], (step..=256).step_by(step)).filter(|&(m, n)| m <= 128 || n <= 200);
     let clusters = iproduct!([1, 2, 3, 4, 8], [1, 2, 3, 4, 8]).filter(|(m, n)| m * n <= LARGEST_CLUSTER);
     let whole = iproduct!(
-        tiles.map(|(m, n)| Tile::new(m, n)),
+        tiles.map(move |(m, n)| Tile::new(m, n, problem.dtype)),
         [false, true],
         clusters.map(|(m, n)| Cluster { m, n })
     )
@@ -147,28 +158,27 @@ fn all_one_tile(spec: GpuSpec, problem: GemmSpec) -> impl Iterator<Item = OneTil
         stages: 0,
         prefetch: PREFETCH,
     });
-    let is_snug = |variant: &OneTile| {
+    let is_snug = move |variant: &OneTile| {
         let shape = variant.shape();
         variant.tile.m < shape.m + 64
-            && variant.tile.n < shape.n + 8
+            && variant.tile.n < shape.n + step
             && fills(shape, variant.tile, variant.cluster)
     };
     whole
-        .filter(is_snug)
+        .filter(move |whole| OneTile::takes(problem) && whole.has_the_registers() && is_snug(whole))
         .flat_map(move |whole| splittings(whole, spec))
         .filter(move |variant| {
-            resident_clusters(spec, variant.cluster_size()) > 0 && variant.waves(spec) <= MOST_ONE_TILE_WAVES
+            let is_unlimited = variant.has_a_in_registers() && variant.splits == 1;
+            resident_clusters(spec, variant.cluster_size()) > 0
+                && (is_unlimited || variant.waves(spec) <= MOST_ONE_TILE_WAVES)
         })
         .filter_map(move |variant| variant.within(spec.shared_bytes))
 }
 
 fn one_tile(spec: GpuSpec, problem: GemmSpec) -> Vec<Ranked<OneTile>> {
-    let mut per_kernel: HashMap<(Tile, bool), usize> = HashMap::new();
-    let mut chosen = rank(all_one_tile(spec, problem), |variant| cost::of_one_tile(variant, spec));
-    chosen.retain(|ranked| {
-        let kernel = (ranked.variant.tile, ranked.variant.swapped);
-        (per_kernel.contains_key(&kernel) || per_kernel.len() < ONE_TILE_KERNELS)
-            && *per_kernel.entry(kernel).and_modify(|count| *count += 1).or_insert(1) <= VARIANTS_PER_TILE
+    let mut chosen = rank(all_one_tile(spec, problem), |variant| demand::of_one_tile(variant, spec));
+    keep_first(&mut chosen, ONE_TILE_KERNELS, VARIANTS_PER_TILE, |ranked| {
+        (ranked.variant.tile, ranked.variant.swapped)
     });
     // A brief GEMM may gain by fetching all its operands during the launch before it.
     let eager = chosen.iter().filter(|ranked| ranked.clocks < BRIEF).take(8).flat_map(
@@ -182,39 +192,25 @@ fn one_tile(spec: GpuSpec, problem: GemmSpec) -> Vec<Ranked<OneTile>> {
     [chosen, eager].concat()
 }
 
-/// The variants of the `wgmma` rung to time, likeliest first.
-pub fn wgmma(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Variants {
-    let persistent = persistent(spec, problem, epilogue);
-    let one_tile =
-        if epilogue.is_none() && OneTile::takes(problem) { one_tile(spec, problem) } else { Vec::new() };
-    let estimates =
-        persistent.iter().map(|ranked| ranked.clocks).chain(one_tile.iter().map(|ranked| ranked.clocks));
-    let limit = TOO_SLOW * estimates.fold(f64::INFINITY, f64::min);
-    // One persistent variant always stays, since only that kernel can be signalled.
-    let persistent =
-        persistent.into_iter().enumerate().filter(|(index, ranked)| *index == 0 || ranked.clocks < limit);
-    let one_tile = one_tile.into_iter().filter(|ranked| ranked.clocks < limit);
-    let boxed = persistent
-        .map(|(_, ranked)| (ranked.clocks, Box::new(ranked.variant) as Box<dyn Variant>))
-        .chain(one_tile.map(|ranked| (ranked.clocks, Box::new(ranked.variant) as _)));
-    boxed
-        .sorted_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, variant)| variant)
-        .unique_by(|variant| variant.name())
-        .collect()
+/// The likeliest variants of the persistent kernel, and of the one-tile kernel, which fuses no epilogue.
+pub fn shortlists(spec: GpuSpec, problem: GemmSpec, epilogue: Option<EpilogueKind>) -> Vec<Shortlist> {
+    let one_tile = if epilogue.is_none() { one_tile(spec, problem) } else { Vec::new() };
+    vec![boxed(persistent(spec, problem, epilogue)), boxed(one_tile)]
 }
 
-/// The variants of `dmma.cu` to time. There are none where its tiles would leave most SMs idle.
-pub fn dmma(spec: GpuSpec, problem: GemmSpec) -> Variants {
-    let tile = Tile::new(128, 128);
-    let cluster = if problem.shape.m > tile.m { Cluster { m: 2, n: 1 } } else { Cluster { m: 1, n: 2 } };
-    let plain = Config::new(spec, problem, tile, cluster);
-    let clusters = plain.clusters_on(spec);
-    if !plain.is_valid() || clusters == 0 || 2 * plain.tiles().iter().product::<usize>() < clusters {
-        return Vec::new();
-    }
-    let unsplit = divisions(plain, spec).into_iter().filter(|config| config.splits == 1);
-    unsplit.rev().map(|config| Box::new(config) as _).collect()
+/// Every variant without an epilogue, with its demand.
+#[cfg(test)]
+pub fn all(
+    spec: GpuSpec,
+    problem: GemmSpec,
+) -> impl Iterator<Item = crate::device::cuda::gemm::fit::Modelled> {
+    use crate::device::cuda::gemm::fit::Modelled;
+    let persistent = all_persistent(spec, problem, None)
+        .map(move |config| Modelled::new(config, demand::of_persistent(&config, spec)));
+    persistent.chain(
+        all_one_tile(spec, problem)
+            .map(move |variant| Modelled::new(variant, demand::of_one_tile(&variant, spec))),
+    )
 }
 
 #[cfg(test)]
@@ -223,8 +219,9 @@ mod tests {
 
     use super::*;
     use crate::{
+        device::cuda::gemm::own_variants,
         reference::mix,
-        types::{Dtype, Layout},
+        types::{Kernel, Layout},
     };
 
     #[test]
@@ -237,7 +234,7 @@ mod tests {
             let problem = GemmSpec::new(Dtype::Bf16, layout, shape);
             // MPS and MIG show a process only some of the SMs.
             let spec = GpuSpec { sms: if case % 5 == 0 { 6 } else { 132 }, ..GpuSpec::H100 };
-            let variants = wgmma(spec, problem, None);
+            let variants = own_variants(spec, Kernel::Wgmma, problem).unwrap();
             let kernels = variants.iter().flat_map(|variant| variant.sources()).unique().count();
             assert!(kernels <= PERSISTENT_KERNELS + ONE_TILE_KERNELS, "{shape}: {kernels} kernels");
             assert!(
@@ -246,7 +243,7 @@ mod tests {
             );
             for Ranked { variant, .. } in one_tile(spec, problem) {
                 assert!(
-                    variant.shared_bytes() <= spec.shared_bytes && variant.splits <= k.div_ceil(BK),
+                    variant.shared_bytes() <= spec.shared_bytes && variant.splits <= k.div_ceil(variant.bk()),
                     "{variant:?}"
                 );
                 assert!(

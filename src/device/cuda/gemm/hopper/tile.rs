@@ -1,6 +1,9 @@
 //! A block's tile, and the threads and registers that follow from it. See `kernels/gemm/tma/ring.cuh`.
 
-use crate::device::cuda::{architecture::GpuSpec, compiler::Source};
+use crate::{
+    device::cuda::{architecture::GpuSpec, compiler::Source, gemm::GemmSpec},
+    types::Dtype,
+};
 
 /// What one block computes, and how many warpgroups share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,14 +14,24 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// A consumer takes 64 rows, or 128 of a tile of 256.
-    pub const fn new(m: usize, n: usize) -> Self {
-        Self { m, n, consumers: if m == 256 { 2 } else { m / 64 } }
+    /// A consumer takes 64 rows, or 128 of a tile of 256. In fp64, two consumers take half the columns each.
+    pub fn new(m: usize, n: usize, dtype: Dtype) -> Self {
+        Self { m, n, consumers: if m == 256 || dtype == Dtype::Fp64 { 2 } else { m / 64 } }
     }
 
     /// The elements of C in one consumer thread.
     pub fn sums(self) -> usize {
         self.m * self.n / (128 * self.consumers)
+    }
+
+    /// Registers of data that a consumer thread multiplies with: its sums, A's fragments in fp64, and a second set of
+    /// one fragment's sums for promotion.
+    pub fn registers(self, problem: GemmSpec) -> usize {
+        match problem.dtype {
+            Dtype::Fp64 => 2 * self.sums() + self.m / 4,
+            _ if problem.promotes() => self.sums() + self.n / 2,
+            _ => self.sums(),
+        }
     }
 
     /// The most registers that a consumer thread can have.

@@ -1,6 +1,6 @@
-// The shared tail of tma/schedule.cuh: a helper's warp hands its sums to the same warp of the owner, through L2.
+// Stream-K's handover: a warp gives its sums to the same warp of the block that finishes the tile, through L2.
 #pragma once
-#include "gemm/tma/persistent.cuh"
+#include "common/gemm.cuh"
 
 // One warp's place in the workspace, for `ROWS` x `COLS` sums per thread.
 template <int ROWS, int COLS>
@@ -9,8 +9,8 @@ struct Handover {
   Lanes* data;
   u32* flag;  // zero between launches
 
-  INLINE Handover(void* workspace, u32* flags, int block) {
-    const int warp = block * CONSUMER_WARPS + threadIdx.x / 32;
+  // `warp` counts the warps of all the blocks that give.
+  INLINE Handover(void* workspace, u32* flags, int warp) {
     data = static_cast<Lanes*>(workspace) + warp * (ROWS * COLS / Lanes::SIZE * 32) + threadIdx.x % 32;
     flag = flags + warp;
   }
@@ -23,10 +23,14 @@ struct Handover {
     if (threadIdx.x % 32 == 0) store_release(flag, 1);
   }
 
-  INLINE void add_to(Sum (&sums)[ROWS][COLS]) const {
+  // The whole warp waits for the sums. Its lanes may each wait for another giver's.
+  INLINE void await() const {
     await_count(flag, 1);
     __syncwarp();
-    if (threadIdx.x % 32 == 0) *flag = 0;
+    *flag = 0;
+  }
+
+  INLINE void add_to(Sum (&sums)[ROWS][COLS]) const {
 #pragma unroll
     for (int i = 0; i < ROWS * COLS; i += Lanes::SIZE)
       add_past_l1(&sums[i / COLS][i % COLS], data + i / Lanes::SIZE * 32);
@@ -52,15 +56,3 @@ struct Handover {
     x[1] += part.y;
   }
 };
-
-// Ends a task of the shared tail: a helper gives its sums, and an owner adds its helpers' to its own.
-template <int ROWS, int COLS>
-INLINE void share_sums(Sum (&sums)[ROWS][COLS], const Tasks& tasks, const Task& task, void* workspace, u32* flags) {
-  const auto handover = [&](int slot) { return Handover<ROWS, COLS>(workspace, flags, slot * CLUSTER + tasks.block); };
-  if (SHARED_TAIL && task.role == HELPER) handover(task.slot).give(sums);
-  if (SHARED_TAIL && task.role == OWNER) {
-#pragma unroll 1
-    for (int part = 0; part < tasks.schedule.tail_parts; ++part)
-      handover(task.slot + part * tasks.schedule.tail_tiles).add_to(sums);
-  }
-}
