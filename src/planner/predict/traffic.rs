@@ -185,6 +185,12 @@ mod tests {
     }
 
     #[test]
+    fn a_send_recv_has_one_hop_over_one_peers_links_or_one_nic() {
+        assert_eq!(on(SendRecv, 64).hops().inter_node, 1.0);
+        assert_eq!([4, 64].map(|ranks| on(SendRecv, ranks).load(Topology::Mesh)), [3.0, 1.0]);
+    }
+
+    #[test]
     fn a_cost_gives_back_the_time_that_it_explains() {
         let cost = Cost::explaining(Link::IntraNode, 1e-5, 1e7, 1e-4);
         assert!((cost.seconds(1e7) - 1e-4).abs() < 1e-15, "{cost:?}");
