@@ -9,8 +9,7 @@ use crate::{
 /// What the results of one series have in common.
 fn common_layer(record: &Record) -> Option<LayerCase> {
     let case: &LayerCase = record.case.of()?;
-    let fixed = if case.mode? == ScalingMode::Weak { case.weak_unit(record.rank_count) } else { *case };
-    Some(LayerCase { mode: None, emulate_ranks: None, ..fixed })
+    case.mode.map(|_| LayerCase { mode: None, emulate_ranks: None, ..case.in_series(record.rank_count) })
 }
 
 fn mode(record: &Record) -> Option<ScalingMode> {

@@ -276,6 +276,12 @@ impl Record {
         Some(self.rate()? * self.seconds?.median / seconds).filter(|rate| rate.is_finite())
     }
 
+    /// The bus bandwidth of a group that took `seconds`. Replicas that took longer are taken to have reduced as much slower.
+    pub(crate) fn bus_rate_at(&self, seconds: f64) -> Option<f64> {
+        let rate = self.metrics.bus_bytes_per_second.or(self.metrics.gradient_bus_bytes_per_second)?;
+        Some(rate * self.seconds?.median / seconds).filter(|rate| rate.is_finite())
+    }
+
     /// Every rank number in it, apart from those in `members` and `worst`.
     pub(crate) fn lone_ranks(&mut self) -> impl Iterator<Item = &mut usize> {
         let Self { check, pairs, rechecks, earlier, times, timeline, burn, memtest, .. } = self;

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use serde_json::Value;
 
-use crate::support::*;
+use crate::{replicas::check_replicas, support::*};
 
 const CABLE_BYTES_PER_SECOND: f64 = 400e6 / 8.0;
 
@@ -56,6 +56,23 @@ fn a_slow_trunk_between_two_halves_is_found_at_its_size() {
     assert!(text(&finding["message"]).contains("breaks down at 4 ranks on 4 hosts"), "{finding}");
     assert!(finding["figures"]["repeated"] == true && list(&finding["hosts"]).is_empty(), "{finding}");
     on_hosts("1,1,1,1", "none", all_reduce().on_the_real_clock()).unwrap().passes();
+}
+
+#[test]
+fn replicas_are_right_across_hosts_and_find_a_slow_trunk() {
+    let layer = "--layer column --tokens 2 --hidden 512 --ffn 512 --overlap none --device cpu";
+    let scale =
+        tpbench(&format!("scale {layer} --tp 1 --mode weak --ranks 2,4 --iterations 1 --warmup 0 --strict"));
+    let Some(launch) = on_hosts("1,1,1,1", "trunk", scale.on_the_real_clock()) else { return };
+    let report = launch.exits(1).report();
+    check_replicas(&report, 1, &[2, 4]);
+    assert_eq!(report["scaling"][0]["points"][1]["limit"], "data_parallel");
+    let warnings = list(&report["findings"]).iter().filter(|finding| finding["severity"] != "info");
+    let [finding] = warnings.collect_vec()[..] else { panic!("{report:#}") };
+    let cause = "the data-parallel column layer (burst) breaks down at 4 ranks on 4 hosts";
+    assert!(text(&finding["message"]).starts_with(cause), "{finding}");
+    // The trunk has a twentieth of a cable's rate.
+    assert!(number(&finding["figures"]["rate"]) < 0.1 * CABLE_BYTES_PER_SECOND, "{finding}");
 }
 
 #[test]

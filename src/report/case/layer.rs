@@ -106,8 +106,16 @@ impl LayerCase {
         self.block().map(is_valid) == (self.kind == LayerKind::Block).then_some(true)
     }
 
-    /// What weak scaling holds fixed in a group of so many `ranks`: a rank's shard, or with `tp` a replica's batch.
-    pub(crate) fn weak_unit(&self, ranks: usize) -> Self {
+    /// The bytes of one rank's gradients, without padding or copies.
+    pub(crate) fn gradient_bytes(&self, ranks: usize) -> f64 {
+        self.layer().weights() / self.width(ranks) as f64 * self.dtype.output().bytes() as f64
+    }
+
+    /// What its scaling series holds fixed. In weak scaling that is a rank's shard, or with `tp` a replica's batch.
+    pub(crate) fn in_series(&self, ranks: usize) -> Self {
+        if self.mode != Some(ScalingMode::Weak) {
+            return *self;
+        }
         if self.tp.is_some() {
             return Self { tokens: self.tokens / self.replicas(ranks), ..*self };
         }
@@ -205,7 +213,8 @@ impl Definition for LayerCase {
     }
 
     fn topic(&self) -> String {
-        format!("the {} layer ({})", self.kind, self.regime)
+        let replicated = if self.tp.is_some() { "data-parallel " } else { "" };
+        format!("the {replicated}{} layer ({})", self.kind, self.regime)
     }
 
     fn judged(&self, scope: Scope) -> Judged {

@@ -132,7 +132,8 @@ impl<'a> Blame<'a> {
             let first = *alike[0];
             let Slow { case, row, .. } = first;
             alike.retain(|slow| slow.case.index == case.index && slow.check.grade == first.check.grade);
-            let Some((subgroups, rate)) = row.subgroups.as_ref().zip(case.record.rate_at(row.times.median))
+            let Some((subgroups, rate)) =
+                row.subgroups.as_ref().zip(case.record.bus_rate_at(row.times.median))
             else {
                 continue;
             };

@@ -3,6 +3,9 @@
 //! The whole job has no peers, and its floor would depend on a network that no attribute describes. But on a sound
 //! network, an all-reduce keeps its bus bandwidth as it grows. A slow host slows its narrower group too, so a wide group
 //! that is much slower than all of those points at what lies between them.
+//!
+//! Data-parallel replicas are judged by their whole step. Only its all-reduces grow with the group, so the step breaks
+//! down no sooner than they do.
 
 use std::{collections::HashMap, f64::consts::LN_2};
 
@@ -10,8 +13,11 @@ use itertools::Itertools;
 
 use super::{Case, Check, Repeats, Row, Table, noise::BULK_COLLECTIVE_BYTES, repeats};
 use crate::{
-    report::{Grade, Rank, case::CollectiveCase},
-    types::Collective,
+    report::{
+        Grade, Rank, Record,
+        case::{CollectiveCase, LayerCase},
+    },
+    types::{Collective, Method},
 };
 
 /// What each doubling of the hosts adds to the latency: two hops of a tree, at a generous 10 µs.
@@ -48,7 +54,7 @@ impl Group {
             hosts: on_host.len(),
             load: sent / *on_host.values().min()? as f64,
             seconds: row.times.median,
-            rate: case.record.rate_at(row.times.median)?,
+            rate: case.record.bus_rate_at(row.times.median)?,
         })
     }
 
@@ -59,13 +65,30 @@ impl Group {
     }
 }
 
+/// What the sizes of one series have in common.
+#[derive(PartialEq, Eq, Hash)]
+enum Series {
+    AllReduce(CollectiveCase, Option<Method>),
+    Replicas(Box<LayerCase>),
+}
+
+impl Series {
+    /// Nothing unless the result has a large all-reduce.
+    fn of(record: &Record) -> Option<Self> {
+        if let Some(&case) = record.case.of::<CollectiveCase>() {
+            let is_bulk = case.op == Collective::AllReduce && case.bytes >= BULK_COLLECTIVE_BYTES;
+            return is_bulk.then_some(Self::AllReduce(case, record.resolved.method));
+        }
+        let case: &LayerCase = record.case.of()?;
+        let ranks = record.rank_count;
+        let is_bulk = case.replicas(ranks) > 1 && case.gradient_bytes(ranks) >= BULK_COLLECTIVE_BYTES as f64;
+        is_bulk.then(|| Self::Replicas(Box::new(case.in_series(ranks))))
+    }
+}
+
 pub fn compare(table: &mut Table) {
     let ranks = table.ranks;
-    let all_reduces = table.cases.iter_mut().filter_map(|case| {
-        let collective: CollectiveCase = *case.record.case.of()?;
-        let is_bulk = collective.op == Collective::AllReduce && collective.bytes >= BULK_COLLECTIVE_BYTES;
-        is_bulk.then_some(((collective, case.record.resolved.method), case))
-    });
+    let all_reduces = table.cases.iter_mut().filter_map(|case| Some((Series::of(case.record)?, case)));
     for mut series in all_reduces.into_group_map().into_values() {
         series.sort_by_key(|case| case.record.rank_count);
         // The widest group so far of each rank.

@@ -39,6 +39,48 @@ fn a_slow_spine_is_named_once_by_its_size_and_blames_no_host() {
     command("report --strict", &[slow_spine()]).exits(1);
 }
 
+/// Turns all-reduces of whole nodes into the suite's replicas of a block, whose steps take 5 ms longer.
+fn as_replicas(mut run: Run) -> Run {
+    let results = run.json["results"].as_array_mut().unwrap();
+    results.retain(|result| count(&result["rank_count"]) >= 4);
+    for result in results {
+        let ranks = count(&result["rank_count"]);
+        let longer = |seconds: &mut Value| *seconds = (number(seconds) + 5e-3).into();
+        for key in ["median", "mean", "min", "p95"] {
+            longer(&mut result["seconds"][key]);
+        }
+        for own in result["per_rank"].as_object_mut().unwrap().values_mut() {
+            own.as_array_mut().unwrap().iter_mut().for_each(longer);
+        }
+        let step = number(&result["seconds"]["median"]);
+        let gpu = json!({"runtime": step, "elapsed": step, "useful": 5e-3, "active": step});
+        result["times"] =
+            (0..ranks).map(|rank| json!({"rank": rank, "elapsed": step, "mpi": 0.0, "gpu": gpu})).collect();
+        result["case"] = format!("scale/cuda/weak/block/ranks{ranks}/tp4").into();
+        result["benchmark"] = "scale".into();
+        result["params"] = json!({
+            "mode": "weak", "layer": "block", "activation": "swiglu", "sequence_parallel": false, "overlap": "backward",
+            "comm": "nccl", "tp": 4, "kernel": "best", "dtype": "bf16", "tokens": 2048 * ranks, "hidden": 4096, "ffn": 14336,
+            "seq_len": 8192, "heads": 32, "kv_heads": 8, "head_dim": 128, "norm": "rms", "rope": true, "regime": "burst",
+        });
+        result["metrics"] = json!({
+            "gradient_bus_bytes_per_second": result["metrics"]["bus_bytes_per_second"],
+            "exposed_data_parallel_seconds": step - 5e-3,
+        });
+    }
+    run
+}
+
+#[test]
+fn replicas_on_ten_thousand_ranks_are_judged_and_drawn() {
+    let replicas = |factor| as_replicas(series(GH200, 2688, |group| slower_if(crosses(group, 1024), factor)));
+    assert!(sizes(&judged(&[replicas(1.0)])).is_empty());
+    let page = command("report --format html", &[replicas(8.0)]).exits(0).stdout;
+    let parts =
+        ["block layer (burst) breaks down at 4096 ranks", "Exposed communication", "per replica of width 4"];
+    assert_eq!(parts.map(|part| page.contains(part)), [true; 3]);
+}
+
 #[test]
 fn the_summary_and_the_page_show_bus_bandwidth_against_nodes() {
     let summary = command("report", &[slow_spine().healthy()]).exits(0).stdout;
