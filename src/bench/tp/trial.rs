@@ -185,7 +185,8 @@ impl<'a> LayerTimer<'a> {
         let mut steps = steps.map(|step| step as &mut dyn Measurable).collect_vec();
         let sampling = Sampling { in_step: true, ..session.sampling(run.regime) };
         let mut timings = measure(Some(&groups.active), &mut steps, &sampling)?;
-        for (sample, alone) in case.samples.iter_mut().zip(compute_only.iter().flat_map(|step| &step.samples))
+        for (sample, alone) in
+            case.samples.iter_mut().zip(compute_only.iter().flat_map(|step| &step.samples).cycle())
         {
             sample.find_waits(alone);
         }

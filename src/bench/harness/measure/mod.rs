@@ -143,7 +143,9 @@ pub struct Sampling {
     pub samples: Option<usize>,
     /// Seconds to spend on each candidate, rests included.
     pub duration: f64,
-    /// Run all candidates in every round, in order. They then may share outputs, and the last candidate's are checked.
+    /// Run the candidates in order, round after round. They then may share outputs, and the last candidate's are
+    /// checked. The others are its baselines. Samples of a power window repeat so well that those take part only in
+    /// every third round.
     pub in_step: bool,
     /// Whether the samples go into the report. Those of tuning do not.
     pub reported: bool,
@@ -265,7 +267,11 @@ pub fn measure(
             order.retain(goes_on);
             // Back and forth, so that no candidate always follows the same one.
             order.reverse();
-        } else if !order.last().is_some_and(goes_on) {
+        } else if let Some(&last) = order.last().filter(|last| goes_on(last)) {
+            let skips_baselines =
+                sampling.spans_power_window && timings[last].samples.len() % FEWEST_SAMPLES > 0;
+            order = (if skips_baselines { last } else { 0 }..=last).collect();
+        } else {
             break;
         }
     }
@@ -368,6 +374,23 @@ mod tests {
             timings.iter().map(|timing| (timing.samples.len(), timing.batch)).collect_vec(),
             [(2, 10), (2, 20)]
         );
+    }
+
+    #[test]
+    fn sustained_baselines_take_every_third_turn_and_never_the_last() {
+        let log = RefCell::default();
+        let mut baseline = Logged('a', 0.1, &log);
+        let mut case = Logged('b', 0.1, &log);
+        let sampling = Sampling {
+            heating: 1e-9,
+            samples: Some(5),
+            in_step: true,
+            ..Sampling::new(Regime::Sustained, true, true)
+        };
+        measure(None, &mut [&mut baseline, &mut case], &sampling).unwrap();
+        let log = log.borrow();
+        let timed = log.iter().skip_while(|entry| *entry != "arm-b").skip(1).dedup_with_count();
+        assert_eq!(timed.map(|(count, entry)| format!("{count}x{entry}")).join(" "), "6xa2 16xb2 6xa2 11xb2");
     }
 
     #[test]
