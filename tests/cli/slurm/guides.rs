@@ -64,7 +64,7 @@ fn follow(guide: &str, for_cpu: &[(&str, &str)], files: &[&str]) -> Ran {
 #[test]
 #[ignore = "needs Slurm"]
 fn a_cluster_can_be_accepted() {
-    let ran = follow("accept", &[], &["fleet.html", "links.json", "site.csv"]);
+    let ran = follow("accept", &[("--size 4096", "--size 64")], &["fleet.html", "links.json", "site.csv"]);
     assert!(
         ran.stdout.contains("caught, with status 1") && !ran.stdout.contains("has become slower"),
         "{ran}"
@@ -82,7 +82,15 @@ fn a_layout_can_be_chosen() {
 #[test]
 #[ignore = "needs Slurm"]
 fn gemm_can_be_studied() {
-    follow("gemm", &[("--size 512:8192", "--size 32:128")], &["study.html"]);
+    let for_cpu = [
+        ("--size 512:8192", "--size 32:128"),
+        ("naive tiled register wmma mma wgmma", "naive tiled"),
+        ("scripts/profile-ncu --folder=profiles/$rung --launch-count=1 --", "env"),
+        ("--size 2048 --quick", "--size 32"),
+        ("ncu --import profiles/$rung/rank0.ncu-rep | grep", "true"),
+        ("profiles/*/rank0.ncu-rep", "saved.csv"),
+    ];
+    follow("gemm", &for_cpu, &["study.html", "rungs.html", "study/chunks.json"]);
 }
 
 #[test]
@@ -95,7 +103,10 @@ fn a_slow_step_can_be_explained() {
             "mkdir traces && cp traced*.json traces",
         ),
         ("srun ./tpbench --output suite.json", &suite),
-        ("scripts/ncu-roofline --profile-from-start off -- python train.py", "cp saved.csv roofline.csv"),
+        (
+            "srun --nodes=1 --ntasks=1 scripts/ncu-roofline --profile-from-start off -- python train.py",
+            "cp saved.csv roofline.csv",
+        ),
     ];
     let ran = follow("slow-step", &for_cpu, &["job.html", "step.json", "kernels.html"]);
     assert!(ran.stdout.contains("warning: rank 2: takes") && ran.stdout.contains("NO REGRESSION"), "{ran}");
