@@ -8,7 +8,7 @@ use std::{
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::{simulator::*, support::*, trace::model::Job};
+use crate::{simulator::*, suite::check_summary, support::*, trace::model::Job};
 
 const PLANTED: &str = "</script><a id=planted href=\"#planted\">$x$</a>";
 const WIDE: usize = 1240;
@@ -119,7 +119,9 @@ fn the_suite_on_several_gpus_has_no_table_that_is_cut_off() {
         report["ranks"][0]["host"] = json!(format!("nid{gpu:06}"));
         report
     };
-    assert_eq!(browse(&page_of(&[0, 1].map(on_gpu)), WIDE)["verdict"], "No fault found on 2 hosts");
+    let reports = [0, 1].map(on_gpu);
+    assert_eq!(browse(&page_of(&reports), WIDE)["verdict"], "No fault found on 2 hosts");
+    check_summary(&with_files("report", &reports).exits(0));
 }
 
 #[test]

@@ -143,6 +143,12 @@ fn key(report: &Report) -> Vec<String> {
     };
     explain_ratio("cuBLAS", |record| record.metrics.ratio_to_cublas);
     explain_ratio("BLAS", |record| record.metrics.ratio_to_blas);
+    if report.results.iter().any(|record| record.worst.is_some()) {
+        lines.push(
+            "slowest: the slowest rank, link or group, and how much longer it took than the median one"
+                .to_owned(),
+        );
+    }
     for label in report.results.iter().flat_map(|record| &record.labels).unique().sorted() {
         let meaning = label.to_possible_value().and_then(|value| value.get_help().cloned());
         lines.push(format!("[{label}]: {}", meaning.unwrap_or_default()));

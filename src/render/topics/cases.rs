@@ -130,7 +130,7 @@ pub fn with_result_columns<'a>(table: Table<&'a Record>, common: &[Label]) -> Ta
     let slowest = |record: &Record| {
         let worst = record.worst.as_ref()?;
         let longer = signed_percent(worst.seconds / record.seconds?.median - 1.0);
-        Some(format!("{longer} time on {}", some_ranks(&worst.members)))
+        Some(format!("{} {longer}", some_ranks(&worst.members)))
     };
     let wrong = |record: &Record| (record.status == Status::Failed).then_some("WRONG");
     table
