@@ -134,7 +134,7 @@ impl<'a> Study<'a> {
             words.extend(layer.comm.map(|comm| comm.to_string()));
             words.extend([format!("kernel {}", layer.kernel), format!("overlap {}", layer.overlap_name())]);
             words.extend(
-                (*base_rank_count != layer.tp.unwrap_or(1))
+                (*base_rank_count > 1 && Some(*base_rank_count) != layer.tp)
                     .then(|| format!("against {base_rank_count} ranks")),
             );
             words
@@ -266,7 +266,7 @@ impl<'a> Study<'a> {
                 };
                 let pen = Pen::nth(hue, index, self.series.len());
                 lines.push(Line::named(
-                    format!("{kind} {name}").trim_end(),
+                    format!("{kind} {}", name.replace("overlap ", "")).trim_end(),
                     pen,
                     series.points.iter().filter_map(mark),
                 ));

@@ -165,8 +165,11 @@ impl Definition for LayerCase {
 
     fn summary(&self, scope: Scope) -> Vec<String> {
         let shared = scope.ranks > 1;
-        let group =
-            words![; self.comm.filter(|_| shared), shared.then(|| format!("on {} ranks", scope.ranks))];
+        let ranks = match self.replicas(scope.ranks) {
+            1 => format!("on {} ranks", scope.ranks),
+            replicas => format!("on {replicas}x{} ranks", self.width(scope.ranks)),
+        };
+        let group = words![; self.comm.filter(|_| shared), shared.then_some(ranks)];
         [words![; self.config()], words![self.layer_name(), self.dtype, self.regime], group].concat()
     }
 
