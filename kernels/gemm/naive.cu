@@ -6,10 +6,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_naive(const Operands p) {
   const Block block(p);
-  const int down = threadIdx.x / BN;
-  const int across = threadIdx.x % BN;
-  const int row = block.row + down;
-  const int col = block.col + across;
+  const int row = block.row + threadIdx.x / BN;
+  const int col = block.col + threadIdx.x % BN;
   await_previous_kernel();
   if (row >= p.c.rows || col >= p.c.cols) return;
 
@@ -28,5 +26,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_naive(const Operan
     }
   }
   for (; k < p.depth(); ++k) sum += Input::widen(a[k * step_a]) * Input::widen(b[k * step_b]);
-  block.store<1>(p, down, across, &sum);
+  *p.c.at<Out>(row, col) = Output::narrow(sum);
 }

@@ -34,10 +34,21 @@ pub(super) fn sources(spec: GpuSpec) -> Vec<Source> {
     let transposed =
         iproduct!([Dtype::Tf32, Dtype::Fp64], [Layout::Nn, Layout::Tn], [shapes[0], Shape::square(1500)])
             .flat_map(|(dtype, layout, shape)| of(Kernel::Best, dtype, layout, shape, 3));
+    // Only the persistent kernel takes an odd N, and splits K with a second launch.
+    let odd = of(Kernel::Wgmma, Dtype::Bf16, Layout::Nt, Shape::new(256, 255, 65536), 1);
     let others = reference::sources().into_iter().chain([Dtype::Fp32, Dtype::Fp64].map(stream::source));
-    chain!(broad, deep, transposed, others, layer_sources(spec), per_token::sources(false), fp8_sources(spec))
-        .unique()
-        .collect()
+    chain!(
+        broad,
+        deep,
+        transposed,
+        odd,
+        others,
+        layer_sources(spec),
+        per_token::sources(false),
+        fp8_sources(spec)
+    )
+    .unique()
+    .collect()
 }
 
 /// An fp8 layer's casts, its norms, and its GEMMs with and without an epilogue.
