@@ -4,7 +4,6 @@ use super::{
     Buffer, Compute, Location, Slice, StepConfig,
     config::Members,
     messages::CopyPhase,
-    replicas::Bucket,
     sharding::{Shard, Sharding, Tensor},
 };
 use crate::types::{Collective, Dtype, Layer, Phase};
@@ -93,6 +92,14 @@ impl TensorCollective {
         let top = (rows.start - self.data.rows.start) % block.rows.len();
         Shard { slice: block.rows(top..top + rows.len()).cols(cols.clone()), ..shard.clone() }
     }
+}
+
+/// A buffer of gradients, which is one all-reduce.
+pub struct Bucket {
+    pub name: Tensor,
+    /// All its rows, the roll call's included.
+    pub data: Slice,
+    pub roll_call: Slice,
 }
 
 pub struct Graph {

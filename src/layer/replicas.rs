@@ -12,7 +12,7 @@ use std::mem;
 use super::{
     Action, Communication, Operation, Shard, Slice, StepConfig, StepData, Team,
     data::{Expected, ExpectedSum, Input},
-    graph::Graph,
+    graph::{Bucket, Graph},
     list::MAIN,
     reference::Reference,
     sharding::Tensor,
@@ -26,14 +26,6 @@ use crate::{
 pub const GRADIENT_QUEUE: usize = 30;
 
 const ROLL_CALL: Tensor = Tensor::named("the replicas' roll call");
-
-/// A buffer of gradients, which is one all-reduce.
-pub struct Bucket {
-    name: Tensor,
-    /// All its rows, the roll call's included.
-    data: Slice,
-    roll_call: Slice,
-}
 
 impl Graph {
     /// Declares a whole buffer as gradients of parameters, and adds the rows of the roll call to it.

@@ -11,7 +11,7 @@ use std::{collections::HashMap, f64::consts::LN_2};
 
 use itertools::Itertools;
 
-use super::{Case, Check, Repeats, Row, Table, noise::BULK_COLLECTIVE_BYTES, repeats};
+use super::{Case, Check, Repeats, Row, Table, noise::BULK_COLLECTIVE_BYTES, repeats, table::Subgroups};
 use crate::{
     report::{
         Grade, Rank, Record,
@@ -22,17 +22,6 @@ use crate::{
 
 /// What each doubling of the hosts adds to the latency: two hops of a tree, at a generous 10 µs.
 const SECONDS_PER_DOUBLING: f64 = 20e-6;
-
-/// A wide group beside the narrower ones inside it.
-#[derive(Clone)]
-pub struct Subgroups {
-    pub check: Check,
-    /// The size of the widest of them, and the least bus bandwidth of that size.
-    pub ranks: usize,
-    pub rate: f64,
-    /// The ranks that are in no narrower group across hosts, so that their NICs are untried.
-    pub untried: Vec<usize>,
-}
 
 /// What one group has measured.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 
-use super::{noise, subgroups::Subgroups};
+use super::noise;
 use crate::{
     report::{
         Grade, Health, Part, Rank, Record, Reference, Report, Slowness, Spread,
@@ -29,6 +29,17 @@ pub struct Case<'a> {
     /// The logarithm of the factor that the scatter of its samples could explain.
     pub noise: f64,
     pub rows: Vec<Row<'a>>,
+}
+
+/// A wide group beside the narrower ones inside it.
+#[derive(Clone)]
+pub struct Subgroups {
+    pub check: Check,
+    /// The size of the widest of them, and the least bus bandwidth of that size.
+    pub ranks: usize,
+    pub rate: f64,
+    /// The ranks that are in no narrower group across hosts, so that their NICs are untried.
+    pub untried: Vec<usize>,
 }
 
 /// One part's times in one case, beside each reference that it has.
