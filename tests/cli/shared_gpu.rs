@@ -99,11 +99,9 @@ fn fused_overlap_is_right_again_and_again_under_mps() {
 }
 
 /// On four ranks, each pair shares a KV head.
-#[test]
-#[ignore = "needs a GPU"]
-fn the_block_is_right_on_two_and_four_ranks_under_mps() {
+fn check_block_on_two_and_four_ranks(command: &str) {
     let Some(mps) = Mps::start() else { return };
-    let block = format!("tp {ON_GPU} --heads 4 --kv-heads 2 {BOTH_WAYS} --comm mpi --share-gpu");
+    let block = format!("{command} {ON_GPU} --heads 4 --kv-heads 2 {BOTH_WAYS} --comm mpi --share-gpu");
     for ranks in [2, 4] {
         let launch = quick_gpu(&format!("{block} --overlap none,backward,chunked,fused --chunks 3"));
         check_blocks(&mps.client(launch).on_ranks(ranks).passes(), ranks, 8);
@@ -113,14 +111,14 @@ fn the_block_is_right_on_two_and_four_ranks_under_mps() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn the_block_is_right_on_two_and_four_ranks_under_mps() {
+    check_block_on_two_and_four_ranks("tp");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_fp8_block_is_right_on_two_and_four_ranks_under_mps() {
-    let Some(mps) = Mps::start() else { return };
-    let block = format!("tp --dtype fp8 {ON_GPU} --heads 4 --kv-heads 2 {BOTH_WAYS} --comm mpi --share-gpu");
-    for ranks in [2, 4] {
-        let launch = quick_gpu(&format!("{block} --overlap none,backward,chunked,fused --chunks 3"));
-        check_blocks(&mps.client(launch).on_ranks(ranks).passes(), ranks, 8);
-    }
-    mps.assert_has_served();
+    check_block_on_two_and_four_ranks("tp --dtype fp8");
 }
 
 #[test]
